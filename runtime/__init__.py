@@ -1,0 +1,1 @@
+"""Programs, tensors, the executor, kernels, backends and file formats."""

@@ -1,0 +1,1 @@
+"""File formats. Past these modules, nobody sees a protobuf."""

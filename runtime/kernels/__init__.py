@@ -1,0 +1,1 @@
+"""Built-in kernels, by family. Importing a family registers it."""

@@ -1,0 +1,152 @@
+"""Programs: immutable blocks of ops and variables, in one form for every file format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal
+
+import numpy as np
+
+from opstep.runtime.dtypes import dtype_name
+from opstep.runtime.errors import UnknownName, did_you_mean
+from opstep.runtime.tensor import Tensor, Value, format_shape
+
+MAX_OPS = 1_000_000
+MAX_DEPTH = 64
+
+OWN_DOMAIN = "opstep"
+"""The domain of the ops that no file format defines, such as feed and fetch."""
+
+EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Variable:
+    """What a model declares about a name. Whatever it leaves open is None."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    """A size is a number, a symbol or None. For a sequence, dtype and shape describe the elements."""
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    optional: bool = False
+
+    def __str__(self) -> str:
+        text = "tensor" if self.dtype is None else dtype_name(self.dtype)
+        text += "" if self.shape is None else format_shape(self.shape)
+        text = {"tensor": text, "sequence": f"sequence of {text}", "map": "map"}[self.kind]
+        return f"optional {text}" if self.optional else text
+
+    def __repr__(self) -> str:
+        return f'<Variable "{self.name}" {self}>'
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """The line of Python that made an op, as the exporter recorded it."""
+
+    file: str
+    line: int
+    code: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Op:
+    """One op of the user's model. An omitted input or output has the name ""."""
+
+    name: str
+    type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any] = field(default_factory=lambda: EMPTY)
+    """Numbers, strings, tuples of them, and read-only arrays."""
+    domain: str = ""
+    version: int = 1
+    """The model's opset for the domain."""
+    module: tuple[str, ...] = ()
+    source: Source | None = None
+    blocks: Mapping[str, Block] = field(default_factory=lambda: EMPTY)
+    """Branches and loop bodies, by attribute name. A call to one of the model's functions has "function"."""
+    _expand: Callable[[Op, Sequence[Value]], Block | None] | None = None
+    """For an op that its standard defines in terms of others: that definition, for these inputs."""
+
+    def __str__(self) -> str:
+        return f'{self.type} "{self.name}"'
+
+    def __repr__(self) -> str:
+        return f"<Op {self}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block:
+    """Ops in file order, with the variables and weights that they share."""
+
+    name: str
+    ops: tuple[Op, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    variables: Mapping[str, Variable]
+    """Every name that belongs to this block. Any other name is looked up in the blocks around it."""
+    weights: Mapping[str, Tensor]
+
+    def walk(self) -> Iterator[tuple[Block, Op]]:
+        """Every op of this block and of those inside it, each with its own block."""
+        for op in self.ops:
+            yield self, op
+            for block in op.blocks.values():
+                yield from block.walk()
+
+    def __repr__(self) -> str:
+        return f'<Block "{self.name}": {len(self.ops):,} ops>'
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A loaded model. Any number of sessions can share one, and its weights."""
+
+    name: str
+    block: Block
+    feeds: tuple[Variable, ...]
+    fetches: tuple[Variable, ...]
+    notes: tuple[str, ...] = ()
+    """What is odd about the file, though it loads."""
+    _overridable: tuple[Variable, ...] = ()
+    """Weights that the model lets a feed replace."""
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """The ops of the main block, in file order."""
+        return self.block.ops
+
+    def op(self, name: str) -> Op:
+        """The op with this name, in any block."""
+        if name not in self._ops_by_name:
+            raise UnknownName(f'No op is named "{name}".{did_you_mean(name, self._ops_by_name)}')
+        return self._ops_by_name[name]
+
+    @cached_property
+    def _ops_by_name(self) -> dict[str, Op]:
+        return {op.name: op for _, op in self.block.walk()}
+
+    def __repr__(self) -> str:
+        feeds, fetches = (", ".join(f"{v.name}: {v}" for v in side) for side in (self.feeds, self.fetches))
+        return f'<Program "{self.name}": {len(self.ops):,} ops, ({feeds}) -> ({fetches})>'
+
+
+class Names:
+    """Hands out names that are not taken yet."""
+
+    def __init__(self, taken: Sequence[str] = ()) -> None:
+        self._taken = set(taken)
+        self._suffixes: dict[str, int] = {}
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name

@@ -1,0 +1,151 @@
+"""Tensors, and the values that are built from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opstep.runtime.device import HOST, Array, Device, HostArray
+from opstep.runtime.dtypes import dtype_name
+from opstep.runtime.errors import UsageError
+
+
+class Tensor:
+    """An array with a dtype, a shape and a place. It never changes.
+
+    `numpy.asarray(tensor)` gives a read-only array, wherever the tensor lives.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_device", "_load", "dtype", "shape")
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    _array: Array
+    _device: Device
+    _load: Callable[[], HostArray] | None
+
+    def __init__(self, data: object) -> None:
+        """Take a copy of `data`: an array, a nested list, a scalar or a torch tensor."""
+        array = host_copy(data)
+        self.dtype, self.shape, self._array, self._device, self._load = array.dtype, array.shape, array, HOST, None
+
+    @property
+    def place(self) -> str:
+        """The device that holds the data, such as "cpu" or "cuda:0"."""
+        return self._device.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def numpy(self) -> HostArray:
+        """The data as a read-only array on the host."""
+        view = self._device.download(array_of(self)).view()
+        view.flags.writeable = False
+        return view
+
+    def __array__(self, dtype: np.dtype[Any] | None = None, copy: bool | None = None) -> HostArray:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of the indexed part, on the host. Only that part leaves the device."""
+        if self._device is HOST:
+            return np.array(self.numpy()[index])[()]
+        return np.array(self._device.download(self._array[index]))[()]
+
+    def __repr__(self) -> str:
+        return f"<Tensor {describe(self)} on {self.place}>"
+
+
+Value: TypeAlias = "Tensor | tuple[Value, ...] | Mapping[Any, Any] | None"
+"""A tensor, a sequence, a map or an empty optional."""
+
+
+def wrap(array: Array, device: Device = HOST) -> Tensor:
+    """A tensor that shares the storage of `array`, to which nobody may write from now on."""
+    tensor = object.__new__(Tensor)
+    if device is HOST:
+        tensor.dtype, tensor.shape = array.dtype, array.shape
+    else:
+        tensor.dtype, tensor.shape = device.dtype_of(array), tuple(array.shape)
+    tensor._array, tensor._device, tensor._load = array, device, None
+    return tensor
+
+
+def deferred(dtype: np.dtype[Any], shape: tuple[int, ...], load: Callable[[], HostArray]) -> Tensor:
+    """A host tensor whose storage is asked of `load` at every use, and never before the first."""
+    tensor = object.__new__(Tensor)
+    tensor.dtype, tensor.shape, tensor._array, tensor._device, tensor._load = dtype, shape, None, HOST, load
+    return tensor
+
+
+def array_of(tensor: Tensor) -> Array:
+    """The storage itself, on the tensor's device. It must not be written to, nor reach a user's code."""
+    return tensor._array if tensor._load is None else tensor._load()
+
+
+def device_of(tensor: Tensor) -> Device:
+    return tensor._device
+
+
+def host_copy(data: object) -> HostArray:
+    """What a user passed, as a new array in native byte order. Strings become an object array of `str`."""
+    if hasattr(data, "detach") and hasattr(data, "cpu"):
+        data = _from_torch(data)
+    try:
+        array = np.asarray(data)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"a {type(data).__name__} that is not a rectangular array") from error
+    if array.dtype.kind in "OSUT":
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise UsageError(f"a {type(data).__name__} that is not an array of numbers or strings")
+        text = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]
+        return np.array(text, dtype=object).reshape(array.shape)
+    return np.array(array, dtype=array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="C")
+
+
+def _from_torch(data: Any) -> HostArray:
+    host = data.detach().cpu()
+    array: HostArray
+    try:
+        array = host.numpy()
+    except TypeError:  # bfloat16 and float8, which ml_dtypes knows by the same names.
+        array = host.float().numpy().astype(str(host.dtype).removeprefix("torch."))
+    return array
+
+
+def tensors_in(value: Value) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def to_python(value: Value, convert: Callable[[Tensor], Any] = Tensor.numpy) -> Any:
+    """A value with each tensor converted, by default to a read-only array, and each sequence as a list."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, tuple):
+        return [to_python(item, convert) for item in value]
+    return None if value is None else dict(value)
+
+
+def format_shape(shape: Sequence[int | str | None]) -> str:
+    return "[" + ",".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def describe(value: Value) -> str:
+    """A value's type in a few characters, such as "float32[8,64]"."""
+    if isinstance(value, Tensor):
+        return dtype_name(value.dtype) + format_shape(value.shape)
+    if isinstance(value, tuple):
+        return f"sequence of {len(value)}"
+    return "none" if value is None else f"map of {len(value)}"
