@@ -17,6 +17,10 @@ class Device:
 
     name = "cpu"
 
+    def holds(self, dtype: np.dtype[Any]) -> bool:
+        """Whether the device has this element type. Tensors of the others stay on the host."""
+        return True
+
     def upload(self, array: HostArray) -> Array:
         return array
 
