@@ -1,18 +1,37 @@
 """Element types. They are NumPy dtypes everywhere, whatever device holds the data."""
 
-from typing import Any
+import functools
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-NARROW_FLOATS: frozenset[np.dtype[Any]] = frozenset(
+DType: TypeAlias = np.dtype[Any]
+
+NARROW_FLOATS: frozenset[DType] = frozenset(
     [np.dtype(np.float16)]
     + [np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))]
 )
 """The floats of fewer than 32 bits."""
 
-FLOATS: frozenset[np.dtype[Any]] = NARROW_FLOATS | {np.dtype(np.float32), np.dtype(np.float64)}
+FLOATS: frozenset[DType] = NARROW_FLOATS | {np.dtype(np.float32), np.dtype(np.float64)}
+
+NARROW_INTS: frozenset[DType] = frozenset(np.dtype(name) for name in ("int2", "uint2", "int4", "uint4"))
+"""The integers of fewer than 8 bits. Each element still takes a byte."""
+
+INTS: frozenset[DType] = NARROW_INTS | {np.dtype(f"{kind}{width}") for kind in "iu" for width in (1, 2, 4, 8)}
 
 
-def dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: DType) -> str:
     return "string" if dtype.kind == "O" else dtype.name
+
+
+@functools.cache
+def onnx_dtype(code: int) -> DType:
+    """The dtype that an attribute such as Cast's `to` names by its number."""
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    try:
+        return np.dtype(tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise ValueError(f"{code!r} is not the number of an element type") from None
