@@ -1,0 +1,113 @@
+"""Matrix products, in floats and in exact integers."""
+
+import functools
+
+import numpy as np
+
+from opstep.runtime.device import Array
+from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.registry import kernel
+
+EXACT_DEPTH = 256
+"""So many products of numbers within ±255 sum to less than 2**24, up to which float32 holds every integer."""
+
+
+@functools.singledispatch
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` for any element type."""
+    if a.dtype.kind in "iu" and a.size and b.size:
+        # BLAS has no integers, but float64 is as good while no sum can pass 2**53.
+        largest = max(int(a.max()), -int(a.min())) * max(int(b.max()), -int(b.min()))
+        if largest * a.shape[-1] < 2**53:
+            return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
+    if a.ndim > 2 and b.ndim == 2 and a.size:
+        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return a @ b
+
+
+def check_product(a: Array, b: Array) -> None:
+    if not a.ndim or not b.ndim:
+        raise ValueError("both operands must have a rank of at least 1")
+    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError("inner dimensions must agree")
+    if b.ndim > 2 and any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
+        raise ValueError("batch dimensions must broadcast")
+
+
+@kernel("MatMul")
+def matmul(a: Array, b: Array) -> Array:
+    check_product(a, b)
+    return product(a, b)
+
+
+@kernel("Gemm")
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("both factors must be matrices")
+    xp = namespace(a)
+    y = matmul(a.mT if transA else a, b.mT if transB else b)
+    if alpha != 1:
+        y = y * alpha
+    if c is not None and beta != 0:
+        if c.ndim > 2 or any(n not in (1, m) for n, m in zip(c.shape[::-1], y.shape[::-1], strict=False)):
+            raise ValueError(f"the addend must broadcast to the product's shape, {list(y.shape)}")
+        y = y + (c if beta == 1 else c * beta)
+    return xp.astype(y, a.dtype, copy=False)
+
+
+def centered(x: Array, zero: Array | None) -> Array:
+    """8-bit integers less their zero point, as float32."""
+    xp = namespace(x)
+    y = xp.astype(x, xp.float32)
+    if zero is not None:
+        y -= xp.astype(zero, xp.float32)
+    return y
+
+
+def exact_matmul(a: Array, b: Array) -> Array:
+    """The int32 product of two results of `centered`. Neither BLAS nor CUDA multiplies integer matrices."""
+    xp = namespace(a)
+    total = None
+    for start in range(0, max(a.shape[-1], 1), EXACT_DEPTH):
+        part = slice(start, start + EXACT_DEPTH)
+        term = xp.astype(product(a[..., part], b[..., part, :] if b.ndim > 1 else b[part]), xp.int32)
+        total = term if total is None else total + term
+    return total
+
+
+def _by_row(values: Array | None, a: Array) -> Array | None:
+    """A vector that goes with the left factor has one value for each row."""
+    return values[:, None] if values is not None and values.ndim == 1 and a.ndim > 1 else values
+
+
+@kernel("MatMulInteger", since=10)
+def matmul_integer(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
+    check_product(a, b)
+    return exact_matmul(centered(a, _by_row(a_zero, a)), centered(b, b_zero))
+
+
+def requantize(total: Array, a_scale: Array, b_scale: Array, y_scale: Array, y_zero: Array) -> Array:
+    """An int32 sum of products, brought to the output's scale, zero point and type."""
+    xp = namespace(total)
+    a_scale, b_scale, y_scale, zero, y = (xp.astype(v, xp.float32) for v in (a_scale, b_scale, y_scale, y_zero, total))
+    limits = xp.iinfo(y_zero.dtype)
+    return xp.astype(xp.clip(xp.round(y * (a_scale * b_scale / y_scale)) + zero, limits.min, limits.max), y_zero.dtype)
+
+
+@kernel("QLinearMatMul", since=10, raw=True)
+def qlinear_matmul(
+    a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: Array, b_zero: Array, y_scale: Array, y_zero: Array
+) -> Array:
+    xp = namespace(a)
+    if not all(v.dtype in (xp.int8, xp.uint8) for v in (a, b, y_zero)):
+        raise NotImplementedError("operands other than int8 and uint8 are not implemented")
+    return requantize(matmul_integer(a, b, a_zero, b_zero), _by_row(a_scale, a), b_scale, y_scale, y_zero)
