@@ -9,15 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opstep.runtime.device import HOST, Array, HostArray
-from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS
+from opstep.runtime.device import HOST, Array, HostArray, flat_pieces
+from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS, NARROW_INTS
 from opstep.runtime.errors import UsageError
 from opstep.runtime.kernels.arrays import namespace
 from opstep.runtime.tensor import Tensor, array_of, describe, device_of
-
-# Elements in a piece. The host's fit in its cache; a device's are larger, since each costs a round trip.
-_HOST_PIECE = 1 << 16
-_DEVICE_PIECE = 1 << 22
 
 _BLAS_TYPES = frozenset([np.dtype(np.float32), np.dtype(np.float64)])
 _INEXACT = FLOATS | {np.dtype(np.complex64), np.dtype(np.complex128)}
@@ -206,31 +202,18 @@ def _pieces(tensor: Tensor, *, in_order: bool = True) -> Iterator[Array]:
         return
     array = array_of(tensor)
     xp = namespace(array)
-    on_host = device_of(tensor) is HOST
-    if on_host and not in_order and not array.flags.c_contiguous:
+    device = device_of(tensor)
+    if device is HOST and not in_order and not array.flags.c_contiguous:
         array = array.transpose(np.argsort(array.strides)[::-1])
-    for piece in _split(array, _HOST_PIECE if on_host else _DEVICE_PIECE):
+    for piece in flat_pieces(array, device.piece_size):
         if tensor.dtype in NARROW_FLOATS:
             with np.errstate(invalid="ignore"):
                 piece = xp.astype(piece, xp.float32)
         elif tensor.dtype.kind == "c":
             piece = xp.where(xp.isnan(piece), math.nan, xp.abs(xp.astype(piece, xp.complex128)))
-        elif tensor.dtype.kind in "bV":  # "V" is the kind of the integers of fewer than 8 bits.
+        elif tensor.dtype.kind == "b" or tensor.dtype in NARROW_INTS:
             piece = xp.astype(piece, xp.int8)
         yield piece
-
-
-def _split(array: Array, limit: int) -> Iterator[Array]:
-    """Flattening copies an array that has gaps or repeats, so it is cut first."""
-    size = math.prod(array.shape)
-    if size <= limit:
-        yield array.reshape(-1)
-    elif rows := limit // (size // array.shape[0]):
-        for start in range(0, array.shape[0], rows):
-            yield array[start : start + rows].reshape(-1)
-    else:
-        for row in range(array.shape[0]):
-            yield from _split(array[row], limit)
 
 
 def _read(tensor: Tensor, scalar: Array) -> float:

@@ -1,7 +1,8 @@
 """Where an array lives, and what it takes to get it there and back."""
 
+import math
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ class Device:
     """The host, whose arrays are NumPy's. Other devices override every method."""
 
     name = "cpu"
+    piece_size = 1 << 16
+    """How many elements a pass over a large array takes at a time. The host's pieces fit in its cache."""
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         """Whether the device has this element type. Tensors of the others stay on the host."""
@@ -27,6 +30,10 @@ class Device:
     def download(self, array: Array) -> HostArray:
         host: HostArray = array
         return host
+
+    def index(self, array: Array, index: Any) -> Array:
+        """`array[index]` with NumPy's meaning, still on the device."""
+        return array[index]
 
     def dtype_of(self, array: Array) -> np.dtype[Any]:
         dtype: np.dtype[Any] = array.dtype
@@ -42,7 +49,23 @@ class Device:
         """A checksum of the bits, to tell whether a recomputed value is the one that was evicted."""
         if array.dtype == object:
             return hash(tuple(array.flat))
-        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        checksum = 0
+        for piece in flat_pieces(array, self.piece_size):
+            checksum = zlib.crc32(np.ascontiguousarray(piece).view(np.uint8).data, checksum)
+        return checksum
 
 
 HOST = Device()
+
+
+def flat_pieces(array: Array, limit: int) -> Iterator[Array]:
+    """The elements in row-major order, at most `limit` at a time. Flattening a view whole might copy it all."""
+    size = math.prod(array.shape)
+    if size <= limit:
+        yield array.reshape(-1)
+    elif rows := limit // (size // array.shape[0]):
+        for start in range(0, array.shape[0], rows):
+            yield array[start : start + rows].reshape(-1)
+    else:
+        for row in range(array.shape[0]):
+            yield from flat_pieces(array[row], limit)

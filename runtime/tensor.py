@@ -58,7 +58,7 @@ class Tensor:
         """A copy of the indexed part, on the host. Only that part leaves the device."""
         if self._device is HOST:
             return np.array(self.numpy()[index])[()]
-        return np.array(self._device.download(self._array[index]))[()]
+        return np.array(self._device.download(self._device.index(self._array, index)))[()]
 
     def __repr__(self) -> str:
         return f"<Tensor {describe(self)} on {self.place}>"

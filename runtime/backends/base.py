@@ -24,9 +24,13 @@ class Backend(ABC):
 
     name: str
     device: Device = HOST
-    """Where feed ops put their values."""
+    """Where tensors stay between steps."""
     repeatable = True
     """Whether running an op again is sure to give the same bits."""
+
+    def place(self, value: Value) -> Value:
+        """`value` where this backend keeps it: on its device, unless that lacks the dtype."""
+        return value
 
     def runs_whole(self, op: Op, kernel: Kernel | None) -> bool:
         """Whether to run `op` in one piece, rather than step through the function that defines it."""
@@ -35,3 +39,6 @@ class Backend(ABC):
     @abstractmethod
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         """Run `op` on inputs that may live on any device. There is one output for each of `op.outputs`."""
+
+    def __str__(self) -> str:
+        return self.name

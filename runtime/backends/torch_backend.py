@@ -1,0 +1,172 @@
+"""The backend for CUDA, ROCm and Apple GPUs, and for torch's CPU device."""
+
+import functools
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opstep.runtime.backends.base import Backend, Occurrence, Result
+from opstep.runtime.backends.dispatch import call_kernel
+from opstep.runtime.backends.host import NumpyBackend
+from opstep.runtime.backends.torch_device import CudaDevice, TorchDevice
+from opstep.runtime.backends.torch_settings import own_settings
+from opstep.runtime.device import HOST
+from opstep.runtime.dtypes import NARROW_FLOATS, dtype_name
+from opstep.runtime.errors import UsageError
+from opstep.runtime.program import Op
+from opstep.runtime.registry import Kernel
+from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in, to_python, wrap
+
+SHAPE_LIMIT = 64
+"""An integer or boolean tensor on the host with at most this many elements is taken to be about shapes."""
+
+# torch has no one exception for a dtype, rank or op that a device lacks.
+_LACKS = re.compile(
+    r"not (currently |yet )?(implemented|supported)|(does not|doesn't|only) supports?|unsupported"
+    r"|does not have a deterministic implementation|unable to find an engine",
+    re.IGNORECASE,
+)
+
+
+class TorchBackend(Backend):
+    device: TorchDevice
+
+    def __init__(self, device: TorchDevice, *, tf32: bool = False) -> None:
+        self.name = device.name + ("+tf32" if tf32 else "")
+        self.device = device
+        self.repeatable = device.where.type == "cpu"  # A GPU adds with atomics, in any order.
+        self._tf32 = tf32
+        self._host = NumpyBackend()
+
+    def place(self, value: Value) -> Value:
+        if isinstance(value, tuple):
+            return tuple(self.place(item) for item in value)
+        if isinstance(value, Tensor) and device_of(value) is not self.device and self.device.holds(value.dtype):
+            return wrap(self.device.upload(device_of(value).download(array_of(value))), self.device)
+        return value
+
+    def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+        if kernel is None:
+            return self._on_host(op, kernel, inputs, occurrence, "")
+        if kernel.user:
+            return self._on_host(op, kernel, inputs, occurrence, "a user's kernel takes NumPy arrays")
+        steering = _steering_positions(kernel)
+        operands = [t for i, value in enumerate(inputs) if i not in steering for t in tensors_in(value)]
+        if not kernel.host_only and all(map(_is_about_shapes, operands)):
+            return self._on_host(op, kernel, inputs, occurrence, "")
+        if kernel.host_only:
+            return self._on_host(op, kernel, inputs, occurrence, "its kernel is written for the host alone")
+        for operand in operands:
+            if not self.device.holds(operand.dtype):
+                reason = f"{self.device.name} has no {dtype_name(operand.dtype)}"
+                return self._on_host(op, kernel, inputs, occurrence, reason)
+        try:
+            return self._on_device(op, kernel, inputs, operands, occurrence)
+        except (RuntimeError, TypeError) as error:
+            self.device.raise_if_out_of_memory(error)
+            if not isinstance(error, NotImplementedError) and not _LACKS.search(str(error)):
+                raise
+            reason = re.split(r"\n|\. ", str(error), maxsplit=1)[0].rstrip(".") or f"{self.device.name} lacks this op"
+        return self._on_host(op, kernel, inputs, occurrence, reason)
+
+    def _on_device(
+        self, op: Op, kernel: Kernel, inputs: Sequence[Value], operands: list[Tensor], occurrence: Occurrence
+    ) -> Result:
+        steering = _steering_positions(kernel)
+        arguments = [to_python(v) if i in steering else to_python(v, self.device.fetch) for i, v in enumerate(inputs)]
+        settings = own_settings(self.device.where.type, tf32=self._tf32)
+        try:
+            stop_clock = self.device.start_clock()
+            with np.errstate(all="ignore"):
+                if kernel.raw or not any(operand.dtype in NARROW_FLOATS for operand in operands):
+                    results = call_kernel(op, kernel, arguments, occurrence)
+                else:
+                    results = _call_widened(op, kernel, arguments, occurrence)
+            seconds = stop_clock()
+        finally:
+            if settings is not None:
+                settings.close()
+        return [self._value(result) for result in results], "", seconds
+
+    def _on_host(
+        self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence, reason: str
+    ) -> Result:
+        outputs, note, seconds = self._host.run(op, kernel, inputs, occurrence)
+        placed = [value if _is_about_shapes(value) else self.place(value) for value in outputs]
+        return placed, note or (reason and f"ran on the host: {reason}"), seconds
+
+    def _value(self, result: Any) -> Value:
+        if isinstance(result, torch.Tensor):
+            return wrap(result, self.device)
+        if isinstance(result, list):
+            return tuple(self._value(item) for item in result)
+        if result is None or isinstance(result, dict):
+            return result
+        tensor = wrap(np.asarray(result))
+        return tensor if _is_about_shapes(tensor) else self.place(tensor)
+
+
+def _call_widened(op: Op, kernel: Kernel, arguments: list[Any], occurrence: Occurrence) -> tuple[Any, ...]:
+    tensors = [a for a in arguments if isinstance(a, torch.Tensor)]
+    target = next(a.dtype for a in tensors if a.is_floating_point())
+    wide = [a.float() if getattr(a, "dtype", None) in (torch.float16, torch.bfloat16) else a for a in arguments]
+    results = call_kernel(op, kernel, wide, occurrence)
+    return tuple(r.to(target) if getattr(r, "dtype", None) is torch.float32 else r for r in results)
+
+
+def _is_about_shapes(value: Value) -> bool:
+    return (
+        type(value) is Tensor and device_of(value) is HOST and value.dtype.kind in "iub" and value.size <= SHAPE_LIMIT
+    )
+
+
+@functools.cache
+def _steering_positions(kernel: Kernel) -> frozenset[int]:
+    names = inspect.signature(kernel.function).parameters
+    return frozenset(position for position, name in enumerate(names) if name in kernel.host_inputs)
+
+
+def torch_backend(name: str) -> TorchBackend:
+    """The backend for "torch:cpu", "mps", "cuda" or "cuda:N". The last two may end in "+tf32"."""
+    if name == "torch:cpu":
+        return TorchBackend(_device("cpu"))
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise UsageError('The backend "mps" needs a Mac with Apple silicon, and a build of torch for it.')
+        return TorchBackend(_device("mps"))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise UsageError(
+            f'The backend "{name}" needs a build of torch for CUDA or ROCm, and torch {torch.__version__} is not one. '
+            'Install one as pytorch.org describes, or use "torch:cpu".'
+        )
+    if not count:
+        raise UsageError(
+            f'The backend "{name}" needs a GPU. torch finds none: check the driver and CUDA_VISIBLE_DEVICES.'
+        )
+    number = name.removesuffix("+tf32").partition(":")[2]
+    index = int(number) if number else torch.cuda.current_device()
+    if index >= count:
+        raise UsageError(f'There is no "cuda:{index}": the last GPU of this machine is "cuda:{count - 1}".')
+    return TorchBackend(_device(f"cuda:{index}"), tf32=name.endswith("+tf32"))
+
+
+def torch_backend_names() -> list[str]:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    return [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "torch:cpu"]
+
+
+@functools.cache
+def _device(name: str) -> TorchDevice:
+    """There is one of each, so that all sessions share the weights on it."""
+    where = torch.device(name)
+    if where.type == "cuda":
+        return CudaDevice(name, where)
+    if where.type == "mps":
+        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+        return TorchDevice(name, where, lacks=("float64",) if has_bfloat16 else ("float64", "bfloat16"))
+    return TorchDevice("torch:cpu", where)

@@ -1,0 +1,39 @@
+"""The backends that kernel tests run on.
+
+    @pytest.mark.parametrize("backend", BACKENDS, ids=str)
+
+`OPSTEP_TEST_BACKEND=cuda` puts that one backend in place of them all, as `make gpu-check` does.
+"""
+
+import os
+
+from opstep.runtime.backends import get_backend
+from opstep.runtime.backends.base import Backend
+from tests.stand_in import StandInBackend
+
+STAND_IN = StandInBackend()
+_CHOSEN = os.environ.get("OPSTEP_TEST_BACKEND")
+
+DEVICE_BACKENDS = [_CHOSEN] if _CHOSEN else ["torch:cpu", STAND_IN]
+BACKENDS = DEVICE_BACKENDS if _CHOSEN else ["numpy", *DEVICE_BACKENDS]
+
+
+class Recording(Backend):
+    """Wraps a backend, and keeps `(op, note)` in `fallbacks` for each op that ran somewhere else."""
+
+    def __init__(self, backend):
+        self.inner = get_backend(backend)
+        self.name, self.device, self.repeatable = self.inner.name, self.inner.device, self.inner.repeatable
+        self.fallbacks = []
+
+    def place(self, value):
+        return self.inner.place(value)
+
+    def runs_whole(self, op, kernel):
+        return self.inner.runs_whole(op, kernel)
+
+    def run(self, op, kernel, inputs, occurrence):
+        outputs, note, seconds = self.inner.run(op, kernel, inputs, occurrence)
+        if note:
+            self.fallbacks.append((op, note))
+        return outputs, note, seconds
