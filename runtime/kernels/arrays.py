@@ -167,3 +167,14 @@ def check_fits(like: Array, shape: Sequence[int], dtype: Any = None) -> None:
                 f"the result, {dtype_name(dtype)}{format_shape(shape)}, needs {needed / 2**30:,.1f} GiB, "
                 f"and the limit is the free memory, {free / 2**30:,.1f} GiB"
             )
+
+
+def any_true(mask: Array) -> bool:
+    """Whether a mask holds a True. One byte leaves the device."""
+    return bool(to_host(mask.any()))
+
+
+def first_true(mask: Array) -> list[int]:
+    """Where the first True of a mask sits, for an error message."""
+    host = to_host(mask)
+    return [int(index) for index in np.unravel_index(host.argmax(), host.shape)]

@@ -1,0 +1,129 @@
+"""Activation functions that work element by element."""
+
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.device import Array
+from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, namespace, scalar
+from opstep.runtime.registry import kernel
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@singledispatch
+def clamp_in_place(x: Array, low: float, high: float) -> Array:
+    """Clamp an array that the caller made, without making another."""
+    return x.clip(low, high, out=x if x.ndim else None)
+
+
+@singledispatch
+def logistic(x: Array) -> Array:
+    y = np.negative(x, out=np.empty_like(x))
+    np.exp(y, out=y)
+    y += 1
+    return np.reciprocal(y, out=y)
+
+
+@kernel("Sigmoid")
+def sigmoid(x: Array) -> Array:
+    return logistic(x)
+
+
+@kernel("Relu")
+def relu(x: Array) -> Array:
+    return x.clip(0, None)
+
+
+@kernel("Clip")
+def clip_by_attributes(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
+    return x.clip(min, max)
+
+
+@kernel("Clip", since=11)
+def clip(x: Array, low: Array = None, high: Array = None) -> Array:
+    if low is None and high is None:
+        return x
+    return x.clip(None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
+
+
+@kernel("LeakyRelu")
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    xp = namespace(x)
+    # `where` stalls on signs that it cannot predict, and `maximum` does not.
+    return xp.maximum(x, x * alpha) if 0 < alpha <= 1 else xp.where(x < 0, x * alpha, x)
+
+
+@kernel("PRelu")
+def prelu(x: Array, slope: Array) -> Array:
+    if broadcast_shape(x.shape, slope.shape) != tuple(x.shape):
+        raise ValueError("the slope must broadcast to the shape of the input")
+    return namespace(x).where(x < 0, x * slope, x)
+
+
+@kernel("ThresholdedRelu")
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    xp = namespace(x)
+    return xp.where(x > alpha, x, xp.zeros_like(x))
+
+
+@kernel("Elu")
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    xp = namespace(x)
+    return xp.where(x < 0, alpha * xp.expm1(x), x)
+
+
+@kernel("Selu")
+def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
+    return gamma * elu(x, alpha=alpha)
+
+
+@kernel("Celu")
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    xp = namespace(x)
+    return xp.where(x < 0, alpha * xp.expm1(x / alpha), x)
+
+
+@kernel("HardSigmoid")
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    y = x * alpha
+    y += beta
+    return clamp_in_place(y, 0, 1)
+
+
+@kernel("HardSwish")
+def hard_swish(x: Array) -> Array:
+    y = hard_sigmoid(x, alpha=1 / 6)
+    y *= x
+    return y
+
+
+@kernel("Swish")
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    y = logistic(x if alpha == 1 else x * alpha)
+    y *= x
+    return y
+
+
+@kernel("Softplus")
+def softplus(x: Array) -> Array:
+    xp = namespace(x)
+    return relu(x) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@kernel("Softsign")
+def softsign(x: Array) -> Array:
+    return x / (1 + namespace(x).abs(x))
+
+
+@kernel("Mish")
+def mish(x: Array) -> Array:
+    return x * namespace(x).tanh(softplus(x))
+
+
+@kernel("Shrink")
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+    xp = namespace(x)
+    y = x if dtype_of(x).kind == "f" else astype(x, "float64")
+    return astype(xp.where(y < -lambd, y + bias, xp.where(y > lambd, y - bias, xp.zeros_like(y))), dtype_of(x))
