@@ -1,6 +1,8 @@
 """Kernels that users supply from a cell."""
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TypeAlias
 
 from opstep.runtime.errors import UsageError
@@ -9,6 +11,7 @@ from opstep.runtime.registry import F, Kernel
 UserKernels: TypeAlias = Mapping[tuple[str, str], Kernel]
 
 _current: UserKernels = {}
+_libraries: tuple[str, ...] = ()
 
 
 def user_kernels() -> UserKernels:
@@ -37,3 +40,28 @@ def from_user(function: F) -> Kernel:
     if not callable(function):
         raise UsageError(f"A kernel must be a function, not a {type(function).__name__}.")
     return Kernel(function, raw=True, host_only=True, user=True)
+
+
+def op_libraries() -> tuple[str, ...]:
+    return _libraries
+
+
+def load_op_library(path: str | os.PathLike[str]) -> None:
+    """Load a library of custom ops for ONNX Runtime, which then runs them on every backend.
+
+    The library is native code and runs in this process, so load only one that you trust.
+    """
+    from opstep.runtime.backends.extras import require
+
+    global _libraries
+    require("onnxruntime", "A library of custom ops")
+    import onnxruntime
+
+    if not isinstance(path, str | os.PathLike) or not Path(path).is_file():
+        raise UsageError(f'There is no file "{path}".')
+    library = str(Path(path).resolve())
+    try:
+        onnxruntime.SessionOptions().register_custom_ops_library(library)
+    except Exception as error:
+        raise UsageError(f'ONNX Runtime cannot load custom ops from "{path}": {error}') from error
+    _libraries = tuple(dict.fromkeys([*_libraries, library]))

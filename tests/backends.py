@@ -12,6 +12,7 @@ from opstep.runtime.backends.base import Backend
 from tests.stand_in import StandInBackend
 
 STAND_IN = StandInBackend()
+STAND_IN_MPS = StandInBackend(float64=False)
 _CHOSEN = os.environ.get("OPSTEP_TEST_BACKEND")
 
 DEVICE_BACKENDS = [_CHOSEN] if _CHOSEN else ["torch:cpu", STAND_IN]
@@ -29,8 +30,8 @@ class Recording(Backend):
     def place(self, value):
         return self.inner.place(value)
 
-    def runs_whole(self, op, kernel):
-        return self.inner.runs_whole(op, kernel)
+    def runs_whole(self, op, kernel, inputs):
+        return self.inner.runs_whole(op, kernel, inputs)
 
     def run(self, op, kernel, inputs, occurrence):
         outputs, note, seconds = self.inner.run(op, kernel, inputs, occurrence)

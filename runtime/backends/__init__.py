@@ -1,14 +1,13 @@
 """Backends, by name. torch and onnxruntime are imported only when a backend needs them."""
 
-import importlib
 import re
 
 from opstep.runtime.backends.base import Backend
+from opstep.runtime.backends.extras import import_problem, require
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.errors import UsageError, did_you_mean
 
 _NAMES = ("numpy", "cpu", "cuda", "mps", "torch:cpu", "onnxruntime")
-_EXTRAS = {"torch": "gpu", "onnxruntime": "ort"}
 
 
 def get_backend(name: str | Backend) -> Backend:
@@ -19,10 +18,15 @@ def get_backend(name: str | Backend) -> Backend:
     if name in ("numpy", "cpu"):
         return NumpyBackend()
     if re.fullmatch(r"torch:cpu|mps|cuda(:[0-9]+)?(\+tf32)?", name):
-        _require("torch", name)
+        require("torch", f'The backend "{name}"')
         from opstep.runtime.backends.torch_backend import torch_backend
 
         return torch_backend(name)
+    if re.fullmatch(r"onnxruntime(:\w+)?", name):
+        require("onnxruntime", f'The backend "{name}"')
+        from opstep.runtime.backends.ort_backend import ort_backend
+
+        return ort_backend(name)
     hint = ' Did you mean "cuda"?' if name.lower() == "gpu" else did_you_mean(name, _NAMES)
     raise UsageError(
         f'There is no backend "{name}".{hint} '
@@ -33,25 +37,12 @@ def get_backend(name: str | Backend) -> Backend:
 def available_backends() -> list[str]:
     """The names of the backends that this machine has. The first call imports torch, which takes a second or two."""
     names = ["numpy"]
-    if not _import_problem("torch"):
+    if not import_problem("torch"):
         from opstep.runtime.backends.torch_backend import torch_backend_names
 
         names += torch_backend_names()
+    if not import_problem("onnxruntime"):
+        from opstep.runtime.backends.ort_backend import ort_backend_names
+
+        names += ort_backend_names()
     return names
-
-
-def _require(package: str, backend: str) -> None:
-    if problem := _import_problem(package):
-        raise UsageError(
-            f'The backend "{backend}" needs {package}, which {problem}. '
-            f'Install it with: pip install "opstep[{_EXTRAS[package]}]"'
-        )
-
-
-def _import_problem(package: str) -> str:
-    try:
-        importlib.import_module(package)
-    except (ImportError, OSError) as error:
-        missing = isinstance(error, ModuleNotFoundError) and error.name == package
-        return "is not installed" if missing else f"cannot be imported ({error})"
-    return ""

@@ -32,7 +32,7 @@ class Backend(ABC):
         """`value` where this backend keeps it: on its device, unless that lacks the dtype."""
         return value
 
-    def runs_whole(self, op: Op, kernel: Kernel | None) -> bool:
+    def runs_whole(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value]) -> bool:
         """Whether to run `op` in one piece, rather than step through the function that defines it."""
         return kernel is not None
 

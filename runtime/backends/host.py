@@ -8,6 +8,7 @@ import numpy as np
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
 from opstep.runtime.backends.dispatch import call_kernel
+from opstep.runtime.backends.fallback import run_without_kernel
 from opstep.runtime.device import HOST
 from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS
 from opstep.runtime.program import Op
@@ -20,7 +21,7 @@ class NumpyBackend(Backend):
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         if kernel is None:
-            raise NotImplementedError("there is no kernel for this op")
+            return run_without_kernel(op, inputs)
         arguments = [_argument(value) for value in inputs]
         start = perf_counter()
         with np.errstate(all="ignore"):

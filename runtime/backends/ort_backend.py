@@ -1,0 +1,111 @@
+"""The backend that steps with ONNX Runtime's own kernels."""
+
+from collections.abc import Sequence
+
+import onnxruntime
+
+from opstep.runtime.backends.base import Backend, Occurrence, Result
+from opstep.runtime.backends.fallback import run_without_kernel
+from opstep.runtime.backends.host import NumpyBackend
+from opstep.runtime.backends.ort_session import CPU, Unsupported, identity_model, new_session, run_op, session_for
+from opstep.runtime.errors import UsageError, listed
+from opstep.runtime.program import Op
+from opstep.runtime.registry import Kernel
+from opstep.runtime.tensor import Tensor, Value
+
+_PACKAGES = {
+    "cuda": "onnxruntime-gpu",
+    "tensorrt": "onnxruntime-gpu",
+    "dml": "onnxruntime-directml",
+    "openvino": "onnxruntime-openvino",
+    "qnn": "onnxruntime-qnn",
+}
+
+
+class OrtBackend(Backend):
+    """Tensors are on the host between steps, whichever provider computes them."""
+
+    def __init__(self, provider: str = CPU) -> None:
+        self.name = _backend_name(provider)
+        self.repeatable = provider == CPU
+        self._providers = tuple(dict.fromkeys([provider, CPU]))
+        self._host = NumpyBackend()
+
+    def runs_whole(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value]) -> bool:
+        if kernel is not None:
+            return True
+        try:
+            session_for(op, inputs, self._providers[0])
+        except Unsupported:
+            return False
+        return True
+
+    def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+        reason = "" if kernel is None else _needs_own_kernel(op, kernel, inputs)
+        for provider in () if reason else self._providers:
+            try:
+                outputs, seconds = run_op(op, inputs, provider)
+            except Unsupported as error:
+                reason = f"{_backend_name(provider)} cannot run it: {error}"
+            except ValueError as error:
+                # Our kernel's message speaks of axes and indices, where ONNX Runtime's quotes its C++.
+                if kernel is not None:
+                    self._host.run(op, kernel, inputs, occurrence)
+                raise ValueError(f"ONNX Runtime says: {error}") from error
+            else:
+                return outputs, reason and f"ran on ONNX Runtime's CPU provider: {reason}", seconds
+        if kernel is None:
+            return run_without_kernel(op, inputs)
+        values, _, time = self._host.run(op, kernel, inputs, occurrence)
+        return values, f"ran on NumPy: {reason}", time
+
+
+def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
+    if kernel.user:
+        return "a user's kernel replaces ONNX Runtime's"
+    if kernel.keywords and "rng" in kernel.keywords:
+        return "a random op draws the same numbers on every backend"
+    for name, value in zip(op.inputs, inputs, strict=False):
+        if type(value) is not Tensor and name and not value:
+            return "ONNX Runtime needs the element type of an empty sequence or optional"
+    if op.type in ("Div", "Mod") and len(inputs) == 2 and _may_trap(*inputs):
+        return "this integer division could crash ONNX Runtime"
+    return ""
+
+
+def _may_trap(dividend: Value, divisor: Value) -> bool:
+    """The processor ends the process on x / 0, and on the least integer / -1."""
+    if not (isinstance(dividend, Tensor) and isinstance(divisor, Tensor) and divisor.dtype.kind in "iu"):
+        return False
+    least = -(1 << 8 * dividend.dtype.itemsize - 1)
+    return not divisor.numpy().all() or bool((divisor.numpy() == -1).any() and (dividend.numpy() == least).any())
+
+
+def ort_backend(name: str) -> OrtBackend:
+    """The backend for "onnxruntime" or "onnxruntime:PROVIDER"."""
+    wanted = _short(name.partition(":")[2] or CPU)
+    provider = {_short(provider): provider for provider in onnxruntime.get_available_providers()}.get(wanted)
+    if provider is None:
+        advice = f" Install {_PACKAGES[wanted]} in place of onnxruntime." if wanted in _PACKAGES else ""
+        raise UsageError(f'This onnxruntime has no backend "{name}", only {listed(ort_backend_names())}.{advice}')
+    if provider != CPU:
+        try:
+            started = provider in new_session(identity_model(13), provider, strict=False).get_providers()
+        except Exception as error:
+            raise UsageError(f"ONNX Runtime could not start {provider}: {error}") from error
+        if not started:
+            raise UsageError(f"ONNX Runtime could not start {provider}. Check its driver and libraries.")
+    return OrtBackend(provider)
+
+
+def ort_backend_names() -> list[str]:
+    # Azure's provider is in every build, and has no kernel for a standard op.
+    return sorted(_backend_name(p) for p in onnxruntime.get_available_providers() if _short(p) != "azure")
+
+
+def _backend_name(provider: str) -> str:
+    return "onnxruntime" if provider == CPU else f"onnxruntime:{_short(provider)}"
+
+
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
