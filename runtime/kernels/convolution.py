@@ -4,19 +4,15 @@ import math
 from typing import Any
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.kernels.arrays import check_fits, full, on_axis
+from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.kernels.convolve import convolve, convolve_transposed
 from opstep.runtime.kernels.matmul import centered, exact_matmul, requantize
 from opstep.runtime.kernels.sliding import Sizes, Window, fold, pads_itself, per_axis, slide, split_padding, unfold
 from opstep.runtime.registry import kernel
 
 
-def along_channels(values: Array, rank: int) -> Array:
-    """One value for each channel, shaped to broadcast against [N, C, ...] of this rank."""
-    return values.reshape(-1, *[1] * (rank - 2))
-
-
-def kernel_shape_of(x: Array, w: Array, declared: Sizes | None) -> Sizes:
+def _kernel_shape(x: Array, w: Array, declared: Sizes | None) -> Sizes:
     if x.ndim < 3 or w.ndim != x.ndim:
         raise ValueError("the input and the weights must have the same rank, of at least 3")
     shape = tuple(w.shape[2:])
@@ -25,7 +21,7 @@ def kernel_shape_of(x: Array, w: Array, declared: Sizes | None) -> Sizes:
     return shape
 
 
-def check_channels(x: Array, bias: Array | None, channels: int, maps: int, group: int) -> None:
+def _check_channels(x: Array, bias: Array | None, channels: int, maps: int, group: int) -> None:
     if group < 1 or channels % group or maps % group:
         raise ValueError(f"group must divide {channels} input and {maps} output channels, but is {group}")
     if x.shape[1] != channels:
@@ -47,12 +43,15 @@ def conv_window(
     strides: Sizes | None = None,
 ) -> Window:
     """The window of a convolution, once its operands are seen to agree."""
-    shape = kernel_shape_of(x, w, kernel_shape)
-    check_channels(x, bias, w.shape[1] * group, w.shape[0], group)
-    return slide(tuple(x.shape[2:]), shape, strides, dilations, pads, auto_pad)
+    shape = _kernel_shape(x, w, kernel_shape)
+    _check_channels(x, bias, w.shape[1] * group, w.shape[0], group)
+    window = slide(tuple(x.shape[2:]), shape, strides, dilations, pads, auto_pad)
+    check_fits(x, (x.shape[0], w.shape[0], *window.output))
+    return window
 
 
 @kernel("Conv")
+@forwards_to(conv_window)
 def conv(x: Array, w: Array, bias: Array | None = None, *, group: int = 1, **geometry: Any) -> Array:
     window = conv_window(x, w, bias, group, **geometry)
     if 0 in x.shape or 0 in w.shape:
@@ -61,8 +60,8 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int = 1, **geo
 
 
 def _bias_alone(x: Array, bias: Array | None, shape: Sizes) -> Array:
-    y = namespace(x).zeros(shape, dtype=x.dtype, device=x.device)
-    return y if bias is None else y + along_channels(bias, x.ndim)
+    y = full(x, shape, 0)
+    return y if bias is None else y + on_axis(bias, 1, x.ndim)
 
 
 @kernel("ConvTranspose")
@@ -80,31 +79,32 @@ def conv_transpose(
     pads: Sizes | None = None,
     strides: Sizes | None = None,
 ) -> Array:
-    shape, given, rank = kernel_shape_of(x, w, kernel_shape), tuple(x.shape[2:]), x.ndim - 2
-    check_channels(x, bias, w.shape[0], w.shape[1] * group, group)
+    shape, given, rank = _kernel_shape(x, w, kernel_shape), tuple(x.shape[2:]), x.ndim - 2
+    _check_channels(x, bias, w.shape[0], w.shape[1] * group, group)
     strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
     extra = per_axis("output_padding", output_padding, rank, 0)
-    full = [(given[i] - 1) * strides[i] + (shape[i] - 1) * dilations[i] + 1 + extra[i] for i in range(rank)]
+    whole = [(given[i] - 1) * strides[i] + (shape[i] - 1) * dilations[i] + 1 + extra[i] for i in range(rank)]
     if pads_itself(auto_pad) or output_shape:
         same = tuple(n * stride for n, stride in zip(given, strides, strict=True))
         size = per_axis("output_shape", output_shape[-rank:], rank, 1) if output_shape else same
         # An output larger than the windows cover grows at its end.
-        before, after = split_padding([max(f - n, 0) for f, n in zip(full, size, strict=True)], auto_pad)
+        before, after = split_padding([max(f - n, 0) for f, n in zip(whole, size, strict=True)], auto_pad)
     else:
         pads = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
         before, after = pads[:rank], pads[rank:]
-        size = tuple(full[i] - before[i] - after[i] for i in range(rank))
+        size = tuple(whole[i] - before[i] - after[i] for i in range(rank))
     if min(size) < 1:
         raise ValueError(f"the padding leaves an output of size {list(size)}")
     if 0 in x.shape or 0 in w.shape:
         return _bias_alone(x, bias, (x.shape[0], w.shape[1] * group, *size))
     y = convolve_transposed(x, w, Window(size, shape, strides, dilations, before, after, given), group)
     if bias is not None:
-        y += along_channels(bias, x.ndim)
+        y += on_axis(bias, 1, x.ndim)
     return y
 
 
 @kernel("ConvInteger", since=10)
+@forwards_to(conv_window)
 def conv_integer(
     x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, *, group: int = 1, **geometry: Any
 ) -> Array:
@@ -117,6 +117,7 @@ def conv_integer(
 
 
 @kernel("QLinearConv", since=10, raw=True)
+@forwards_to(conv_integer)
 def qlinear_conv(
     x: Array,
     x_scale: Array,
@@ -131,8 +132,8 @@ def qlinear_conv(
 ) -> Array:
     total = conv_integer(x, w, x_zero, w_zero, **attributes)
     if bias is not None:
-        total += along_channels(bias, x.ndim)
-    return requantize(total, x_scale, along_channels(w_scale, x.ndim), y_scale, y_zero)
+        total += on_axis(bias, 1, x.ndim)
+    return requantize(total, x_scale, on_axis(w_scale, 1, x.ndim), y_scale, y_zero)
 
 
 @kernel("Col2Im", since=18, host_inputs=("image_shape", "block_shape"))

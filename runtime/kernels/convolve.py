@@ -23,10 +23,15 @@ def convolve(x: Array, w: Array, bias: Array | None, window: Window, group: int)
 @functools.singledispatch
 def convolve_transposed(x: Array, w: Array, window: Window, group: int) -> Array:
     """[N, C, *window.output] with [C, M / group, *window.kernel] gives a new [N, M, *window.size]."""
+    return fold(spread(x, w, window, group), window)
+
+
+def spread(x: Array, w: Array, window: Window, group: int) -> Array:
+    """What each input element adds through each tap of a transposed convolution, as `fold` takes it."""
     batch, channels = x.shape[:2]
     weights = w.reshape(group, channels // group, -1).mT
     columns = weights @ x.reshape(batch, group, channels // group, -1)
-    return fold(columns.reshape(batch, w.shape[1] * group, -1, *window.output), window)
+    return columns.reshape(batch, w.shape[1] * group, -1, *window.output)
 
 
 def _windows(padded: HostArray, window: Window) -> HostArray:

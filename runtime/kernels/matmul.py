@@ -1,11 +1,14 @@
 """Matrix products, in floats and in exact integers."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.kernels.arrays import broadcast_shape, check_fits, namespace
+from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.registry import kernel
 
 EXACT_DEPTH = 256
@@ -25,22 +28,22 @@ def product(a: Array, b: Array) -> Array:
     return a @ b
 
 
-def check_product(a: Array, b: Array) -> None:
+def _check_product(a: Array, b: Array) -> None:
     if not a.ndim or not b.ndim:
         raise ValueError("both operands must have a rank of at least 1")
     if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError("inner dimensions must agree")
-    if b.ndim > 2 and any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
-        raise ValueError("batch dimensions must broadcast")
+    if a.ndim > 1 and b.ndim > 1:
+        check_fits(a, (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
 
 @kernel("MatMul")
 def matmul(a: Array, b: Array) -> Array:
-    check_product(a, b)
+    _check_product(a, b)
     return product(a, b)
 
 
-@kernel("Gemm")
+@kernel("Gemm", since=29)
 def gemm(
     a: Array,
     b: Array,
@@ -51,17 +54,49 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("both factors must be matrices")
+    if b.ndim != 2:
+        raise ValueError("the second factor must be a matrix")
     xp = namespace(a)
-    y = matmul(a.mT if transA else a, b.mT if transB else b)
+    y = matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b)
     if alpha != 1:
         y = y * alpha
     if c is not None and beta != 0:
-        if c.ndim > 2 or any(n not in (1, m) for n, m in zip(c.shape[::-1], y.shape[::-1], strict=False)):
+        if c.ndim > y.ndim or any(n not in (1, m) for n, m in zip(c.shape[::-1], y.shape[::-1], strict=False)):
             raise ValueError(f"the addend must broadcast to the product's shape, {list(y.shape)}")
         y = y + (c if beta == 1 else c * beta)
     return xp.astype(y, a.dtype, copy=False)
+
+
+@kernel("Gemm", since=7)
+@forwards_to(gemm)
+def gemm_of_matrices(a: Array, b: Array, c: Array | None = None, **attributes: Any) -> Array:
+    if a.ndim != 2:
+        raise ValueError("the first factor must be a matrix before opset 29")
+    return gemm(a, b, c, **attributes)
+
+
+@functools.singledispatch
+def contract(first: Array, others: Sequence[Array], equation: str) -> Array:
+    return np.einsum(equation, first, *others, optimize=bool(others)).astype(first.dtype, copy=False)
+
+
+@kernel("Einsum", since=12)
+def einsum(first: Array, *others: Array, equation: str) -> Array:
+    equation = equation.replace(" ", "")
+    terms, arrow, output = equation.partition("->")
+    if arrow and "..." in terms and "..." not in output:
+        # The standard sums over an ellipsis that the output leaves out, which NumPy refuses to do.
+        y = contract(first, others, f"{terms}->...{output}")
+        axes = tuple(range(y.ndim - len(output)))
+        return namespace(y).sum(y, axis=axes, dtype=y.dtype) if axes else y
+    return contract(first, others, equation)
+
+
+@kernel("Det", since=11)
+def det(x: Array) -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError("the last two dimensions must be equal")
+    return namespace(x).linalg.det(x)
 
 
 def centered(x: Array, zero: Array | None) -> Array:
@@ -91,7 +126,7 @@ def _by_row(values: Array | None, a: Array) -> Array | None:
 
 @kernel("MatMulInteger", since=10)
 def matmul_integer(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
-    check_product(a, b)
+    _check_product(a, b)
     return exact_matmul(centered(a, _by_row(a_zero, a)), centered(b, b_zero))
 
 

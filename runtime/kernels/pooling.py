@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import namespace
-from opstep.runtime.kernels.sliding import Sizes, Window, slide
+from opstep.runtime.kernels.arrays import arange, astype, beside, full, namespace, size, to_host
+from opstep.runtime.kernels.attributes import forwards_to
+from opstep.runtime.kernels.sliding import Sizes, Window, per_axis, slide
 from opstep.runtime.registry import kernel
 
 
-def lowest(x: Array) -> float:
+def _lowest(x: Array) -> float:
     xp = namespace(x)
     return xp.iinfo(x.dtype).min if xp.isdtype(x.dtype, "integral") else -math.inf
 
@@ -22,16 +23,16 @@ def _combine(padded: Array, window: Window, pair: Callable[[Array, Array], Array
     """Reduce each window one axis at a time, which takes the sum of the kernel's sizes in passes, not the product."""
     y = padded
     for axis, count in enumerate(window.kernel):
-        step, stride, size = window.dilations[axis], window.strides[axis], window.output[axis]
+        step, stride, n = window.dilations[axis], window.strides[axis], window.output[axis]
         lead = (slice(None),) * (axis + 2)
-        parts = [y[(*lead, slice(i * step, i * step + size * stride, stride))] for i in range(count)]
+        parts = [y[(*lead, slice(i * step, i * step + n * stride, stride))] for i in range(count)]
         y = functools.reduce(pair, parts)
     return y
 
 
 @functools.singledispatch
 def window_max(x: Array, window: Window) -> Array:
-    return _combine(window.pad(x, lowest(x)), window, namespace(x).maximum)
+    return _combine(window.pad(x, _lowest(x)), window, namespace(x).maximum)
 
 
 @functools.singledispatch
@@ -53,30 +54,83 @@ def _window(
 
 
 @kernel("MaxPool")
-def max_pool(x: Array, *, storage_order: int = 0, **geometry: Any) -> Array:
-    return window_max(x, _window(x, **geometry))
+@forwards_to(_window)
+def max_pool(x: Array, *, storage_order: int = 0, n_outputs: int = 1, **geometry: Any) -> tuple[Array, ...]:
+    window = _window(x, **geometry)
+    y = window_max(x, window)
+    return (y,) if n_outputs == 1 else (y, _winners(x, y, window, bool(storage_order)))
+
+
+def _winners(x: Array, y: Array, window: Window, column_major: bool) -> Array:
+    """The flat index in `x` of the first element of each window that equals `y`."""
+    xp, area = namespace(x), math.prod(window.size)
+    places = arange(x, area).reshape(window.size[::-1] if column_major else window.size)
+    if column_major:
+        places = xp.permute_dims(places, tuple(reversed(range(places.ndim))))
+    values, places = window.pad(x), window.pad(places, -1)
+    indices = full(x, y.shape, -1, np.int64)
+    for tap in reversed(window.taps):
+        wins = (values[tap] == y) | xp.isnan(values[tap])
+        indices = xp.where(wins & (places[tap] >= 0), places[tap], indices)
+    return indices + area * arange(x, x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(window.size))
+
+
+@kernel("MaxUnpool", since=9, host_inputs=("output_shape",))
+def max_unpool(
+    x: Array,
+    indices: Array,
+    output_shape: HostArray | None = None,
+    *,
+    kernel_shape: Sizes,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Array:
+    xp, rank = namespace(x), len(kernel_shape)
+    if x.ndim != rank + 2 or indices.shape != x.shape:
+        raise ValueError(f"the input and the indices must have one shape, of rank {rank + 2}")
+    strides, pads = per_axis("strides", strides, rank, 1), per_axis("pads", pads, 2 * rank, 0)
+    sizes = [(x.shape[i + 2] - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[i + rank] for i in range(rank)]
+    shape = (*x.shape[:2], *sizes) if output_shape is None else tuple(output_shape.tolist())
+    y = full(x, (math.prod(shape),), 0)
+    if size(x):
+        for index in to_host(xp.stack([xp.min(indices), xp.max(indices)])).tolist():
+            if not 0 <= index < size(y):
+                raise ValueError(f"index {index} is out of range for an output of shape {list(shape)}")
+        y[astype(indices, np.int64).reshape(-1)] = x.reshape(-1)
+    return y.reshape(shape)
+
+
+@kernel("LpPool", since=2)
+@forwards_to(_window)
+def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
+    return window_sum(namespace(x).abs(x) ** p, _window(x, **geometry)) ** (1 / p)
 
 
 @kernel("AveragePool")
+@forwards_to(_window)
 def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
     window = _window(x, **geometry)
     total, counts = window_sum(x, window), _counts(window, bool(count_include_pad))
     if isinstance(counts, int):
         return total / counts
-    return total / namespace(x).asarray(counts, dtype=x.dtype, device=x.device)
+    return total / beside(x, counts)
 
 
 @functools.lru_cache(maxsize=256)
 def _counts(window: Window, with_padding: bool) -> HostArray | int:
-    """How many elements each window averages. What ceil mode adds past the padding never counts."""
+    """How many elements each window averages."""
+    # The standard's text does not say whether what ceil mode adds past the padding counts as padding. Torch, which
+    # it cites, does not count it. Torch has no dilated windows, and for those the standard's test case counts it.
+    taps = math.prod(window.kernel)
+    if with_padding and max(window.dilations) > 1:
+        return taps
     counts = np.ones((), np.float32)
-    for axis, size in enumerate(window.size):
+    for axis, n in enumerate(window.size):
         starts = np.arange(window.output[axis]) * window.strides[axis] - window.before[axis]
         places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
-        inside = places < size + window.after[axis] if with_padding else (places >= 0) & (places < size)
+        inside = places < n + window.after[axis] if with_padding else (places >= 0) & (places < n)
         counts = np.multiply.outer(counts, inside.sum(axis=1, dtype=np.float32))
-    full = math.prod(window.kernel)
-    return full if (counts == full).all() else counts
+    return taps if (counts == taps).all() else counts
 
 
 def _image_axes(x: Array) -> Sizes:
@@ -88,3 +142,14 @@ def _image_axes(x: Array) -> Sizes:
 @kernel("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
     return namespace(x).sum(x, axis=_image_axes(x), keepdims=True) / math.prod(x.shape[2:])
+
+
+@kernel("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return namespace(x).max(x, axis=_image_axes(x), keepdims=True)
+
+
+@kernel("GlobalLpPool", since=2)
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    xp = namespace(x)
+    return xp.sum(xp.abs(x) ** p, axis=_image_axes(x), keepdims=True) ** (1 / p)

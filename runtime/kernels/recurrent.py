@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.kernels.arrays import beside, choose, full, namespace
+from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.registry import kernel
 
 Activation = Callable[[Array], Array]
@@ -39,9 +40,7 @@ def _activations(xp: Any, names: Sequence[str], alphas: Sequence[float], betas: 
     supplies = (iter(alphas), iter(betas))
 
     def bind(name: str) -> Activation:
-        if name.lower() not in ACTIVATIONS:
-            raise NotImplementedError(f'the activation "{name}" is not implemented')
-        function, defaults = ACTIVATIONS[name.lower()]
+        function, defaults = choose("activations", name.lower(), ACTIVATIONS)
         parameters = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
         return lambda x: function(xp, x, *parameters)
 
@@ -75,14 +74,13 @@ def _recur(
     """Every step's hidden state, then each final state."""
     x, w, r, bias = operands
     xp = namespace(x)
-    if direction not in ("forward", "reverse", "bidirectional"):
-        raise NotImplementedError(f'direction "{direction}" is not implemented')
+    ways = choose("direction", direction, {"forward": 1, "reverse": 1, "bidirectional": 2})
     if x.ndim != 3 or r.ndim != 3:
         raise ValueError("X and R must have rank 3")
     if layout:
         x, *initial = (None if v is None else xp.moveaxis(v, 0, 1) for v in (x, *initial))
     (steps, batch, width), hidden = x.shape, hidden_size or r.shape[2]
-    ways, each = 2 if direction == "bidirectional" else 1, len(defaults)
+    each = len(defaults)
     _expect("W", w, ways, gates * hidden, width)
     _expect("R", r, ways, gates * hidden, hidden)
     _expect("B", bias, ways, 2 * gates * hidden)
@@ -93,8 +91,7 @@ def _recur(
     if len(functions) < each * ways:
         raise ValueError(f"{each * ways} activations are needed, not {len(functions)}")
     alive = _alive(x, lengths)
-    zero = xp.zeros((batch, hidden), dtype=x.dtype, device=x.device)
-    y = xp.empty((steps, ways, batch, hidden), dtype=x.dtype, device=x.device)
+    zero, y = full(x, (batch, hidden), 0), full(x, (steps, ways, batch, hidden), 0)
     finals = []
     for way in range(ways):
         projected = (x.reshape(steps * batch, width) @ w[way].mT).reshape(steps, batch, gates * hidden)
@@ -120,7 +117,7 @@ def _alive(x: Array, lengths: HostArray | None) -> Array | None:
         return None
     if lengths.min() < 0 or lengths.max() > steps:
         raise ValueError(f"sequence_lens must be from 0 to {steps}, not {lengths.tolist()}")
-    return namespace(x).asarray((np.arange(steps)[:, None] < lengths)[..., None], device=x.device)
+    return beside(x, (np.arange(steps)[:, None] < lengths)[..., None])
 
 
 def _recurrence(h: Array, r: Array, bias: Array | None, way: int, rows: slice = slice(None)) -> Array:
@@ -131,7 +128,8 @@ def _recurrence(h: Array, r: Array, bias: Array | None, way: int, rows: slice = 
     return y
 
 
-@kernel("RNN", host_inputs=("lengths",))
+@kernel("RNN", since=7, host_inputs=("lengths",))
+@forwards_to(_recur)
 def rnn(
     x: Array,
     w: Array,
@@ -149,7 +147,8 @@ def rnn(
     return _recur(cell, 1, ["Tanh"], (x, w, r, bias), lengths, [initial_h], **attributes)
 
 
-@kernel("GRU", host_inputs=("lengths",))
+@kernel("GRU", since=7, host_inputs=("lengths",))
+@forwards_to(_recur)
 def gru(
     x: Array,
     w: Array,
@@ -175,7 +174,8 @@ def gru(
     return _recur(cell, 3, ["Sigmoid", "Tanh"], (x, w, r, bias), lengths, [initial_h], **attributes)
 
 
-@kernel("LSTM", host_inputs=("lengths",))
+@kernel("LSTM", since=7, host_inputs=("lengths",))
+@forwards_to(_recur)
 def lstm(
     x: Array,
     w: Array,

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.kernels.arrays import beside, check_fits, choose, dtype_of, full, namespace, normal_axes
+from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.registry import kernel
 
 
@@ -39,7 +39,7 @@ class Stretch:
         return np.where(quotient.astype(np.float32) == rounded, rounded, quotient)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Method:
     """The attributes that say how to sample."""
 
@@ -96,7 +96,7 @@ def cubic_weight(distance: Array, a: float) -> Array:
     xp = namespace(distance)
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return xp.where(distance <= 1, near, xp.where(distance < 2, far, xp.zeros_like(far)))
+    return xp.where(distance <= 1, near, xp.where(distance >= 2, xp.zeros_like(far), far))
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,13 +118,28 @@ def _table(stretch: Stretch, method: Method) -> tuple[HostArray, HostArray | Non
     return indices.clip(0, last).astype(np.int64), weights / weights.sum(axis=0), outside
 
 
+def repeats(stretches: Sequence[Stretch], method: Method) -> dict[int, int] | None:
+    """By axis, how often each element is repeated, if that is all that happens."""
+    factors = {}
+    for stretch in stretches:
+        indices, weights, outside = _table(stretch, method)
+        factors[stretch.axis] = factor = stretch.output // stretch.size
+        if (
+            weights is not None
+            or outside.any()
+            or not np.array_equal(indices[0], np.arange(stretch.size).repeat(factor))
+        ):
+            return None
+    return factors
+
+
 def _resample_axis(x: Array, axis: int, indices: HostArray, weights: HostArray | None) -> Array:
     xp = namespace(x)
-    places = xp.asarray(indices, device=x.device)
+    places = beside(x, indices)
     if weights is None:
         return xp.take(x, places[0], axis=axis)
     shape = (len(weights), -1, *[1] * (x.ndim - 1 - axis))
-    factors = xp.asarray(weights.reshape(shape), dtype=x.dtype, device=x.device)
+    factors = beside(x, weights.reshape(shape).astype(dtype_of(x)))
     total = None
     for tap in range(len(weights)):
         term = xp.take(x, places[tap], axis=axis)
@@ -144,19 +159,19 @@ def resample(x: Array, stretches: Sequence[Stretch], method: Method) -> Array:
         x = _resample_axis(x, stretch.axis, indices, weights)
     for stretch in stretches:
         if (outside := _table(stretch, method)[2]).any():
-            mask = xp.asarray(outside.reshape(-1, *[1] * (x.ndim - 1 - stretch.axis)), device=x.device)
-            x = xp.where(mask, xp.full((), method.extrapolation_value, dtype=x.dtype, device=x.device), x)
+            mask = beside(x, outside.reshape(-1, *[1] * (x.ndim - 1 - stretch.axis)))
+            x = xp.where(mask, full(x, (), method.extrapolation_value), x)
     return x
 
 
 def _resized(x: Array, stretches: Sequence[Stretch], method: Method) -> Array:
-    if method.mode not in ("nearest", "linear", "cubic"):
-        raise NotImplementedError(f'mode "{method.mode}" is not implemented')
+    choose("mode", method.mode, ("nearest", "linear", "cubic"))
     xp = namespace(x)
     outputs = {stretch.axis: stretch.output for stretch in stretches}
     shape = tuple(outputs.get(axis, size) for axis, size in enumerate(x.shape))
+    check_fits(x, shape)
     if 0 in shape:
-        return xp.empty(shape, dtype=x.dtype, device=x.device)
+        return full(x, shape, 0)
     if 0 in x.shape:
         raise ValueError(f"an empty tensor cannot be resized to {list(shape)}")
     stretches = [s for s in stretches if (s.output, s.ratio, s.start, s.end) != (s.size, 1, 0, 1)]
@@ -176,6 +191,7 @@ def _listed(name: str, values: HostArray | None, count: int) -> list[Any]:
 
 
 @kernel("Resize", since=11, host_inputs=("roi", "scales", "sizes"))
+@forwards_to(Method)
 def resize(
     x: Array,
     roi: HostArray | None = None,
@@ -187,7 +203,7 @@ def resize(
     **attributes: Any,
 ) -> Array:
     method = Method(**attributes)
-    axes = normalize_axis_tuple(axes or range(x.ndim), x.ndim)  # type: ignore[arg-type]
+    axes = normal_axes(axes or range(x.ndim), x.ndim)
     count, given = len(axes), [x.shape[axis] for axis in axes]
     factors, outputs = _listed("scales", scales, count), _listed("sizes", sizes, count)
     cropping = method.coordinate_transformation_mode == "tf_crop_and_resize"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.kernels.arrays import choose, full, namespace
 
 Sizes = tuple[int, ...]
 
@@ -51,7 +51,7 @@ class Window:
     def pad(self, x: Array, fill: float = 0) -> Array:
         if self.extent == self.size:
             return x
-        padded = namespace(x).full((*x.shape[: -len(self.size)], *self.extent), fill, dtype=x.dtype, device=x.device)
+        padded = full(x, (*x.shape[: -len(self.size)], *self.extent), fill)
         padded[self.interior] = x
         return padded
 
@@ -73,8 +73,7 @@ def split_padding(totals: Sequence[int], auto_pad: str) -> tuple[Sizes, Sizes]:
 
 def pads_itself(auto_pad: str) -> bool:
     """Whether the mode is one of the two that work the padding out from the sizes."""
-    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise NotImplementedError(f'auto_pad "{auto_pad}" is not implemented')
+    choose("auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
     return auto_pad.startswith("SAME")
 
 
@@ -121,8 +120,7 @@ def unfold(x: Array, window: Window) -> Array:
 
 def fold(columns: Array, window: Window) -> Array:
     """[N, C, taps, *output] to [N, C, *size]: the transpose of `unfold`, which sums where windows overlap."""
-    shape = (*columns.shape[:2], *window.extent)
-    padded = namespace(columns).zeros(shape, dtype=columns.dtype, device=columns.device)
+    padded = full(columns, (*columns.shape[:2], *window.extent), 0)
     for i, tap in enumerate(window.taps):
         target = padded[tap]
         target += columns[:, :, i]
