@@ -1,23 +1,51 @@
 """The convolution primitives, with NumPy's versions: matrix products over blocks of windows."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
+from opstep.runtime.kernels.arrays import on_axis
 from opstep.runtime.kernels.sliding import Window, fold
+
+BLOCK = 80_000
+"""How many elements of windows to copy at a time, so that the product finds them in the cache."""
+
+LEAST_COLUMNS = 1024
+"""BLAS packs the weights again for every block, which pays only when the block is wide."""
 
 
 @functools.singledispatch
 def convolve(x: Array, w: Array, bias: Array | None, window: Window, group: int) -> Array:
     """[N, C, *window.size] with [M, C / group, *window.kernel] gives [N, M, *window.output]."""
     batch, maps = x.shape[0], w.shape[0]
-    columns = _windows(window.pad(x), window).reshape(batch, group, -1, math.prod(window.output))
-    y = np.matmul(w.reshape(group, maps // group, -1), columns).reshape(batch, maps, -1)
+    weights = w.reshape(group, maps // group, -1)
+    y = np.empty((batch, maps, *window.output), x.dtype)
+    for image, result in zip(_windows(window.pad(x), window), y.reshape(batch, group, maps // group, -1), strict=True):
+        _multiply(weights, image.reshape(group, -1, *image.shape[1:]), window, result)
     if bias is not None:
-        y += bias[:, None]
-    return y.reshape(batch, maps, *window.output)
+        y += on_axis(bias, 1, y.ndim)
+    return y
+
+
+def _multiply(weights: HostArray, windows: HostArray, window: Window, out: HostArray) -> None:
+    """[group, M, K] times the matrices in a view [group, C, *kernel, *output], which is copied a block at a time."""
+    (group, _, depth), rows = weights.shape, window.output[0]
+    row = out.shape[2] // rows
+    if window.output == window.extent:  # A pointwise convolution, whose matrices need no copy.
+        np.matmul(weights, windows.reshape(group, depth, -1), out=out)
+        return
+    height = math.ceil(rows / math.ceil(rows * row / max(BLOCK // depth, LEAST_COLUMNS)))
+    groups = max(BLOCK // (depth * height * row), 1)
+    kernel_axes = (slice(None),) * (1 + len(window.kernel))
+    for first, top in itertools.product(range(0, group, groups), range(0, rows, height)):
+        some = slice(first, first + groups)
+        block = windows[(some, *kernel_axes, slice(top, top + height))].copy()
+        np.matmul(
+            weights[some], block.reshape(len(block), depth, -1), out=out[some, :, top * row : (top + height) * row]
+        )
 
 
 @functools.singledispatch

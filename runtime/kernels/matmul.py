@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import broadcast_shape, check_fits, namespace
+from opstep.runtime.kernels.arrays import broadcast_shape, check_fits, is_host, namespace
 from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.registry import kernel
 
@@ -103,7 +103,7 @@ def centered(x: Array, zero: Array | None) -> Array:
     """8-bit integers less their zero point, as float32."""
     xp = namespace(x)
     y = xp.astype(x, xp.float32)
-    if zero is not None:
+    if zero is not None and (not is_host(zero) or zero.any()):
         y -= xp.astype(zero, xp.float32)
     return y
 
@@ -111,6 +111,8 @@ def centered(x: Array, zero: Array | None) -> Array:
 def exact_matmul(a: Array, b: Array) -> Array:
     """The int32 product of two results of `centered`. Neither BLAS nor CUDA multiplies integer matrices."""
     xp = namespace(a)
+    if is_host(a) and a.size and np.abs(a).sum(axis=-1).max() <= 255 * EXACT_DEPTH:
+        return product(a, b).astype(np.int32)  # The same bound holds for the whole depth, as it mostly does.
     total = None
     for start in range(0, max(a.shape[-1], 1), EXACT_DEPTH):
         part = slice(start, start + EXACT_DEPTH)
