@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -142,6 +142,9 @@ class Names:
     def __init__(self, taken: Sequence[str] = ()) -> None:
         self._taken = set(taken)
         self._suffixes: dict[str, int] = {}
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._taken.update(names)
 
     def claim(self, wanted: str) -> str:
         name = wanted

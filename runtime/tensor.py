@@ -102,10 +102,10 @@ def host_copy(data: object) -> HostArray:
     try:
         array = np.asarray(data)
     except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"a {type(data).__name__} that is not a rectangular array") from error
+        raise UsageError(f"The {type(data).__name__} is not a rectangular array.") from error
     if array.dtype.kind in "OSUT":
         if not all(isinstance(item, str | bytes) for item in array.flat):
-            raise UsageError(f"a {type(data).__name__} that is not an array of numbers or strings")
+            raise UsageError(f"The {type(data).__name__} is not an array of numbers or strings.")
         text = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]
         return np.array(text, dtype=object).reshape(array.shape)
     return np.array(array, dtype=array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="C")

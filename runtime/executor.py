@@ -1,0 +1,175 @@
+"""The executor: take a ready op, read its inputs, call it, record what it wrote."""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+from opstep.runtime.backends.base import Occurrence, Result
+from opstep.runtime.control import Call, Control, Turn, control_of
+from opstep.runtime.errors import OpError
+from opstep.runtime.program import OWN_DOMAIN, Op
+from opstep.runtime.ref import INDEX_BITS, Ref
+from opstep.runtime.registry import Kernel, built_in
+from opstep.runtime.state import RESUME, Choice, Frame, Opener, Setup, State, Step, find, gather, rows_of
+from opstep.runtime.tensor import Value
+from opstep.runtime.wiring import transfer
+
+Recall = Callable[[Sequence[Ref]], list[Value]]
+"""Gives values that are no longer in `State.live`."""
+
+
+def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple[Step, Sequence[Value]]:
+    """Run one ready op. The state stays as it is, so nothing is lost if the op fails or is interrupted."""
+    task, index = choice
+    frames = state.tasks[task]
+    frame = frames[-1]
+    if index == RESUME:
+        return _resume(state, task, setup, recall)
+    op, kernel = frame.block.ops[index], None
+    if op.name in state.overrides:
+        op, kernel = state.overrides[op.name]
+    ticket = next(t for t in frame.ready if t % len(frame.waiting) == index) if state.fifo else index
+    refs: list[Ref] = []
+    try:
+        local = frame.refs
+        refs = [local[name] if name in local else find(frames, name) for name in frame.plan.reads[index]]
+        inputs = _read(state, refs, recall)
+        kernel = kernel or setup.kernels.get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
+        step = Step(state.position, task, ticket, op, refs, (), setup, kernel, frame.occurrence, 0.0, "")
+        if (op.blocks or op._expand) and (control := _control(op, kernel, setup, inputs)):
+            step.opener = Opener(op, control, ticket, state.position)
+            outputs = _take_turn(state, step, frame, inputs, recall)
+        else:
+            outputs, step.note, step.seconds = _call(op, kernel, setup, inputs, frame.occurrence)
+            _record_outputs(step, frame, outputs)
+    except Exception as error:
+        raise _failure(op, state.position, refs, error) from error
+    return step, outputs
+
+
+def commit(state: State, step: Step, values: Sequence[Value]) -> None:
+    live = state.live
+    for ref, value in zip(step.outputs, values, strict=False):
+        if ref.name:
+            live[ref.key] = value
+    state.apply(step)
+
+
+def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+    """The values that a recorded step wrote, from those that it read."""
+    try:
+        if step.opener is None:
+            return _call(step.op, step.kernel, step.setup, inputs, step.occurrence)[0]
+        turn = _turn(step, inputs)
+        if step.entered is None:
+            return _leave(step.opener.control, turn, inputs)
+        entry = step.opener.control.enter(turn)
+        assert entry is not None
+        return entry[1]
+    except Exception as error:
+        raise _failure(step.op, step.position, step.inputs, error) from error
+
+
+def _call(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+    if op.domain == OWN_DOMAIN:
+        return transfer(op, inputs[0], setup.backend)
+    return setup.backend.run(op, kernel, inputs, occurrence)
+
+
+def _read(state: State, refs: Sequence[Ref], recall: Recall) -> list[Value]:
+    live = state.live
+    try:
+        return [ref.pinned if ref.key < 0 else live[ref.key] for ref in refs]
+    except KeyError:
+        pass
+    values = recall(refs)
+    live.update((ref.key, value) for ref, value in zip(refs, values, strict=True) if ref.key >= 0)
+    return values
+
+
+def _record_outputs(step: Step, frame: Frame, outputs: Sequence[Value]) -> None:
+    names = frame.plan.writes[step.ticket % len(frame.waiting)]
+    if len(outputs) != len(names):
+        raise ValueError(f"the op has {len(names)} outputs, but {len(outputs)} values were returned")
+    step.outputs = _refs(step, names, outputs)
+    for name in names:
+        if name in frame.refs:
+            step.overwritten = (*step.overwritten, frame.refs[name])
+
+
+def _refs(step: Step, names: Sequence[str], values: Sequence[Value]) -> tuple[Ref, ...]:
+    first = step.position << INDEX_BITS
+    if len(names) == 1:
+        return (Ref(names[0], first, values[0]),)
+    return tuple(map(Ref, names, range(first, first + len(names)), values))
+
+
+def _control(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value]) -> Control | None:
+    if kernel is not None and kernel.user:
+        return None
+    if op.blocks and (control := control_of(op)):
+        return control
+    if (
+        op._expand is not None
+        and not setup.backend.runs_whole(op, kernel, inputs)
+        and (block := op._expand(op, inputs))
+    ):
+        return Call(block)
+    return None
+
+
+def _resume(state: State, task: int, setup: Setup, recall: Recall) -> tuple[Step, Sequence[Value]]:
+    frames = state.tasks[task]
+    *outer, frame = frames
+    opener = frame.opener
+    assert opener is not None
+    refs = [find(outer, name) for name in opener.op.inputs] + [find(frames, name) for name in frame.block.outputs]
+    step = Step(state.position, task, opener.ticket, opener.op, refs, (), setup, None, outer[-1].occurrence, 0.0, "")
+    step.opener, step.left = opener, frame.copy()
+    try:
+        return step, _take_turn(state, step, outer[-1], _read(state, refs, recall), recall)
+    except Exception as error:
+        raise _failure(opener.op, state.position, refs, error) from error
+
+
+def _take_turn(state: State, step: Step, home: Frame, inputs: list[Value], recall: Recall) -> Sequence[Value]:
+    """Let an op that runs blocks enter one, or write its outputs to `home`, the frame that it belongs to."""
+    assert step.opener is not None
+    start = perf_counter()
+    turn = _turn(step, inputs)
+    if entry := step.opener.control.enter(turn):
+        step.entered, values = entry
+        if len(values) != len(step.entered.inputs):
+            raise ValueError(
+                f'its block "{step.entered.name}" takes {len(step.entered.inputs)} inputs, not {len(values)}'
+            )
+        step.outputs = _refs(step, step.entered.inputs, values)
+    else:
+        gathered = [ref for row in rows_of(gather(state.tasks[step.task])) for ref in row] if step.left else []
+        step.inputs = [*step.inputs, *gathered]
+        values = _leave(step.opener.control, turn, inputs + _read(state, gathered, recall))
+        _record_outputs(step, home, values)
+    step.seconds = perf_counter() - start
+    return values
+
+
+def _turn(step: Step, inputs: Sequence[Value]) -> Turn:
+    """A turn reads the op's own inputs, then its block's results, then whatever was gathered."""
+    own = len(step.op.inputs)
+    if step.left is None:
+        return Turn(step.op, inputs[:own], 0, ())
+    return Turn(step.op, inputs[:own], step.left.iteration + 1, inputs[own : own + len(step.left.block.outputs)])
+
+
+def _leave(control: Control, turn: Turn, inputs: Sequence[Value]) -> Sequence[Value]:
+    gathered = inputs[len(turn.inputs) + len(turn.results) :]
+    width = len(gathered) // turn.iteration if gathered else 1
+    return control.leave(turn, [gathered[start : start + width] for start in range(0, len(gathered), width)])
+
+
+def _failure(op: Op, position: int, operands: Sequence[Ref], error: Exception) -> OpError:
+    reason = str(error).strip().rstrip(".")
+    if not reason or not isinstance(error, ValueError | IndexError | NotImplementedError | MemoryError | OpError):
+        reason = f"{type(error).__name__}: {reason}".rstrip(": ")
+    named = [f'"{ref.name}" {ref}' for ref in operands if ref.name]
+    inputs = ", ".join(named[:8]) + (f" and {len(named) - 8:,} more" if len(named) > 8 else "")
+    return OpError(f"{op} (step {position + 1:,}): {reason}." + (f" Inputs: {inputs}." if inputs else ""))

@@ -1,0 +1,225 @@
+"""An ONNX model, as a Program. The model need not pass the ONNX checker."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from opstep.runtime.errors import ModelError, listed
+from opstep.runtime.formats.onnx_file import Spans, read_model
+from opstep.runtime.formats.onnx_functions import Signature, count_ops, definition, has_definition, signature
+from opstep.runtime.formats.onnx_origin import origin
+from opstep.runtime.formats.onnx_tensors import TensorReader, read_variable, text
+from opstep.runtime.program import EMPTY, MAX_DEPTH, MAX_OPS, Block, Names, Op, Program, Variable
+from opstep.runtime.soundness import check_program
+from opstep.runtime.tensor import Tensor, Value, wrap
+
+_CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+def read_onnx(source: Path | onnx.ModelProto) -> Program:
+    path = source if isinstance(source, Path) else None
+    model, spans = read_model(source) if isinstance(source, Path) else (source, {})
+    if not model.HasField("graph"):
+        raise ModelError("The model holds no graph.")
+    reader = _Reader(path, model.functions)
+    if count_ops(model.graph.node, reader.functions) > MAX_OPS:
+        raise ModelError(f"The model has more than {MAX_OPS:,} ops, which is the limit.")
+    opsets = _opsets(model.opset_import)
+    notes = []
+    if not opsets:
+        opsets[""] = onnx.defs.onnx_opset_version()
+        notes.append(f"The model names no opset, so its ops have their meaning at opset {opsets['']}.")
+    block = reader.graph(model.graph, _Context(opsets), spans)
+    inputs = [read_variable(text(info.name), info.type) for info in model.graph.input]
+    program = Program(
+        path.name if path else text(model.graph.name) or "model",
+        replace(block, inputs=tuple(name for name in block.inputs if name not in block.weights)),
+        tuple(variable for variable in inputs if variable.name not in block.weights),
+        tuple(read_variable(text(info.name), info.type) for info in model.graph.output),
+        _overridable=tuple(variable for variable in inputs if variable.name in block.weights),
+    )
+    if reader.renamed:
+        notes.append(f"Ops with an empty or repeated name were given one: {listed(reader.renamed, 3)}.")
+    return replace(program, notes=(*notes, *check_program(program)))
+
+
+@dataclass(frozen=True)
+class _Context:
+    """Where a list of nodes stands."""
+
+    opsets: Mapping[str, int]
+    depth: int = 0
+    prefix: str = ""
+    """Inside a function: the calling op's name, which keeps the names of each call's ops apart."""
+    arguments: Mapping[str, AttributeProto] | None = None
+    """Inside a function: the calling op's attributes."""
+
+
+class _Reader:
+    def __init__(self, path: Path | None, functions: Iterable[onnx.FunctionProto] = ()) -> None:
+        self.functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self.renamed: list[str] = []
+        self._tensors = TensorReader(path)
+        self._names = Names()
+        self._given_out: set[str] = set()
+
+    def graph(self, graph: onnx.GraphProto, context: _Context, spans: Spans | None = None) -> Block:
+        weights = {
+            text(proto.name): self._tensors.read(proto, text(proto.name), spans.get(index) if spans else None)
+            for index, proto in enumerate(graph.initializer)
+        }
+        for sparse in graph.sparse_initializer:
+            weights[text(sparse.values.name)] = self._tensors.read_sparse(sparse, text(sparse.values.name))
+        inputs, outputs = (tuple(text(info.name) for info in side) for side in (graph.input, graph.output))
+        declared = [*graph.value_info, *graph.output, *graph.input]
+        return self._block(text(graph.name), graph.node, inputs, outputs, declared, weights, context)
+
+    def function(
+        self, function: onnx.FunctionProto, caller: str, attributes: Iterable[AttributeProto], context: _Context
+    ) -> Block:
+        """Each call gets a block of its own, with the call's attributes filled in."""
+        inner = _Context(
+            {**context.opsets, **_opsets(function.opset_import)},
+            context.depth + 1,
+            caller + "/",
+            {attribute.name: attribute for attribute in [*function.attribute_proto, *attributes]},
+        )
+        inputs, outputs = tuple(map(text, function.input)), tuple(map(text, function.output))
+        return self._block(text(function.name), function.node, inputs, outputs, function.value_info, {}, inner)
+
+    def _block(
+        self,
+        name: str,
+        nodes: Sequence[onnx.NodeProto],
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+        declared: Iterable[onnx.ValueInfoProto],
+        weights: dict[str, Tensor],
+        context: _Context,
+    ) -> Block:
+        if context.depth > MAX_DEPTH:
+            raise ModelError(f'The block "{name}" is nested more than {MAX_DEPTH} deep, which is the limit.')
+        self._names.reserve(context.prefix + text(node.name) for node in nodes)
+        ops = []
+        for index, node in enumerate(nodes):
+            if node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.output) == 1:
+                weights[text(node.output[0])] = self._constant(node, context)
+            else:
+                ops.append(self._op(node, index, context))
+        types = {text(info.name): info.type for info in declared}
+        variables = {
+            local: read_variable(local, types[local]) if local in types else Variable(local)
+            for local in (*inputs, *(output for op in ops for output in op.outputs if output))
+        }
+        variables.update((local, Variable(local, weight.dtype, weight.shape)) for local, weight in weights.items())
+        return Block(name, tuple(ops), inputs, outputs, MappingProxyType(variables), MappingProxyType(weights))
+
+    def _op(self, node: onnx.NodeProto, index: int, context: _Context) -> Op:
+        op_type, domain, given = text(node.op_type), _domain(node.domain), text(node.name)
+        name = context.prefix + given
+        if not given or name in self._given_out:
+            name = self._names.claim(name if given else f"{context.prefix}{op_type}_{index}")
+            if not context.prefix:
+                self.renamed.append(name)
+        self._given_out.add(name)
+        attrs, blocks = {}, {}
+        attributes = _resolved(node, context)
+        for attribute in attributes:
+            if attribute.type == AttributeProto.GRAPH:
+                blocks[text(attribute.name)] = self.graph(attribute.g, replace(context, depth=context.depth + 1))
+            else:
+                attrs[text(attribute.name)] = self._attribute(attribute, name)
+        if self.functions and (function := self.functions.get((node.domain, node.op_type, node.overload))):
+            blocks = {"function": self.function(function, name, attributes, context)}
+        version = context.opsets.get(domain, 1)
+        return Op(
+            name,
+            op_type,
+            tuple(map(text, node.input)),
+            tuple(map(text, node.output)),
+            MappingProxyType(attrs) if attrs else EMPTY,
+            domain,
+            version,
+            *origin(node, given),
+            MappingProxyType(blocks) if blocks else EMPTY,
+            _expand if has_definition(domain, op_type, version) else None,
+        )
+
+    def _constant(self, node: onnx.NodeProto, context: _Context) -> Tensor:
+        name = text(node.output[0])
+        for attribute in _resolved(node, context):
+            if attribute.name == "value" and attribute.HasField("t"):
+                return self._tensors.read(attribute.t, name)
+            if attribute.name == "sparse_value":
+                return self._tensors.read_sparse(attribute.sparse_tensor, name)
+            if dtype := _CONSTANT_DTYPES.get(text(attribute.name).removeprefix("value_").removesuffix("s")):
+                return wrap(np.array(self._attribute(attribute, name), dtype))
+        raise ModelError(f'The Constant that writes "{name}" has no value.')
+
+    def _attribute(self, attribute: AttributeProto, owner: str) -> Any:
+        match attribute.type:
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.INTS:
+                return tuple(attribute.ints)
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.FLOATS:
+                return tuple(attribute.floats)
+            case AttributeProto.STRING:
+                return text(attribute.s)
+            case AttributeProto.STRINGS:
+                return tuple(map(text, attribute.strings))
+            case AttributeProto.TENSOR:
+                return self._tensors.read(attribute.t, owner).numpy()
+            case AttributeProto.TENSORS:
+                return tuple(self._tensors.read(tensor, owner).numpy() for tensor in attribute.tensors)
+            case AttributeProto.SPARSE_TENSOR:
+                return self._tensors.read_sparse(attribute.sparse_tensor, owner).numpy()
+            case AttributeProto.TYPE_PROTO:
+                return read_variable(attribute.name, attribute.tp)
+        raise ModelError(f'The attribute "{attribute.name}" of the op "{owner}" has no type that opstep can read.')
+
+
+def _resolved(node: onnx.NodeProto, context: _Context) -> Sequence[AttributeProto]:
+    """A node's attributes, with those that refer to a function's own replaced by the caller's."""
+    if context.arguments is None:
+        return node.attribute
+    attributes = []
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            attributes.append(attribute)
+        elif attribute.ref_attr_name in context.arguments:
+            attributes.append(AttributeProto())
+            attributes[-1].CopyFrom(context.arguments[attribute.ref_attr_name])
+            attributes[-1].name = attribute.name
+    return attributes
+
+
+def _domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else text(domain)
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _expand(op: Op, inputs: Sequence[Value]) -> Block | None:
+    return _expansion(op, signature(inputs))
+
+
+@functools.lru_cache(maxsize=1024)
+def _expansion(op: Op, inputs: Signature) -> Block | None:
+    function, attributes = definition(op, inputs)
+    if not function.node:
+        return None
+    return _Reader(None).function(function, op.name, attributes, _Context({op.domain: op.version}))

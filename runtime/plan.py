@@ -1,0 +1,92 @@
+"""Which op of a block must wait for which, and when a value has been read for the last time."""
+
+from opstep.runtime.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.ref import Ref, pinned
+
+
+def column(holder: str, col: int) -> str:
+    """The name under which a scope keeps one column of a feed or fetch holder."""
+    return f"{holder}[{col}]"
+
+
+class Plan:
+    """Facts about a block that every run of it shares. Ops are known by their index in the block."""
+
+    def __init__(self, block: Block) -> None:
+        self.reads = [_columns(op, "feed", op.inputs) for op in block.ops]
+        self.writes = [_columns(op, "fetch", op.outputs) for op in block.ops]
+        self.uses = [_with_captures(op, reads) for op, reads in zip(block.ops, self.reads, strict=True)]
+        """What an op reads, itself or through its blocks."""
+        self.weights: dict[str, Ref] = {name: pinned(name, weight) for name, weight in block.weights.items()}
+
+        self.writers: dict[str, list[int]] = {}
+        for index, names in enumerate(self.writes):
+            for name in names:
+                self.writers.setdefault(name, []).append(index)
+        self.readers: dict[str, list[int]] = {}
+        for index, names in enumerate(self.uses):
+            for name in names:
+                self.readers.setdefault(name, []).append(index)
+        self.writers.pop("", None)
+        self.readers.pop("", None)
+        self.captures = tuple(name for name in (*self.readers, *block.outputs) if name not in block.variables)
+        """The names that this block takes from those around it."""
+
+        self.predecessors = self._predecessors({*block.inputs, *block.weights})
+        self.successors: list[list[int]] = [[] for _ in block.ops]
+        for index, before in enumerate(self.predecessors):
+            for predecessor in before:
+                self.successors[predecessor].append(index)
+        self.counts = [len(before) for before in self.predecessors]
+        self.sources = [index for index, count in enumerate(self.counts) if not count]
+
+        kept = set(block.outputs)
+        self.temporaries: dict[str, list[int]] = {
+            name: self.readers.get(name, [])[::-1] for name in (*block.inputs, *self.writers) if name not in kept
+        }
+        """The names that can be freed once their readers are done. The last reader, likeliest to lag, is first."""
+
+    def _predecessors(self, given: set[str]) -> list[tuple[int, ...]]:
+        """Read-after-write and, where a name is written more than once, write-after-read and write-after-write."""
+        predecessors = []
+        last_writer: dict[str, int] = {}
+        read_since: dict[str, list[int]] = {
+            name: [] for name, writers in self.writers.items() if len(writers) > 1 or name in given
+        }
+        for index, uses in enumerate(self.uses):
+            before = []
+            for name in uses:
+                if name not in last_writer and name not in given and name in self.writers:
+                    before.append(self.writers[name][0])  # The file is unsorted.
+                    continue
+                if name in last_writer:
+                    before.append(last_writer[name])
+                if name in read_since:
+                    read_since[name].append(index)
+            for name in self.writes[index]:
+                if name in read_since:
+                    before += [other for other in (*read_since[name], last_writer.get(name, index)) if other != index]
+                    read_since[name] = []
+                if name:
+                    last_writer[name] = index
+            predecessors.append(tuple(dict.fromkeys(before) if len(before) > 1 else before))
+        return predecessors
+
+
+def plan_of(block: Block) -> Plan:
+    plan: Plan | None = vars(block).get("plan")
+    if plan is None:
+        plan = vars(block)["plan"] = Plan(block)
+    return plan
+
+
+def _columns(op: Op, op_type: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    if op.domain == OWN_DOMAIN and op.type == op_type:
+        return (column(names[0], op.attrs["col"]),)
+    return names
+
+
+def _with_captures(op: Op, reads: tuple[str, ...]) -> tuple[str, ...]:
+    if not op.blocks:
+        return reads
+    return tuple(dict.fromkeys([*reads, *(name for block in op.blocks.values() for name in plan_of(block).captures)]))

@@ -1,0 +1,75 @@
+"""What is wrong with a program as a graph: faults that stop it from running, and oddities that earn a note."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+
+from opstep.runtime.control import control_of
+from opstep.runtime.errors import ModelError, did_you_mean, listed
+from opstep.runtime.plan import plan_of
+from opstep.runtime.program import Block, Op, Program
+from opstep.runtime.registry import built_in
+
+
+def check_program(program: Program) -> list[str]:
+    """Raise for a cycle or an input that nothing produces. Return the notes."""
+    notes = list(_check_block(program.block, []))
+    kinds = {(op.domain, op.type, op.version): op for _, op in program.block.walk()}
+    unknown = [op for key, op in kinds.items() if not (built_in(*key) or control_of(op) or op._expand)]
+    if unknown:
+        names = listed(sorted({f"{op.domain}.{op.type}".lstrip(".") for op in unknown}))
+        notes.append(f"opstep has no kernel of its own for {names}. ONNX Runtime or an @opstep.kernel must supply it.")
+    return notes
+
+
+def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
+    visible = [*outer, block]
+    written = {"", *block.inputs, *block.weights}
+    in_order = True
+    for op in block.ops:
+        for name in op.inputs:
+            if name not in written:
+                _require(name, visible, f"{op} reads")
+                in_order &= name not in block.variables
+        for role, inner in op.blocks.items():
+            yield from _check_block(inner, [] if role == "function" else visible)
+            in_order &= all(name in written or name not in block.variables for name in plan_of(inner).captures)
+        written.update(op.outputs)
+    for name in block.outputs:
+        _require(name, visible, f'The block "{block.name}" returns' if outer else "The model returns")
+    if not in_order:
+        _refuse_cycle(block)
+        yield f'The ops of "{block.name}" are not sorted in the file. Each runs once its inputs are ready.'
+    writes = Counter([*{*block.inputs, *block.weights}, *(name for op in block.ops for name in op.outputs if name)])
+    if repeated := [name for name, count in writes.items() if count > 1]:
+        yield f"{listed(repeated)} is written more than once. An op reads the last value written before it in the file."
+
+
+def _require(name: str, visible: Sequence[Block], reader: str) -> None:
+    if not any(name in block.variables for block in visible):
+        names = (known for block in visible for known in block.variables)
+        raise ModelError(f'{reader} "{name}", which nothing produces.{did_you_mean(name, names)}')
+
+
+def _refuse_cycle(block: Block) -> None:
+    plan = plan_of(block)
+    waiting = [len(before) for before in plan.predecessors]
+    runnable = list(plan.sources)
+    for index in runnable:
+        for successor in plan.successors[index]:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                runnable.append(successor)
+    stuck = {index for index, count in enumerate(waiting) if count}
+    if stuck:
+        cycle = _cycle(block, min(stuck), stuck)
+        path = " → ".join(map(str, cycle[:8])) + (f" → … ({len(cycle):,} ops)" if len(cycle) > 8 else "")
+        raise ModelError(f"The model has a cycle, so these ops can never run: {path} → {cycle[0]}.")
+
+
+def _cycle(block: Block, index: int, stuck: Container[int]) -> list[Op]:
+    """Every stuck op waits for another, so walking backwards must come round."""
+    seen: dict[int, int] = {}
+    while index not in seen:
+        seen[index] = len(seen)
+        index = next(before for before in plan_of(block).predecessors[index] if before in stuck)
+    return [block.ops[member] for member in reversed(list(seen)[seen[index] :])]

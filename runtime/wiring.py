@@ -1,0 +1,135 @@
+"""Feed and fetch ops: adding them to a copy of a program, checking those that it has, and running them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from time import perf_counter
+from types import MappingProxyType
+
+from opstep.runtime.backends.base import Backend, Result
+from opstep.runtime.device import HOST
+from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
+from opstep.runtime.plan import column, plan_of
+from opstep.runtime.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
+from opstep.runtime.tensor import Tensor, Value, device_of, wrap
+
+Fetch = str | Sequence[str] | None
+
+
+def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> Program:
+    """A copy of `program` with a feed op for each input and a fetch op for each output.
+
+    With `fetch`, those are the outputs, and only the ops that they need remain. A weight that the model lets a feed
+    replace becomes an input if its name is in `fed`.
+    """
+    names = (fetch,) if isinstance(fetch, str) else fetch
+    if names is not None and not (isinstance(names, Collection) and names and all(isinstance(n, str) for n in names)):
+        raise UsageError(f"fetch must be a variable's name or a list of names, not {fetch!r}.")
+    overridden = tuple(variable for variable in program._overridable if variable.name in fed)
+    # Planning takes time in proportion to the program, so the last few copies are kept with it.
+    cache = vars(program).setdefault("wired", {})
+    key = None if names is None else tuple(dict.fromkeys(names)), overridden
+    if key not in cache:
+        if len(cache) >= 4:
+            cache.clear()
+        cache[key] = _wire(program, *key)
+    copy: Program = cache[key]
+    return copy
+
+
+def ports(block: Block, op_type: str) -> list[Op]:
+    """A block's "feed" or "fetch" ops, in `col` order."""
+    ops = [op for op in block.ops if op.domain == OWN_DOMAIN and op.type == op_type]
+    return sorted(ops, key=lambda op: op.attrs.get("col", -1))
+
+
+def transfer(op: Op, value: Value, backend: Backend) -> Result:
+    """Run a feed op, which moves a value to the backend's device, or a fetch op, which brings one to the host."""
+    start = perf_counter()
+    return [backend.place(value) if op.type == "feed" else _to_host(value)], "", perf_counter() - start
+
+
+def _to_host(value: Value) -> Value:
+    if isinstance(value, tuple):
+        return tuple(map(_to_host, value))
+    return wrap(value.numpy()) if isinstance(value, Tensor) and device_of(value) is not HOST else value
+
+
+def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Variable, ...]) -> Program:
+    block = program.block
+    feed_ops = _checked(block, "feed", program.feeds)
+    fetch_ops = _checked(block, "fetch", program.fetches)
+    body = [op for op in block.ops if op.domain != OWN_DOMAIN or op.type not in ("feed", "fetch")]
+    feeds, fetches = (*program.feeds, *overridden), program.fetches
+    if fetch is not None:
+        fetches = tuple(_fetchable(program, name) for name in fetch)
+        body, needed = _needed(block, body, fetch)
+        feeds = tuple(variable for variable in feeds if variable.name in needed)
+
+    variable_names = Names([name.partition("[")[0] for name in block.variables] + list(block.variables))
+    feed_holder = feed_ops[0].inputs[0] if feed_ops else variable_names.claim("feed")
+    fetch_holder = fetch_ops[0].outputs[0] if fetch_ops else variable_names.claim("fetch")
+    op_names = Names([op.name for _, op in replace(block, ops=tuple(body)).walk()])
+
+    def port(op_type: str, col: int, name: str, inputs: str, outputs: str) -> Op:
+        attrs = MappingProxyType({"col": col})
+        return Op(op_names.claim(f"{op_type}:{name}"), op_type, (inputs,), (outputs,), attrs, OWN_DOMAIN)
+
+    ops = (
+        *(port("feed", col, v.name, feed_holder, v.name) for col, v in enumerate(feeds)),
+        *body,
+        *(port("fetch", col, v.name, v.name, fetch_holder) for col, v in enumerate(fetches)),
+    )
+    inputs = {column(feed_holder, col): variable for col, variable in enumerate(feeds)}
+    outputs = {column(fetch_holder, col): variable for col, variable in enumerate(fetches)}
+    weights = {name: weight for name, weight in block.weights.items() if all(name != v.name for v in overridden)}
+    written = {name for op in body for name in op.outputs}
+    variables = {
+        **{name: replace(variable, name=name) for name, variable in inputs.items()},
+        **{name: variable for name, variable in block.variables.items() if name in written or name in weights},
+        **{variable.name: variable for variable in feeds},
+        **{name: replace(variable, name=name) for name, variable in outputs.items()},
+    }
+    copy = Block(block.name, ops, (*inputs,), (*outputs,), MappingProxyType(variables), MappingProxyType(weights))
+    return replace(program, block=copy, feeds=feeds, fetches=fetches)
+
+
+def _checked(block: Block, op_type: str, variables: Sequence[Variable]) -> list[Op]:
+    """The ops of this type that the block has: none, or one for each variable, on one holder, numbered from 0."""
+    ops = ports(block, op_type)
+    ends = [(op.inputs, op.outputs) if op_type == "feed" else (op.outputs, op.inputs) for op in ops]
+    if ops and (
+        [op.attrs.get("col") for op in ops] != list(range(len(variables)))
+        or [names for _, names in ends] != [(variable.name,) for variable in variables]
+        or {holder for holder, _ in ends} != {ends[0][0][:1] or None}
+    ):
+        found = ", ".join(f"col {op.attrs.get('col')}: {listed(op.inputs)} to {listed(op.outputs)}" for op in ops)
+        raise ModelError(
+            f"The program needs one {op_type} op for each of {listed(v.name for v in variables)}, "
+            f"on one holder and with cols from 0, but it has {found}."
+        )
+    return ops
+
+
+def _fetchable(program: Program, name: str) -> Variable:
+    variables = program.block.variables
+    if name in variables:
+        return variables[name]
+    for _, op in program.block.walk():
+        if any(name in block.variables for block in op.blocks.values()):
+            raise UsageError(f'"{name}" exists only inside {op}, so it cannot be fetched. Step into that op to see it.')
+        if op.name == name:
+            raise UnknownName(f'"{name}" is an op. To fetch its result, ask for {listed(op.outputs)}.')
+    raise UnknownName(f'There is no variable "{name}" to fetch.{did_you_mean(name, variables)}')
+
+
+def _needed(block: Block, body: list[Op], fetch: Sequence[str]) -> tuple[list[Op], set[str]]:
+    """The ops that the fetched variables depend on, and the names that they use."""
+    plan = plan_of(block)
+    names, pending, kept = set(fetch), list(fetch), set()
+    for name in pending:
+        for index in plan.writers.get(name, ()):
+            kept.add(block.ops[index])
+            fresh = set(plan.uses[index]) - names
+            names |= fresh
+            pending += fresh
+    return [op for op in body if op in kept], names
