@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: lab test lint lint-js types
+.PHONY: gpu-check lab test lint lint-js types
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-first-steps.ipynb
@@ -23,6 +23,12 @@ types: $(VENV)/.dev
 	@mkdir -p build/typing/opstep && find build/typing/opstep -xtype l -delete
 	@ln -sf $(abspath $(wildcard debugger/*) runtime widgets) build/typing/opstep/
 	cd build/typing && $(BIN)/mypy --config-file ../../pyproject.toml --strict opstep
+
+# With GPU_PYTHON, that interpreter and its packages are used and nothing is installed: links stand in for opstep.
+gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.dev)
+	@rm -rf build/gpu-check && mkdir -p build/gpu-check/opstep
+	@ln -s $(abspath $(wildcard debugger/*) runtime widgets) build/gpu-check/opstep/
+	PYTHONPATH=build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) -m tests.gpu_check $(BACKEND)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

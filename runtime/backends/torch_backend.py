@@ -21,8 +21,9 @@ from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
 from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in, to_python, wrap
 
-SHAPE_LIMIT = 64
-"""An integer or boolean tensor on the host with at most this many elements is taken to be about shapes."""
+# A tensor on the host is taken to be about shapes if it has one of these dtypes and few elements.
+_SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
+_SHAPE_SIZE = 64
 
 # torch has no one exception for a dtype, rank or op that a device lacks.
 _LACKS = re.compile(
@@ -56,10 +57,11 @@ class TorchBackend(Backend):
             return self._on_host(op, kernel, inputs, occurrence, "a user's kernel takes NumPy arrays")
         steering = _steering_positions(kernel)
         operands = [t for i, value in enumerate(inputs) if i not in steering for t in tensors_in(value)]
-        if not kernel.host_only and all(map(_is_about_shapes, operands)):
-            return self._on_host(op, kernel, inputs, occurrence, "")
         if kernel.host_only:
             return self._on_host(op, kernel, inputs, occurrence, "its kernel is written for the host alone")
+        if all(map(_is_about_shapes, operands)):
+            random = kernel.keywords is not None and "rng" in kernel.keywords
+            return self._on_host(op, kernel, inputs, occurrence, "random numbers are drawn there" if random else "")
         for operand in operands:
             if not self.device.holds(operand.dtype):
                 reason = f"{self.device.name} has no {dtype_name(operand.dtype)}"
@@ -120,7 +122,10 @@ def _call_widened(op: Op, kernel: Kernel, arguments: list[Any], occurrence: Occu
 
 def _is_about_shapes(value: Value) -> bool:
     return (
-        type(value) is Tensor and device_of(value) is HOST and value.dtype.kind in "iub" and value.size <= SHAPE_LIMIT
+        type(value) is Tensor
+        and device_of(value) is HOST
+        and value.dtype in _SHAPE_DTYPES
+        and value.size <= _SHAPE_SIZE
     )
 
 
