@@ -4,8 +4,8 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -44,7 +44,7 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
     feed = {name: _argument(value) for name, value in zip(session.slots, inputs, strict=True) if name}
     start = perf_counter()
     try:
-        results = _run_raw(session, feed) if session.raw else session.inference.run(session.outputs, feed)
+        results = _run_raw(session, feed) if session.raw else session.run(session.outputs, feed, None)
     except Exception as error:  # ONNX Runtime's exceptions share no other base.
         text = str(error)
         if re.search("bad.alloc|Failed to allocate|out of memory", text):
@@ -58,28 +58,34 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
 @dataclass(frozen=True, slots=True)
 class Session:
     inference: Any
+    run: Callable[..., list[Any]]
     slots: tuple[str, ...]
     """The name of each input, or "" for one that is omitted."""
     outputs: list[str]
     raw: bool
 
 
-@dataclass(unsafe_hash=True, slots=True)
-class _Example:
-    """An op that stands for all those with the same key."""
-
-    key: Hashable
-    op: Op = field(compare=False)
-
-
 def session_for(op: Op, inputs: Sequence[Value], provider: str) -> Session:
-    attributes = _frozen(op.attrs) if op.attrs else None
-    key = (op.type, op.domain, op.version, attributes, *op.blocks.values(), *map(bool, op.outputs))
     types = tuple([value.dtype if type(value) is Tensor else _type_of(value) for value in inputs])
-    session = _session(_Example(key, op), types, provider, op_libraries())
+    session = _session(_example(op), types, provider, op_libraries())
     if isinstance(session, str):
         raise Unsupported(session)
     return session
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _example(op: Op) -> Op:
+    """The op that stands for all those with the same type and attributes."""
+    key = (op.type, op.domain, op.version, _frozen(op.attrs), *op.blocks.values(), *map(bool, op.outputs))
+    place = _example_place(key)
+    if not place:
+        place.append(op)
+    return place[0]
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _example_place(key: Hashable) -> list[Op]:
+    return []
 
 
 def _frozen(attrs: Mapping[str, Any]) -> Hashable:
@@ -107,9 +113,8 @@ def _scalar_code(item: Any) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def _session(example: _Example, types: tuple[Any, ...], provider: str, libraries: tuple[str, ...]) -> Session | str:
+def _session(op: Op, types: tuple[Any, ...], provider: str, libraries: tuple[str, ...]) -> Session | str:
     """A session, or why there can be none."""
-    op = example.op
     slots = tuple("" if kind is None else f"input {index}" for index, kind in enumerate(types))
     results = tuple(name and f"output {index}" for index, name in enumerate(op.outputs))
     outputs = tuple(filter(None, results))
@@ -126,7 +131,8 @@ def _session(example: _Example, types: tuple[Any, ...], provider: str, libraries
             return f"it has no {op.type} for {' and '.join(names) or 'these inputs'}"
         return _reason(str(error))
     raw = any(_RAW_TYPES.search(end.type) for end in (*inference.get_inputs(), *inference.get_outputs()))
-    return Session(inference, slots, list(outputs), raw)
+    # The Python wrapper checks the feed again, which takes as long as a small op.
+    return Session(inference, getattr(inference, "_sess", inference).run, slots, list(outputs), raw)
 
 
 def _oldest_equal_opset(op: Op) -> int:

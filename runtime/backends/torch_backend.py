@@ -3,18 +3,19 @@
 import functools
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import call_kernel
+from opstep.runtime.backends.dispatch import call_kernel, call_widened
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.backends.torch_device import CudaDevice, TorchDevice
+from opstep.runtime.backends.torch_device import CudaDevice, MpsDevice, TorchDevice
 from opstep.runtime.backends.torch_settings import own_settings
-from opstep.runtime.device import HOST
+from opstep.runtime.device import HOST, HostArray
 from opstep.runtime.dtypes import NARROW_FLOATS, dtype_name
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
@@ -24,6 +25,9 @@ from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
 # A tensor on the host is taken to be about shapes if it has one of these dtypes and few elements.
 _SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
 _SHAPE_SIZE = 64
+
+_METADATA_OPS = ("Shape", "Size")
+"""Their kernels read only `.shape`, which a Tensor has too, so the data stays where it is."""
 
 # torch has no one exception for a dtype, rank or op that a device lacks.
 _LACKS = re.compile(
@@ -40,6 +44,7 @@ class TorchBackend(Backend):
         self.name = device.name + ("+tf32" if tf32 else "")
         self.device = device
         self.repeatable = device.where.type == "cpu"  # A GPU adds with atomics, in any order.
+        self._device_type = device.where.type
         self._tf32 = tf32
         self._host = NumpyBackend()
 
@@ -47,27 +52,35 @@ class TorchBackend(Backend):
         if isinstance(value, tuple):
             return tuple(self.place(item) for item in value)
         if isinstance(value, Tensor) and device_of(value) is not self.device and self.device.holds(value.dtype):
-            return wrap(self.device.upload(device_of(value).download(array_of(value))), self.device)
+            return wrap(self.device.upload(_host_array(value)), self.device)
         return value
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         if kernel is None:
             return self._on_host(op, kernel, inputs, occurrence, "")
-        if kernel.user:
-            return self._on_host(op, kernel, inputs, occurrence, "a user's kernel takes NumPy arrays")
-        steering = _steering_positions(kernel)
-        operands = [t for i, value in enumerate(inputs) if i not in steering for t in tensors_in(value)]
         if kernel.host_only:
-            return self._on_host(op, kernel, inputs, occurrence, "its kernel is written for the host alone")
-        if all(map(_is_about_shapes, operands)):
+            reason = "a user's kernel takes NumPy arrays" if kernel.user else "its kernel is written for the host alone"
+            return self._on_host(op, kernel, inputs, occurrence, reason)
+        if op.type in _METADATA_OPS and len(inputs) == 1 and type(inputs[0]) is Tensor:
+            start = perf_counter()
+            return [wrap(call_kernel(op, kernel, inputs, occurrence)[0])], "", perf_counter() - start
+        steering = _steering_positions(kernel)
+        dtypes = set()
+        only_shapes = True
+        for position, value in enumerate(inputs):
+            if position not in steering:
+                for operand in (value,) if type(value) is Tensor else tensors_in(value):
+                    dtypes.add(operand.dtype)
+                    only_shapes = only_shapes and _is_about_shapes(operand)
+        if only_shapes:
             random = kernel.keywords is not None and "rng" in kernel.keywords
             return self._on_host(op, kernel, inputs, occurrence, "random numbers are drawn there" if random else "")
-        for operand in operands:
-            if not self.device.holds(operand.dtype):
-                reason = f"{self.device.name} has no {dtype_name(operand.dtype)}"
-                return self._on_host(op, kernel, inputs, occurrence, reason)
+        for dtype in dtypes:
+            if not self.device.holds(dtype):
+                return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(dtype)}")
+        call = call_kernel if kernel.raw or dtypes.isdisjoint(NARROW_FLOATS) else call_widened
         try:
-            return self._on_device(op, kernel, inputs, operands, occurrence)
+            return self._on_device(call, op, kernel, inputs, occurrence)
         except (RuntimeError, TypeError) as error:
             self.device.raise_if_out_of_memory(error)
             if not isinstance(error, NotImplementedError) and not _LACKS.search(str(error)):
@@ -75,19 +88,21 @@ class TorchBackend(Backend):
             reason = re.split(r"\n|\. ", str(error), maxsplit=1)[0].rstrip(".") or f"{self.device.name} lacks this op"
         return self._on_host(op, kernel, inputs, occurrence, reason)
 
+    @np.errstate(all="ignore")
     def _on_device(
-        self, op: Op, kernel: Kernel, inputs: Sequence[Value], operands: list[Tensor], occurrence: Occurrence
+        self,
+        call: Callable[..., Sequence[Any]],
+        op: Op,
+        kernel: Kernel,
+        inputs: Sequence[Value],
+        occurrence: Occurrence,
     ) -> Result:
-        steering = _steering_positions(kernel)
-        arguments = [to_python(v) if i in steering else to_python(v, self.device.fetch) for i, v in enumerate(inputs)]
-        settings = own_settings(self.device.where.type, tf32=self._tf32)
+        steering, fetch = _steering_positions(kernel), self.device.fetch
+        arguments = [to_python(v, _host_array if i in steering else fetch) for i, v in enumerate(inputs)]
+        settings = own_settings(self._device_type, tf32=self._tf32)
         try:
             stop_clock = self.device.start_clock()
-            with np.errstate(all="ignore"):
-                if kernel.raw or not any(operand.dtype in NARROW_FLOATS for operand in operands):
-                    results = call_kernel(op, kernel, arguments, occurrence)
-                else:
-                    results = _call_widened(op, kernel, arguments, occurrence)
+            results = call(op, kernel, arguments, occurrence)
             seconds = stop_clock()
         finally:
             if settings is not None:
@@ -112,12 +127,8 @@ class TorchBackend(Backend):
         return tensor if _is_about_shapes(tensor) else self.place(tensor)
 
 
-def _call_widened(op: Op, kernel: Kernel, arguments: list[Any], occurrence: Occurrence) -> tuple[Any, ...]:
-    tensors = [a for a in arguments if isinstance(a, torch.Tensor)]
-    target = next(a.dtype for a in tensors if a.is_floating_point())
-    wide = [a.float() if getattr(a, "dtype", None) in (torch.float16, torch.bfloat16) else a for a in arguments]
-    results = call_kernel(op, kernel, wide, occurrence)
-    return tuple(r.to(target) if getattr(r, "dtype", None) is torch.float32 else r for r in results)
+def _host_array(tensor: Tensor) -> HostArray:
+    return device_of(tensor).download(array_of(tensor))
 
 
 def _is_about_shapes(value: Value) -> bool:
@@ -173,5 +184,5 @@ def _device(name: str) -> TorchDevice:
         return CudaDevice(name, where)
     if where.type == "mps":
         has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
-        return TorchDevice(name, where, lacks=("float64",) if has_bfloat16 else ("float64", "bfloat16"))
+        return MpsDevice(name, where, lacks=("float64",) if has_bfloat16 else ("float64", "bfloat16"))
     return TorchDevice("torch:cpu", where)

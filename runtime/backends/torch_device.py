@@ -102,18 +102,8 @@ class TorchDevice(Device):
 
     def start_clock(self) -> Callable[[], SupportsFloat]:
         """A function that gives the seconds that the device has worked since this call."""
-        self._wait()
         start = perf_counter()
-
-        def stop() -> float:
-            self._wait()
-            return perf_counter() - start
-
-        return stop
-
-    def _wait(self) -> None:
-        if self.where.type == "mps":
-            torch.mps.synchronize()
+        return lambda: perf_counter() - start
 
     def raise_if_out_of_memory(self, error: BaseException) -> None:
         if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
@@ -121,6 +111,20 @@ class TorchDevice(Device):
             asked = re.search(r"(?i)tried to allocate ([\d.]+ \w+)", str(error))
             detail = f": it could not allocate {asked[1]}" if asked else ""
             raise MemoryError(f"{self.name} is out of memory{detail}") from error
+
+
+class MpsDevice(TorchDevice):
+    """Waits for the device before and after each op, to time it."""
+
+    def start_clock(self) -> Callable[[], SupportsFloat]:
+        torch.mps.synchronize()
+        start = perf_counter()
+
+        def stop() -> float:
+            torch.mps.synchronize()
+            return perf_counter() - start
+
+        return stop
 
 
 class CudaDevice(TorchDevice):

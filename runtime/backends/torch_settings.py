@@ -1,28 +1,31 @@
 """Setting aside, for the length of one op, those of the user's torch settings that would change its result."""
 
 from contextlib import ExitStack
-from typing import Any
+from itertools import starmap
 
 import torch
 
-_BACKENDS: Any = torch.backends
+# The properties of torch.backends call these two, and cost more than a small op does.
+_precision = torch._C._get_fp32_precision_getter
+_set_precision = torch._C._set_fp32_precision_setter
+
 # A switch that is "none" follows the one above it. cuDNN's own default cannot be set again once it is
 # changed, so their parent goes first, and the others are only touched if the user has set them.
 _PRECISION_SWITCHES = {
-    "cuda": (_BACKENDS.cudnn, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn, _BACKENDS.cuda.matmul),
-    "cpu": (_BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn, _BACKENDS.mkldnn.matmul),
+    "cuda": [("cuda", kind) for kind in ("all", "conv", "rnn", "matmul")],
+    "cpu": [("mkldnn", kind) for kind in ("conv", "rnn", "matmul")],
 }
 
 
 def own_settings(device_type: str, *, tf32: bool) -> ExitStack | None:
     """Put opstep's settings in force. Closing the result brings back the user's; None means that they agree."""
-    wanted = ("tf32",) if tf32 else ("ieee", "none")
+    wanted, equal = ("tf32", {"tf32"}) if tf32 else ("ieee", {"ieee", "none"})
     switches = _PRECISION_SWITCHES.get(device_type, ())
     dtype = torch.get_default_dtype()
     autocast = torch.is_autocast_enabled(device_type)
     # Asking for the default device is slow, and one can only be set through a mode.
     elsewhere = torch._C._is_torch_function_mode_enabled() and torch.get_default_device().type != "cpu"
-    precise = all(switch.fp32_precision in wanted for switch in switches)
+    precise = equal.issuperset(starmap(_precision, switches))
     if precise and dtype is torch.float32 and not autocast and not elsewhere:
         return None
     undo = ExitStack()
@@ -32,16 +35,16 @@ def own_settings(device_type: str, *, tf32: bool) -> ExitStack | None:
     if autocast:
         undo.enter_context(torch.autocast(device_type, enabled=False))
     if elsewhere:
-        undo.enter_context(torch.device("cpu"))
+        undo.enter_context(torch._C.DisableTorchFunction())
     for switch in () if precise else switches:
-        if (precision := switch.fp32_precision) != wanted[0]:
+        if (precision := _precision(*switch)) != wanted:
             undo.callback(_restore, switch, precision)
-            switch.fp32_precision = wanted[0]
+            _set_precision(*switch, wanted)
     return undo
 
 
-def _restore(switch: Any, precision: str) -> None:
+def _restore(switch: tuple[str, str], precision: str) -> None:
     """torch tells only a switch's effective value. One that followed its parent must go on doing so."""
-    switch.fp32_precision = "none"
-    if switch.fp32_precision != precision:
-        switch.fp32_precision = precision
+    _set_precision(*switch, "none")
+    if _precision(*switch) != precision:
+        _set_precision(*switch, precision)

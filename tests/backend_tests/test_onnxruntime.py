@@ -162,6 +162,25 @@ def test_a_users_kernel_wins(backend):
     assert backend == "numpy" or "user's kernel" in notes["Relu"]
 
 
+def test_a_users_kernel_cannot_change_what_it_returned():
+    buffer = np.zeros(1, np.float32)
+
+    @opstep.kernel("Reuse", domain="my")
+    def reuse(x):
+        buffer[:] = x + 1
+        return buffer
+
+    graph = "g (float[1] x) => (float[1] y) { a = my.Reuse(x) b = my.Reuse(a) y = Sub(b, a) }"
+    assert opstep.run(model(graph), {"x": np.float32([0])})["y"] == 1
+
+
+@pytest.mark.parametrize(("result", "message"), [(None, "returned nothing"), (object(), "not an array")])
+def test_a_users_kernel_that_returns_no_array(result, message):
+    opstep.kernel("Neg")(lambda x: result)
+    with pytest.raises(opstep.Error, match=message):
+        opstep.run(model("g (float[1] x) => (float[1] y) { y = Neg(x) }"), {"x": normal(1)})
+
+
 @everywhere
 def test_a_classifier_of_the_ml_domain(backend):
     graph = """g (float[2,2] x) => (string[2] label, seq(map(string, float)) scores) {
