@@ -67,7 +67,9 @@ class Session:
 
 def session_for(op: Op, inputs: Sequence[Value], provider: str) -> Session:
     types = tuple([value.dtype if type(value) is Tensor else _type_of(value) for value in inputs])
-    session = _session(_example(op), types, provider, op_libraries())
+    # Where ONNX Runtime inlines an op's definition, it may need ranks to infer the types inside.
+    ranks = op._expand and tuple([len(value.shape) if type(value) is Tensor else None for value in inputs])
+    session = _session(_example(op), types, ranks, provider, op_libraries())
     if isinstance(session, str):
         raise Unsupported(session)
     return session
@@ -113,23 +115,27 @@ def _scalar_code(item: Any) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def _session(op: Op, types: tuple[Any, ...], provider: str, libraries: tuple[str, ...]) -> Session | str:
+def _session(
+    op: Op, types: tuple[Any, ...], ranks: tuple[int | None, ...] | None, provider: str, libraries: tuple[str, ...]
+) -> Session | str:
     """A session, or why there can be none."""
     slots = tuple("" if kind is None else f"input {index}" for index, kind in enumerate(types))
     results = tuple(name and f"output {index}" for index, name in enumerate(op.outputs))
     outputs = tuple(filter(None, results))
     node = replace(op, name=op.type, inputs=slots, outputs=results, version=_oldest_equal_opset(op))
     model = write_model(Block("op", (node,), (), outputs, EMPTY, EMPTY))
-    model.graph.input.extend(
-        helper.make_value_info(name, _write_type(kind)) for name, kind in zip(slots, types, strict=True) if name
-    )
+    if not op.domain and node.version > _newest_opset():
+        return f"it knows the opsets up to {_newest_opset()}"
+    for name, kind, rank in zip(slots, types, ranks or [None] * len(slots), strict=True):
+        if name:
+            model.graph.input.append(helper.make_value_info(name, _write_type(kind, rank)))
     try:
         inference = new_session(model, provider, libraries, threads=bool(_WORTH_THREADS.search(op.type)))
     except Exception as error:
         if "Could not find an implementation" in str(error) or "fallback to CPU EP" in str(error):
             names = dict.fromkeys(dtype_name(kind) for kind in types if isinstance(kind, np.dtype))
             return f"it has no {op.type} for {' and '.join(names) or 'these inputs'}"
-        return _reason(str(error))
+        return "it does not know the op" if "is not a registered function/op" in str(error) else _reason(str(error))
     raw = any(_RAW_TYPES.search(end.type) for end in (*inference.get_inputs(), *inference.get_outputs()))
     # The Python wrapper checks the feed again, which takes as long as a small op.
     return Session(inference, getattr(inference, "_sess", inference).run, slots, list(outputs), raw)
@@ -159,13 +165,13 @@ def identity_model(opset: int) -> onnx.ModelProto:
     return write_model(Block("op", (op,), ("x",), ("y",), {"x": Variable("x", np.dtype(np.float32))}, EMPTY))
 
 
-def _write_type(kind: Any) -> onnx.TypeProto:
+def _write_type(kind: Any, rank: int | None = None) -> onnx.TypeProto:
     match kind:
         case ("sequence", dtype):
             return helper.make_sequence_type_proto(_write_type(dtype))
         case ("map", key, item):
             return helper.make_map_type_proto(key, helper.make_tensor_type_proto(item, []))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind), None)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind), None if rank is None else [None] * rank)
 
 
 def new_session(
