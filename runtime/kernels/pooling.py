@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import arange, astype, beside, full, namespace, size, to_host
+from opstep.runtime.kernels.arrays import arange, astype, beside, full, is_host, namespace, size, to_host
 from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.kernels.sliding import Sizes, Window, per_axis, slide
 from opstep.runtime.registry import kernel
@@ -26,6 +26,8 @@ def _combine(padded: Array, window: Window, pair: Callable[[Array, Array], Array
         step, stride, n = window.dilations[axis], window.strides[axis], window.output[axis]
         lead = (slice(None),) * (axis + 2)
         parts = [y[(*lead, slice(i * step, i * step + n * stride, stride))] for i in range(count)]
+        if stride > 1 and axis == len(window.kernel) - 1 and is_host(y):
+            parts = [part.copy() for part in parts]  # NumPy copies strided rows faster than it compares them.
         y = functools.reduce(pair, parts)
     return y
 

@@ -1,0 +1,94 @@
+"""Real models, stepped to the end with history on, against ONNX Runtime running each whole and unoptimised.
+
+python -m benchmarks.models [MODEL ...] [--rounds N] [--profile BACKEND]
+"""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+
+import opstep
+from benchmarks.measure import medians, print_table, use_one_thread
+from tests.real_models import MODELS, model_feed, model_path
+
+DEFAULT_MODELS = ("resnet50", "minilm", "minilm-int8", "ocr-det", "ocr-rec", "piper")
+BACKENDS = ("numpy", "onnxruntime", "torch:cpu")
+REFERENCE = "onnx.reference"
+
+
+def baseline_session(name: str) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model_path(name), options, ["CPUExecutionProvider"])
+
+
+def finished(program: opstep.Program, feed: dict[str, Any], backend: str) -> opstep.Session:
+    session = opstep.debug(program, feed, backend=backend)
+    stop = session.cont()
+    if not session.done:
+        raise RuntimeError(stop.message)
+    return session
+
+
+def time_runs(name: str, rounds: int) -> dict[str, float]:
+    feed, program, baseline = model_feed(name), opstep.load(model_path(name)), baseline_session(name)
+    contenders: dict[str, Callable[[], object]] = {"baseline": lambda: baseline.run(None, feed)}
+    contenders |= {backend: functools.partial(finished, program, feed, backend) for backend in BACKENDS}
+    try:
+        reference = ReferenceEvaluator(onnx.load(model_path(name)))
+        with np.errstate(all="ignore"):
+            reference.run(None, feed)
+        contenders[REFERENCE] = np.errstate(all="ignore")(lambda: reference.run(None, feed))
+    except RuntimeError:  # It lacks ops that some models use.
+        pass
+    return medians(contenders, rounds)
+
+
+def run_rows(names: Sequence[str], rounds: int) -> Iterator[list[str]]:
+    ratios: dict[str, list[float]] = {column: [] for column in (*BACKENDS, REFERENCE)}
+    for name in names:
+        times = time_runs(name, rounds)
+        for column in ratios.keys() & times.keys():
+            ratios[column].append(times[column] / times["baseline"])
+        cells = [f"{values[-1]:.2f}×" if column in times else "fails" for column, values in ratios.items()]
+        yield [name, f"{times['baseline'] * 1000:.0f} ms", *cells]
+    yield ["geometric mean", "", *(f"{statistics.geometric_mean(v):.2f}×" if v else "" for v in ratios.values())]
+
+
+def load_row(name: str, rounds: int) -> list[str]:
+    path, feed = model_path(name), model_feed(name)
+
+    def first_step() -> opstep.Session:
+        session = opstep.debug(opstep.load(path), feed)
+        session.step()
+        return session
+
+    theirs, ours = medians({"theirs": lambda: baseline_session(name), "ours": first_step}, rounds).values()
+    return [name, f"{theirs * 1000:.0f} ms", f"{ours * 1000:.0f} ms", f"{ours / theirs:.2f}×"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    names = arguments.models or DEFAULT_MODELS
+    if unknown := set(names) - MODELS.keys():
+        parser.error(f"there is no model {', '.join(sorted(unknown))}")
+    use_one_thread()
+    print_table(["Model", "ONNX Runtime, whole", *BACKENDS, REFERENCE], run_rows(names, arguments.rounds))
+    header = ["Model", "Creating an ONNX Runtime session", "`load` to first step", "Ratio"]
+    print_table(header, (load_row(name, arguments.rounds) for name in names))
+
+
+if __name__ == "__main__":
+    main()
