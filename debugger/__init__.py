@@ -1,10 +1,37 @@
-"""opstep: a step debugger for neural-network graphs."""
+"""opstep: a step debugger for neural-network graphs.
 
+The names listed here are the public interface, with `opstep.examples` and `opstep.widgets`.
+"""
+
+from opstep import examples
+from opstep.breakpoints import Breakpoint
+from opstep.profile import Profile
 from opstep.runtime.errors import Error
 from opstep.runtime.launch import run
 from opstep.runtime.loading import load
 from opstep.runtime.program import Op, Program
 from opstep.runtime.tensor import Tensor
 from opstep.runtime.user_kernels import kernel, load_op_library
+from opstep.scope import Scope
+from opstep.session import Session, debug
+from opstep.stop import Stop
+from opstep.watches import Watch
 
-__all__ = ["Error", "Op", "Program", "Tensor", "kernel", "load", "load_op_library", "run"]
+__all__ = [
+    "Breakpoint",
+    "Error",
+    "Op",
+    "Profile",
+    "Program",
+    "Scope",
+    "Session",
+    "Stop",
+    "Tensor",
+    "Watch",
+    "debug",
+    "examples",
+    "kernel",
+    "load",
+    "load_op_library",
+    "run",
+]

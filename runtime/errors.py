@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opstep.runtime.program import Op
 
 
 class Error(Exception):
@@ -29,6 +33,10 @@ class UnknownName(UsageError, KeyError):
 
 class OpError(Error, RuntimeError):
     """An op failed. The message names it and its operands."""
+
+    def __init__(self, message: str, op: "Op | None" = None) -> None:
+        super().__init__(message)
+        self.op = op
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:

@@ -9,7 +9,7 @@ from opstep.runtime.errors import OpError
 from opstep.runtime.program import OWN_DOMAIN, Op
 from opstep.runtime.ref import INDEX_BITS, Ref
 from opstep.runtime.registry import Kernel, built_in
-from opstep.runtime.state import RESUME, Choice, Frame, Opener, Setup, State, Step, find, gather, rows_of
+from opstep.runtime.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
 from opstep.runtime.tensor import Value
 from opstep.runtime.wiring import transfer
 
@@ -31,7 +31,7 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
     refs: list[Ref] = []
     try:
         local = frame.refs
-        refs = [local[name] if name in local else find(frames, name) for name in frame.plan.reads[index]]
+        refs = [local[name] if name in local else state.find(frames, name) for name in frame.plan.reads[index]]
         inputs = _read(state, refs, recall)
         kernel = kernel or setup.kernels.get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
         step = Step(state.position, task, ticket, op, refs, (), setup, kernel, frame.occurrence, 0.0, "")
@@ -39,7 +39,7 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
             step.opener = Opener(op, control, ticket, state.position)
             outputs = _take_turn(state, step, frame, inputs, recall)
         else:
-            outputs, step.note, step.seconds = _call(op, kernel, setup, inputs, frame.occurrence)
+            outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, frame.occurrence)
             _record_outputs(step, frame, outputs)
     except Exception as error:
         raise _failure(op, state.position, refs, error) from error
@@ -58,7 +58,7 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
     """The values that a recorded step wrote, from those that it read."""
     try:
         if step.opener is None:
-            return _call(step.op, step.kernel, step.setup, inputs, step.occurrence)[0]
+            return call_op(step.op, step.kernel, step.setup, inputs, step.occurrence)[0]
         turn = _turn(step, inputs)
         if step.entered is None:
             return _leave(step.opener.control, turn, inputs)
@@ -69,7 +69,8 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         raise _failure(step.op, step.position, step.inputs, error) from error
 
 
-def _call(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+    """Every op that computes passes through here. It changes no state, so it may be interrupted at any point."""
     if op.domain == OWN_DOMAIN:
         return transfer(op, inputs[0], setup.backend)
     return setup.backend.run(op, kernel, inputs, occurrence)
@@ -122,7 +123,9 @@ def _resume(state: State, task: int, setup: Setup, recall: Recall) -> tuple[Step
     *outer, frame = frames
     opener = frame.opener
     assert opener is not None
-    refs = [find(outer, name) for name in opener.op.inputs] + [find(frames, name) for name in frame.block.outputs]
+    refs = [state.find(outer, name) for name in opener.op.inputs] + [
+        state.find(frames, name) for name in frame.block.outputs
+    ]
     step = Step(state.position, task, opener.ticket, opener.op, refs, (), setup, None, outer[-1].occurrence, 0.0, "")
     step.opener, step.left = opener, frame.copy()
     try:
@@ -144,7 +147,7 @@ def _take_turn(state: State, step: Step, home: Frame, inputs: list[Value], recal
             )
         step.outputs = _refs(step, step.entered.inputs, values)
     else:
-        gathered = [ref for row in rows_of(gather(state.tasks[step.task])) for ref in row] if step.left else []
+        gathered = [ref for row in rows_of(state.gather(state.tasks[step.task])) for ref in row] if step.left else []
         step.inputs = [*step.inputs, *gathered]
         values = _leave(step.opener.control, turn, inputs + _read(state, gathered, recall))
         _record_outputs(step, home, values)
@@ -172,4 +175,4 @@ def _failure(op: Op, position: int, operands: Sequence[Ref], error: Exception) -
         reason = f"{type(error).__name__}: {reason}".rstrip(": ")
     named = [f'"{ref.name}" {ref}' for ref in operands if ref.name]
     inputs = ", ".join(named[:8]) + (f" and {len(named) - 8:,} more" if len(named) > 8 else "")
-    return OpError(f"{op} (step {position + 1:,}): {reason}." + (f" Inputs: {inputs}." if inputs else ""))
+    return OpError(f"{op} (step {position + 1:,}): {reason}." + (f" Inputs: {inputs}." if inputs else ""), op)

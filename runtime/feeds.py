@@ -75,7 +75,7 @@ def check_feed(named: Mapping[str, Any], variables: Sequence[Variable], unneeded
 
 
 def fit(data: Any, variable: Variable) -> Given:
-    """`data` as a value of the variable's type, or the reason why it is none."""
+    """A copy of `data` as a value of the variable's type, or the reason why it is none."""
     if data is None:
         return Given(variable, None, "None", "" if variable.optional else "the input is not optional")
     try:
@@ -121,7 +121,7 @@ def _fit_tensor(data: Any, variable: Variable) -> Given:
         plain = _is_plain(data)
         if not ({array.dtype, variable.dtype} in _TWINS or (plain and _may_become(array, variable.dtype))):
             problems.append(f"the dtype is {given}, not {wanted}")
-        elif (converted := _converted(array, variable.dtype)) is None:
+        elif (converted := converted_to(array, variable.dtype)) is None:
             problems.append(f"its values do not fit in {wanted}")
         else:
             array = converted
@@ -156,7 +156,7 @@ def _may_become(array: HostArray, dtype: DType) -> bool:
     return not array.size or (array.dtype.kind in "biuf" and numeric)
 
 
-def _converted(array: HostArray, dtype: DType) -> HostArray | None:
+def converted_to(array: HostArray, dtype: DType) -> HostArray | None:
     """Floats may round but not overflow. Anything else must keep its value."""
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)

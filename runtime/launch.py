@@ -67,6 +67,6 @@ def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = 
             commit(state, *compute(state, state.first_choice(), setup, recall))
     except OpError as error:
         if checked.guessed:
-            raise OpError(f"{error} {GUESSED}") from error.__cause__
+            raise OpError(f"{error} {GUESSED}", error.op) from error.__cause__
         raise
     return fetched(program, recall([state.tasks[0][0].refs[name] for name in program.block.outputs]))

@@ -1,5 +1,7 @@
 """Which op of a block must wait for which, and when a value has been read for the last time."""
 
+from functools import cached_property
+
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.ref import Ref, pinned
 
@@ -13,6 +15,7 @@ class Plan:
     """Facts about a block that every run of it shares. Ops are known by their index in the block."""
 
     def __init__(self, block: Block) -> None:
+        self._ops = block.ops
         self.reads = [_columns(op, "feed", op.inputs) for op in block.ops]
         self.writes = [_columns(op, "fetch", op.outputs) for op in block.ops]
         self.uses = [_with_captures(op, reads) for op, reads in zip(block.ops, self.reads, strict=True)]
@@ -45,6 +48,11 @@ class Plan:
             name: self.readers.get(name, [])[::-1] for name in (*block.inputs, *self.writers) if name not in kept
         }
         """The names that can be freed once their readers are done. The last reader, likeliest to lag, is first."""
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        """By op name."""
+        return {op.name: index for index, op in enumerate(self._ops)}
 
     def _predecessors(self, given: set[str]) -> list[tuple[int, ...]]:
         """Read-after-write and, where a name is written more than once, write-after-read and write-after-write."""

@@ -1,12 +1,14 @@
 """A value's identity, which outlives its storage."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.tensor import Tensor, Value, describe, format_shape, tensors_in
+
+T = TypeVar("T")
 
 INDEX_BITS = 20
 
@@ -24,7 +26,7 @@ class Ref:
     shape: tuple[int, ...] | None
     summary: tuple[str, int] | None
     """For a value that is no tensor: its description and its size."""
-    facts: dict[str, Any] | None
+    facts: dict[object, Any] | None
     """Whatever has been measured about the value, such as its statistics."""
 
     def __init__(self, name: str, key: int, value: Value) -> None:
@@ -48,6 +50,15 @@ class Ref:
             return self.summary[1]
         assert self.dtype is not None and self.shape is not None
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def remember(self, key: object, fact: T) -> T:
+        if self.facts is None:
+            self.facts = {}
+        self.facts[key] = fact
+        return fact
+
+    def known(self, key: object) -> Any:
+        return None if self.facts is None else self.facts.get(key)
 
     def __str__(self) -> str:
         if self.summary is not None:

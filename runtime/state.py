@@ -106,6 +106,8 @@ class State:
     live: dict[int, Value] = field(default_factory=dict)
     """By key, the values that ops have yet to read. After a move through history some may be missing."""
     overrides: Mapping[str, Override] = field(default_factory=dict)
+    weights: Mapping[Ref, Ref] = field(default_factory=dict)
+    """The weights that were edited, which the program shares with other runs, and what stands in for them here."""
 
     @classmethod
     def start(cls, block: Block, refs: dict[str, Ref], fifo: bool, seed: int) -> State:
@@ -140,6 +142,27 @@ class State:
         assert frame.opener is not None
         return frame.opener.op
 
+    def find(self, frames: Sequence[Frame], name: str) -> Ref:
+        """What `name` means to the last of `frames`."""
+        if not name:
+            return OMITTED
+        for frame in reversed(frames):
+            if name in frame.refs:
+                return frame.refs[name]
+            if weight := frame.plan.weights.get(name):
+                return self.weights.get(weight, weight)
+            if name in frame.block.variables:
+                break
+        raise LookupError(f'"{name}" has no value')
+
+    def gather(self, frames: Sequence[Frame]) -> Gathered:
+        """The scan outputs of every iteration, up to and including that of the last frame, which has finished."""
+        frame = frames[-1]
+        assert frame.opener is not None
+        first = frame.opener.control.first_gathered(frame.opener.op)
+        names = () if first is None else frame.block.outputs[first:]
+        return (frame.gathered, tuple(self.find(frames, name) for name in names)) if names else None
+
     def apply(self, step: Step) -> None:
         frames = self.tasks[step.task]
         if step.left is None:
@@ -150,7 +173,7 @@ class State:
             else:
                 frames.append(self._new_frame(step, None))
         else:
-            gathered = self._close(frames.pop(), last=step.entered is None, frames=frames)
+            gathered = self._close(frames, last=step.entered is None)
             if step.entered is None:
                 self._finish(frames[-1], step)
             else:
@@ -225,10 +248,11 @@ class State:
             gathered,
         )
 
-    def _close(self, frame: Frame, last: bool, frames: list[Frame]) -> Gathered:
-        """Free a finished frame's values, but for those that its op gathers and has yet to join."""
+    def _close(self, frames: list[Frame], last: bool) -> Gathered:
+        """Pop a finished frame and free its values, but for those that its op gathers and has yet to join."""
+        gathered = self.gather(frames)
+        frame = frames.pop()
         assert frame.opener is not None
-        gathered = gather([*frames, frame])
         kept = gathered[1] if gathered and not last else ()
         keys = {ref.key for ref in frame.refs.values()}.difference(ref.key for ref in kept)
         if last:
@@ -240,27 +264,6 @@ class State:
 
 def _written_since(ref: Ref, opener: Opener) -> bool:
     return ref.position is not None and ref.position >= opener.position
-
-
-def find(frames: Sequence[Frame], name: str) -> Ref:
-    """What `name` means to the top frame."""
-    if not name:
-        return OMITTED
-    for frame in reversed(frames):
-        if ref := frame.refs.get(name) or frame.plan.weights.get(name):
-            return ref
-        if name in frame.block.variables:
-            break
-    raise LookupError(f'"{name}" has no value')
-
-
-def gather(frames: Sequence[Frame]) -> Gathered:
-    """The scan outputs of every iteration, up to and including that of the top frame, which has finished."""
-    frame = frames[-1]
-    assert frame.opener is not None
-    first = frame.opener.control.first_gathered(frame.opener.op)
-    names = () if first is None else frame.block.outputs[first:]
-    return (frame.gathered, tuple(find(frames, name) for name in names)) if names else None
 
 
 def rows_of(gathered: Gathered) -> list[tuple[Ref, ...]]:

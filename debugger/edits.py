@@ -1,0 +1,135 @@
+"""Changes that a user makes to a run. Each can be applied to the state at its position, and taken back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.errors import FeedError, UsageError, did_you_mean
+from opstep.runtime.feeds import Given, converted_to, fit, mismatch
+from opstep.runtime.program import OWN_DOMAIN, Op, Variable
+from opstep.runtime.ref import Ref
+from opstep.runtime.registry import built_in
+from opstep.runtime.state import Override, State
+from opstep.runtime.tensor import Tensor, Value, host_copy, wrap
+from opstep.runtime.user_kernels import from_user, user_kernels
+
+
+@dataclass(frozen=True)
+class VariableEdit:
+    position: int
+    name: str
+    depth: int
+    """Which frame of the main task holds the variable."""
+    before: Ref | None
+    after: Ref
+    feed: tuple[int, Given] | None = None
+    """The column and what it now holds, when the edit is to the feed holder."""
+
+    def apply(self, state: State) -> None:
+        state.tasks[0][self.depth].refs[self.after.name] = self.after
+        if self.before is not None:
+            state.live.pop(self.before.key, None)
+
+    def revert(self, state: State) -> None:
+        refs = state.tasks[0][self.depth].refs
+        if self.before is None:
+            del refs[self.after.name]
+        else:
+            refs[self.after.name] = self.before
+
+
+@dataclass(frozen=True)
+class WeightEdit:
+    position: int
+    name: str
+    before: Mapping[Ref, Ref]
+    weight: Ref
+    after: Ref
+
+    def apply(self, state: State) -> None:
+        state.weights = {**self.before, self.weight: self.after}
+
+    def revert(self, state: State) -> None:
+        state.weights = self.before
+
+
+@dataclass(frozen=True)
+class OpEdit:
+    position: int
+    name: str
+    before: Mapping[str, Override]
+    after: Override
+
+    def apply(self, state: State) -> None:
+        state.overrides = {**self.before, self.name: self.after}
+
+    def revert(self, state: State) -> None:
+        state.overrides = self.before
+
+
+Edit = VariableEdit | WeightEdit | OpEdit
+
+
+def replacement(data: Any, like: Variable) -> Given:
+    """`data` as a value of the type of `like`. Unlike in a feed, any float may stand for another if it fits."""
+    if like.kind == "tensor" and like.dtype in FLOATS and hasattr(data, "dtype"):
+        array = host_copy(data)
+        if array.dtype in FLOATS and (converted := converted_to(array, like.dtype)) is not None:
+            data = converted
+    given = fit(data, like)
+    if given.problem:
+        raise FeedError(f"Cannot set {mismatch(given)}")
+    return given
+
+
+def type_of(name: str, value: Value) -> Variable:
+    if isinstance(value, Tensor):
+        return Variable(name, value.dtype, value.shape)
+    if isinstance(value, tuple):
+        return Variable(name, value[0].dtype if value and isinstance(value[0], Tensor) else None, kind="sequence")
+    return Variable(name, kind="tensor" if value is None else "map", optional=value is None)
+
+
+def with_part(name: str, value: Value, index: Any, data: Any) -> Tensor:
+    """A copy of a tensor with `data` at `index`."""
+    if not isinstance(value, Tensor):
+        raise UsageError(f'"{name}" is not a tensor, so it cannot be set by index.')
+    part = replacement(data, Variable(name, value.dtype)).value
+    assert isinstance(part, Tensor)
+    array = np.array(value)
+    try:
+        array[index] = part.numpy()[()]
+    except (IndexError, ValueError, TypeError) as error:
+        raise UsageError(f'Cannot set "{name}" at {index!r}: {error}.') from error
+    return wrap(array)
+
+
+def override(
+    op: Op, before: Override | None, attrs: Mapping[str, Any], function: Callable[..., Any] | None
+) -> Override:
+    """`op` with `attrs` changed, where None removes one, and with `function` as its kernel."""
+    if op.domain == OWN_DOMAIN or (attrs and "function" in op.blocks and function is None):
+        raise UsageError(f"{op} has no attributes to change. Edit the values or the ops that it runs.")
+    op, kernel = before or (op, None)
+    kernel = kernel if function is None else from_user(function)
+    runner = kernel or user_kernels().get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
+    accepted = None if runner is None else runner.keywords
+    for name in attrs:
+        if accepted is not None and name not in accepted and name not in op.attrs:
+            raise UsageError(f'{op} takes no attribute "{name}".{did_you_mean(name, accepted)}')
+    merged = {name: _attribute(value) for name, value in {**op.attrs, **attrs}.items() if value is not None}
+    if kernel is not None and accepted is not None:  # A stand-in takes only the attributes that it cares about.
+        merged = {name: value for name, value in merged.items() if name in accepted}
+    return Override(replace(op, attrs=MappingProxyType(merged)), kernel)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_attribute, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return Tensor(value).numpy() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,376 @@
+"""A debugging session: everything that a button does, as a call."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opstep import editing, navigation
+from opstep.breakpoints import Breakpoint
+from opstep.carry import carried
+from opstep.history import History
+from opstep.profile import Profile
+from opstep.runtime.backends import get_backend
+from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
+from opstep.runtime.feed_sources import named_feed
+from opstep.runtime.feeds import Feed
+from opstep.runtime.launch import fetched, first_state, prepare
+from opstep.runtime.loading import Model, load
+from opstep.runtime.program import Block, Op, Program
+from opstep.runtime.state import Setup
+from opstep.runtime.tensor import to_python
+from opstep.runtime.wiring import Fetch
+from opstep.scope import Scope
+from opstep.stepper import Stepper
+from opstep.stop import Stop
+from opstep.watches import Watch
+
+
+def debug(
+    source: Model,
+    feed: Any = None,
+    *,
+    fetch: Fetch = None,
+    backend: str = "numpy",
+    order: str = "program",
+    history_bytes: int = 2 << 30,
+    seed: int = 0,
+) -> Session:
+    """Open a model, stopped before its first op. As the value of a notebook cell, the session shows the debugger.
+
+    Without `feed`, seeded example inputs are made. A feed that does not fit gives a warning and a session that
+    `set` can repair. `fetch` names the variables to compute in place of the model's outputs. `order` is "program"
+    or "fifo". History keeps at most `history_bytes`, and recomputes whatever else is asked for.
+    """
+    if order not in ("program", "fifo"):
+        raise UsageError(f'order must be "program" or "fifo", not {order!r}.')
+    if isinstance(history_bytes, float) and history_bytes.is_integer():
+        history_bytes = int(history_bytes)
+    runner = get_backend(backend)
+    options = _Options(
+        load(source), fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed")
+    )
+    program, checked = prepare(options.program, feed, fetch, options.seed)
+    _warn(checked)
+    return Session(Stepper(program, checked, options.history(program, checked), runner), options)
+
+
+@dataclass(frozen=True)
+class _Options:
+    program: Program
+    fetch: Fetch
+    fifo: bool
+    budget: int
+    seed: int
+
+    def history(self, program: Program, feed: Feed) -> History:
+        return History(first_state(program, feed, self.fifo, self.seed), self.budget)
+
+
+class Session:
+    """Made by `opstep.debug`. Each move and each edit returns a `Stop`. An op argument is an `Op` or its name."""
+
+    def __init__(self, stepper: Stepper, options: _Options) -> None:
+        self._stepper, self._options = stepper, options
+
+    @property
+    def program(self) -> Program:
+        """The copy of the program that this session runs, with its feed and fetch ops."""
+        return self._stepper.program
+
+    @property
+    def ready(self) -> list[Op]:
+        """The ops that could run now, the next one first."""
+        with self._stepper.gate:
+            state = self._stepper.state
+            return [state.op_of(choice) for choice in state.choices()]
+
+    @property
+    def scope(self) -> Scope:
+        """The values that the next op can see, by name."""
+        return Scope(self._stepper)
+
+    @property
+    def position(self) -> int:
+        """How many steps are complete."""
+        with self._stepper.gate:
+            return self._stepper.state.position
+
+    @property
+    def done(self) -> bool:
+        with self._stepper.gate:
+            return self._stepper.state.done
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """NumPy arrays by name, in fetch order. Raises until the run is done."""
+        stepper = self._stepper
+        with stepper.reading():
+            if not stepper.state.done:
+                raise UsageError(f"The run has not finished, so it has no outputs yet. {stepper.stop.message}")
+            refs = [stepper.frames[0].refs[name] for name in stepper.program.block.outputs]
+            return fetched(stepper.program, stepper.recaller.values(refs))
+
+    @property
+    def stop(self) -> Stop:
+        """Why the session last stopped."""
+        return self._stepper.stop
+
+    @property
+    def notes(self) -> list[str]:
+        """What is odd about the model, what was assumed about the feed, and what history could not repeat."""
+        with self._stepper.gate:
+            return [*self.program.notes, *self._stepper.feed.notes, *self._stepper.warnings]
+
+    @property
+    def backend(self) -> str:
+        """Where the next op runs. Setting it keeps the position; values move when an op needs them."""
+        return self._stepper.setup.backend.name
+
+    @backend.setter
+    def backend(self, name: str) -> None:
+        backend = get_backend(name)
+        with self._stepper.gate:
+            if backend.name != self.backend:
+                self._stepper.setup = Setup(backend, self._stepper.setup.kernels)
+                self._stepper.notify()
+
+    def step(self, op: Op | str | None = None) -> Stop:
+        """Run the next op, or another that is ready. An op with blocks is entered."""
+        stepper = self._stepper
+
+        def move() -> Stop:
+            choice = None if op is None else navigation.choice_of(stepper, navigation.find_op(stepper, op))
+            return stepper.run(lambda step: True, choice)
+
+        return stepper.command(move)
+
+    def step_over(self) -> Stop:
+        """Run the next op with all that is inside it."""
+        return self._run_to_depth(0)
+
+    def step_out(self) -> Stop:
+        """Run until the op whose block this is has finished."""
+        return self._run_to_depth(-1)
+
+    def run_to(self, op: Op | str) -> Stop:
+        """Run until `op` is next."""
+        return self._stepper.command(lambda: navigation.run_to(self._stepper, navigation.find_op(self._stepper, op)))
+
+    def cont(self) -> Stop:
+        """Run to a breakpoint, a watch, a failure or the end. An interrupt pauses the run."""
+        return self._stepper.command(lambda: self._stepper.run(None))
+
+    def pause(self) -> None:
+        """From another thread: end the run that is under way, after its present op."""
+        self._stepper.pause()
+
+    def back(self) -> Stop:
+        """Undo the last step."""
+        return self._stepper.command(lambda: self._stepper.seek(max(self._stepper.state.position - 1, 0)))
+
+    def seek(self, position: int) -> Stop:
+        """Go to where `position` steps are complete, along the recorded run and past any breakpoint."""
+        position = _count(position, "A position")
+        return self._stepper.command(lambda: self._stepper.seek(position))
+
+    def reverse_cont(self) -> Stop:
+        """Go back to the previous breakpoint, or to the start."""
+        return self._stepper.command(lambda: navigation.reverse_cont(self._stepper))
+
+    def seek_writer(self, name: str) -> Stop:
+        """Go back to just after the step that wrote a variable."""
+        return self._stepper.command(lambda: navigation.seek_writer(self._stepper, name))
+
+    def seek_iteration(self, iteration: int, loop: Op | str | None = None) -> Stop:
+        """Go to the start of an iteration, counted from 0, of `loop` or of the innermost loop that is running."""
+        stepper, iteration = self._stepper, _count(iteration, "An iteration")
+        return stepper.command(
+            lambda: navigation.seek_iteration(
+                stepper, None if loop is None else navigation.find_op(stepper, loop), iteration
+            )
+        )
+
+    def writes(self, name: str, summary: Callable[[Any], Any] | None = None) -> dict[int, Any]:
+        """Every value that the recorded run wrote to a variable, by the position after the write.
+
+        In a loop that is one for each iteration. Give `summary`, such as `numpy.max`, to keep only its result.
+        """
+        stepper = self._stepper
+        with stepper.reading():
+            owners = [frame.block for frame in reversed(stepper.frames) if name in frame.block.variables][:1]
+            owners = owners or [block for block in self._blocks() if name in block.variables]
+            if not owners:
+                names = (known for block in self._blocks() for known in block.variables)
+                raise UnknownName(f'There is no variable "{name}".{did_you_mean(name, names)}')
+            ops = {op.name for block in owners for op in block.ops}
+            return {
+                step.position + 1: (summary or (lambda value: value))(to_python(read(ref)))
+                for step, read in stepper.recaller.steps(0, stepper.history.horizon)
+                for ref in step.outputs
+                if ref.name == name and (step.entered in owners if step.entered else step.op.name in ops)
+            }
+
+    def break_at(
+        self,
+        name: Op | str | None = None,
+        type: str | None = None,
+        when: Callable[..., Any] | None = None,
+        *,
+        module: str | None = None,
+        hit: int | None = None,
+    ) -> Breakpoint:
+        """Stop before each op that matches all that is given. `name`, `type` and `module` are globs.
+
+        `when` gets the op's inputs by position, as NumPy arrays. With `hit`, only that match stops, counted from 1.
+        """
+        with self._stepper.gate:
+            ops = [op for block in self._blocks() for op in block.ops]
+            breakpoint = Breakpoint(ops, name.name if isinstance(name, Op) else name, type, module, when, hit)
+            self._stepper.add(breakpoint)
+            self._stepper.notify()
+            return breakpoint
+
+    def watch(
+        self,
+        condition: str | Callable[[Any], Any],
+        on: str | Sequence[str] | None = None,
+        *,
+        share: float | None = None,
+        low: float | None = None,
+        high: float | None = None,
+    ) -> Watch:
+        """Stop after an op that makes a condition true, but not after those that inherit it.
+
+        The condition is "nan", "inf", "fp16_overflow", "zeros" (all, or at least `share`), "range" (outside `low` to
+        `high`), "shape" (other than at the variable's last write), or a function of a NumPy array. `on` limits it to
+        the variables that match these globs; without `on`, "zeros" and "range" look at floats only.
+        """
+        stepper = self._stepper
+        with stepper.reading():
+            watch = Watch(
+                [name for block in self._blocks() for name in block.variables], condition, on, share, low, high
+            )
+            watch._learn(stepper.recaller, 0, stepper.history.horizon)
+            stepper.add(watch)
+            stepper.notify()
+            return watch
+
+    @property
+    def breakpoints(self) -> list[Breakpoint]:
+        return list(self._stepper.breakpoints)
+
+    @property
+    def watches(self) -> list[Watch]:
+        return list(self._stepper.watches)
+
+    def set(self, name: str, value: Any, *, index: Any = None, check: bool = True) -> Stop:
+        """Replace a tensor, a weight or a feed, or its part at `index`, for later steps. Drops the recorded future.
+
+        The value is copied. It must have the dtype and shape of the one that it replaces, unless `check` is false.
+        """
+        return self._stepper.command(lambda: editing.set_value(self._stepper, name, value, index, check))
+
+    def set_op(
+        self, op: Op | str, attrs: Mapping[str, Any] | None = None, *, function: Callable[..., Any] | None = None
+    ) -> Stop:
+        """From now on run an op with other attributes, or run `function` in its place. Drops the recorded future.
+
+        The function takes the op's inputs by position, as NumPy arrays, and any attributes that it names.
+        """
+        stepper = self._stepper
+        return stepper.command(lambda: editing.set_op(stepper, navigation.find_op(stepper, op), attrs or {}, function))
+
+    def undo(self) -> Stop:
+        """Take back the last edit, and go to where it was made."""
+        return self._stepper.command(lambda: editing.undo(self._stepper))
+
+    def restart(self, feed: Any = None, *, carry: Mapping[str, str] | bool = False) -> Stop:
+        """Start again with the same feed or a new one. Breakpoints, watches and corrections to the feed are kept.
+
+        With `carry`, this is the next call of a stateful model: outputs become inputs, `feed` need only hold what
+        else changes, and hit counts go on. `carry` maps output names to input names; True pairs them by name.
+        """
+        return self._stepper.command(lambda: self._restart(feed, carry))
+
+    def fork(self) -> Session:
+        """An independent session at the same position, which shares the values so far."""
+        stepper = self._stepper
+        with stepper.gate:
+            twin = Stepper(stepper.program, stepper._first_feed, stepper.history.copy(), stepper.setup.backend)
+            twin.setup, twin.stop, twin.call = stepper.setup, stepper.stop, stepper.call
+            twin.unannounced, twin.warnings = stepper.unannounced, stepper.warnings.copy()
+            for trap in stepper.traps:
+                twin.add(trap._copy())
+        return Session(twin, self._options)
+
+    def profile(self) -> Profile:
+        """The time and bytes of the steps so far, by op and by module."""
+        with self._stepper.gate:
+            history = self._stepper.history
+            return Profile(history.journal[: history.state.position - history.journal_start])
+
+    def __repr__(self) -> str:
+        return f'<Session of "{self.program.name}" at step {self.position:,}. {self.stop.message}>'
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        from opstep.widgets import Debugger
+
+        return Debugger(self)._repr_mimebundle_(**options)
+
+    def _run_to_depth(self, change: int) -> Stop:
+        stepper = self._stepper
+
+        def move() -> Stop:
+            depth = len(stepper.frames) + change
+            return stepper.run(lambda step: len(stepper.frames) <= depth)
+
+        return stepper.command(move)
+
+    def _blocks(self) -> list[Block]:
+        inner = (block for _, op in self.program.block.walk() for block in op.blocks.values())
+        return list(dict.fromkeys([*(frame.block for frame in self._stepper.frames), *inner]))
+
+    def _restart(self, feed: Any, carry: Mapping[str, str] | bool) -> Stop:
+        stepper, options = self._stepper, self._options
+        program, checked = stepper.program, stepper.feed
+        if carry:
+            pairs, outputs = carried(program, carry), self.outputs
+            kept = {given.variable.name: to_python(given.value) for given in checked.columns}
+            changing = [variable for variable in program.feeds if variable.name not in pairs.values()]
+            fresh = {} if feed is None else named_feed(feed, changing)[0]
+            feed = {**kept, **{name: outputs[output] for output, name in pairs.items()}, **fresh}
+        if feed is not None:
+            program, checked = prepare(options.program, feed, options.fetch, options.seed)
+            _warn(checked)
+            stepper.call = stepper.call + 1 if carry else 1
+        for trap in stepper.traps:
+            if carry:
+                trap._next_call(stepper.state.position, stepper.recaller)
+            elif feed is not None:
+                trap._first_call()
+            trap._forget_from(0)
+        if lost := sum(not getattr(edit, "feed", None) for edit in stepper.history.edits()):
+            note = [f"{lost} edit{'s were' if lost > 1 else ' was'} dropped."]
+        stepper.begin(program, checked, options.history(program, checked))
+        stepper.remarks += note if lost else []
+        return stepper.feed_stop() or stepper.here(
+            "start", f"Call {stepper.call}." if stepper.call > 1 else "Restarted."
+        )
+
+
+def _count(value: Any, what: str) -> int:
+    try:
+        if (number := operator.index(value)) >= 0:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{what} must be a whole number from 0 up, not {value!r}.")
+
+
+def _warn(feed: Feed) -> None:
+    for message in filter(None, [feed.problems, *feed.notes]):
+        warnings.warn(message, stacklevel=3)

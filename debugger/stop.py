@@ -1,0 +1,19 @@
+"""Why a session stopped."""
+
+from dataclasses import dataclass
+
+from opstep.runtime.program import Op
+
+
+@dataclass(frozen=True, repr=False)
+class Stop:
+    reason: str
+    """One of "start", "step", "breakpoint", "watch", "paused", "edit", "error" and "done". More may be added."""
+    op: Op | None
+    """The op that the stop is about: the one that failed or set off a watch, else the next one."""
+    message: str
+    error: Exception | None = None
+    """What the op or a predicate raised."""
+
+    def __repr__(self) -> str:
+        return self.message
