@@ -29,6 +29,8 @@ class Kernel:
     """The parameters that steer the op (shapes, axes, pads). They arrive as NumPy arrays on every backend."""
     host_only: bool = False
     """The kernel is written for NumPy alone."""
+    wide_outputs: tuple[int, ...] = ()
+    """The outputs that stay float32 when the inputs are narrow floats. Ops of the standard need not say."""
     user: bool = False
     """The function is a user's, so it is trusted neither to leave its inputs alone nor to repeat itself."""
 
@@ -39,6 +41,11 @@ class Kernel:
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
             return None
         return frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+    @functools.cached_property
+    def wants_context(self) -> bool:
+        """Whether the function takes `n_outputs` or `rng`."""
+        return not {"n_outputs", "rng"}.isdisjoint(self.keywords or ())
 
 
 KERNELS: dict[tuple[str, str], list[Kernel]] = {}

@@ -1,22 +1,37 @@
-"""Calling a kernel: attributes, random numbers, and the shape of its result."""
+"""Calling a kernel: dtypes, attributes, random numbers, and the shape of its result."""
 
+import functools
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opstep.runtime.backends.base import Occurrence
-from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS
+from opstep.runtime.backends.signatures import Roundings, check_dtypes
+from opstep.runtime.dtypes import NARROW_FLOATS
 from opstep.runtime.errors import listed
 from opstep.runtime.kernels.arrays import astype, dtype_of
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
+from opstep.runtime.tensor import Tensor, Value
+
+Caller: TypeAlias = Callable[[Op, Kernel, Sequence[Any], Occurrence], tuple[Any, ...]]
+
+
+def caller(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> Caller:
+    """How to call a built-in kernel on these inputs, on any backend. Refuses dtypes that the op does not take."""
+    dtypes = tuple([value.dtype if type(value) is Tensor else None for value in inputs])
+    roundings = check_dtypes(op.domain, op.type, op.version, dtypes)
+    return call_kernel if roundings is None or kernel.raw else functools.partial(_call_widened, roundings)
 
 
 def call_kernel(op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Occurrence) -> tuple[Any, ...]:
     """The kernel's results, one for each of the op's outputs."""
-    result = kernel.function(*arguments, **_keywords(op, kernel, occurrence))
+    if op.attrs or kernel.wants_context:
+        result = kernel.function(*arguments, **_keywords(op, kernel, occurrence))
+    else:
+        result = kernel.function(*arguments)
     results = result if isinstance(result, tuple) else (result,)
     wanted = len(op.outputs)
     if len(results) == wanted:
@@ -26,22 +41,26 @@ def call_kernel(op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Oc
     return (*results, *[None] * wanted)[:wanted]
 
 
-def call_widened(op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Occurrence) -> tuple[Any, ...]:
+def _call_widened(
+    roundings: Roundings, op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Occurrence
+) -> tuple[Any, ...]:
     """Compute in float32 and round once, as a GPU does. Left alone, NumPy sums 4,096 bfloat16 ones to 256."""
-    dtypes = [dtype_of(a) if hasattr(a, "dtype") else None for a in arguments]
-    target = next(dtype for dtype in dtypes if dtype in FLOATS)
-    wide = [astype(a, np.float32) if dtype in NARROW_FLOATS else a for a, dtype in zip(arguments, dtypes, strict=True)]
-    results = call_kernel(op, kernel, wide, occurrence)
-    return tuple(astype(r, target) if hasattr(r, "dtype") and dtype_of(r) == np.float32 else r for r in results)
+    wide = [astype(a, np.float32) if hasattr(a, "dtype") and dtype_of(a) in NARROW_FLOATS else a for a in arguments]
+    results = list(call_kernel(op, kernel, wide, occurrence))
+    for position, result in enumerate(results):
+        target = None if position in kernel.wide_outputs else roundings[min(position, len(roundings) - 1)]
+        if target is not None and hasattr(result, "dtype") and dtype_of(result) == np.float32:
+            results[position] = astype(result, target)
+    return tuple(results)
 
 
 def _keywords(op: Op, kernel: Kernel, occurrence: Occurrence) -> Mapping[str, Any]:
     accepted = kernel.keywords
     if accepted is None:
         return op.attrs
-    keywords = dict(op.attrs) if op.attrs else {}
-    if not accepted.issuperset(keywords):
-        raise NotImplementedError(f"the attribute {listed(sorted(keywords.keys() - accepted))} is not implemented")
+    if not accepted.issuperset(op.attrs):
+        raise NotImplementedError(f"the attribute {listed(sorted(op.attrs.keys() - accepted))} is not implemented")
+    keywords = dict(op.attrs.items())
     if "n_outputs" in accepted:
         keywords["n_outputs"] = len(op.outputs)
     if "rng" in accepted:

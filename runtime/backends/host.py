@@ -7,40 +7,56 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import call_kernel, call_widened
+from opstep.runtime.backends.dispatch import call_kernel, caller
 from opstep.runtime.backends.fallback import run_without_kernel
 from opstep.runtime.device import HOST
-from opstep.runtime.dtypes import NARROW_FLOATS
+from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, to_python, wrap
+from opstep.runtime.tensor import Tensor, Value, array_of, device_of, host_copy, to_python, wrap
 
 
 class NumpyBackend(Backend):
     name = "numpy"
 
+    @np.errstate(all="ignore")
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         if kernel is None:
             return run_without_kernel(op, inputs)
-        arguments = [_argument(value) for value in inputs]
+        if kernel.user:
+            return _run_for_user(op, kernel, inputs, occurrence)
+        call = caller(op, kernel, inputs)
+        arguments = [array_of(v) if type(v) is Tensor and device_of(v) is HOST else to_python(v) for v in inputs]
         start = perf_counter()
-        with np.errstate(all="ignore"):
-            if kernel.raw or not any(type(v) is Tensor and v.dtype in NARROW_FLOATS for v in inputs):
-                results = call_kernel(op, kernel, arguments, occurrence)
-            else:
-                results = call_widened(op, kernel, arguments, occurrence)
-        return [_value(result) for result in results], "", perf_counter() - start
-
-
-def _argument(value: Value) -> Any:
-    if type(value) is Tensor and device_of(value) is HOST:
-        return array_of(value)
-    return to_python(value)
+        results = call(op, kernel, arguments, occurrence)
+        seconds = perf_counter() - start
+        return list(map(_value, results)), "", seconds
 
 
 def _value(result: Any) -> Value:
     if type(result) is np.ndarray:
         return wrap(result)
     if isinstance(result, list):
-        return tuple(_value(item) for item in result)
+        return tuple(map(_value, result))
     return result if result is None or isinstance(result, dict) else wrap(np.asarray(result))
+
+
+def _run_for_user(op: Op, kernel: Kernel, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+    """The function sees read-only views, and whatever it returns is copied, since it may keep and change that."""
+    arguments = [to_python(value) for value in inputs]
+    start = perf_counter()
+    results = call_kernel(op, kernel, arguments, occurrence)
+    seconds = perf_counter() - start
+    outputs = [_from_user(result, name) if name else None for result, name in zip(results, op.outputs, strict=True)]
+    return outputs, "", seconds
+
+
+def _from_user(result: Any, name: str) -> Value:
+    if result is None:
+        raise ValueError(f'the kernel returned None for "{name}"')
+    if isinstance(result, list) and all(isinstance(item, np.ndarray | Tensor | dict) for item in result):
+        return tuple(_from_user(item, name) for item in result)
+    try:
+        return dict(result) if isinstance(result, dict) else wrap(host_copy(result))
+    except UsageError as error:
+        raise ValueError(f'for "{name}", the kernel returned {error}') from error

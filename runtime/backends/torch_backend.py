@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import call_kernel, call_widened
+from opstep.runtime.backends.dispatch import call_kernel, caller
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.backends.torch_device import CudaDevice, MpsDevice, TorchDevice
 from opstep.runtime.backends.torch_settings import own_settings
 from opstep.runtime.device import HOST, HostArray
-from opstep.runtime.dtypes import NARROW_FLOATS, dtype_name
+from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
@@ -78,7 +78,7 @@ class TorchBackend(Backend):
         for dtype in dtypes:
             if not self.device.holds(dtype):
                 return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(dtype)}")
-        call = call_kernel if kernel.raw or dtypes.isdisjoint(NARROW_FLOATS) else call_widened
+        call = caller(op, kernel, inputs)
         try:
             return self._on_device(call, op, kernel, inputs, occurrence)
         except (RuntimeError, TypeError) as error:

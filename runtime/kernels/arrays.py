@@ -3,6 +3,7 @@
 Functions under `singledispatch` have NumPy as their default. `torch_primitives` registers torch's version of each.
 """
 
+import importlib
 import math
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
@@ -178,3 +179,11 @@ def first_true(mask: Array) -> list[int]:
     """Where the first True of a mask sits, for an error message."""
     host = to_host(mask)
     return [int(index) for index in np.unravel_index(host.argmax(), host.shape)]
+
+
+def optional_module(name: str) -> Any:
+    """A library that few ops need, and that the extra "ops" installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise NotImplementedError(f'this op needs {name}. Install it with `pip install "opstep[ops]"`') from error
