@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 
+from opstep.analysis.findings import Finding
 from opstep.breakpoints import Breakpoint, Trap
 from opstep.edits import VariableEdit
 from opstep.gate import Gate, interrupts_call
@@ -56,6 +57,8 @@ class Stepper:
         self.program, self._first_feed, self.history = program, feed, history
         self.recaller = Recaller(history, self._poll, self._differs)
         self.warnings: list[str] = []
+        self.findings: Sequence[Finding] = ()
+        """What the last analysis of this run found."""
         self.remarks: list[str] = []
         """Sentences for the next stop's message."""
         self.revision += 1

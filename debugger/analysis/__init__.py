@@ -1,0 +1,1 @@
+"""Analyses: functions of sessions that say which op broke a result."""

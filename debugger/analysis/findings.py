@@ -1,0 +1,26 @@
+"""What every analysis reports, and what the Findings panel and the graph's colours show."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from opstep.runtime.program import Op
+
+
+@dataclass(frozen=True, repr=False)
+class Finding:
+    severity: Literal["fault", "warning", "note"]
+    """A fault breaks the result, a warning could, and a note is harmless."""
+    kind: str
+    """A short, stable word for the sort of finding, such as "nan" or "overflow"."""
+    op: Op | None
+    message: str
+    position: int | None = None
+    """Where to seek the session in order to see it."""
+    variable: str | None = None
+    index: tuple[int, ...] | None = None
+    """An element of the variable that shows it."""
+    path: tuple[Op, ...] = ()
+    """The ops through which it travels, from its origin on."""
+
+    def __repr__(self) -> str:
+        return f"{self.severity}: {self.message}"
