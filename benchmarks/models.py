@@ -1,6 +1,6 @@
 """Real models, stepped to the end with history on, against ONNX Runtime running each whole and unoptimised.
 
-python -m benchmarks.models [MODEL ...] [--rounds N] [--profile BACKEND]
+python -m benchmarks.models [MODEL ...] [--rounds N]
 """
 
 import argparse

@@ -174,6 +174,8 @@ def _resized(x: Array, stretches: Sequence[Stretch], method: Method) -> Array:
         return full(x, shape, 0)
     if 0 in x.shape:
         raise ValueError(f"an empty tensor cannot be resized to {list(shape)}")
+    if shape == tuple(x.shape) and method.coordinate_transformation_mode != "tf_crop_and_resize":
+        return x  # Even where a scale of 1.25 leaves 3 elements 3, as in torch and ONNX Runtime.
     stretches = [s for s in stretches if (s.output, s.ratio, s.start, s.end) != (s.size, 1, 0, 1)]
     if method.mode == "nearest" or xp.isdtype(x.dtype, "real floating"):
         return resample(x, stretches, method)
