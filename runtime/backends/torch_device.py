@@ -89,6 +89,15 @@ class TorchDevice(Device):
         return (self.name, storage.data_ptr()), storage.nbytes()
 
     def fingerprint(self, array: Array) -> int:
+        try:
+            return self._checksum(array)
+        except RuntimeError as error:
+            if not _OUT_OF_MEMORY.search(str(error)):
+                raise
+        # History asks for fingerprints as it makes room, which is when the device may have none.
+        return self._checksum(array.cpu())
+
+    def _checksum(self, array: Array) -> int:
         # Integer sums wrap around, so they are the same in whatever order the device adds.
         total, seen = 0, 0
         for piece in flat_pieces(array.view(_INTEGERS_BY_SIZE[array.element_size()]), self.piece_size):

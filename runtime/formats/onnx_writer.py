@@ -105,4 +105,4 @@ def _declared_type(op: Op, name: str) -> Any:
     if not 0 < op.version < 1 << 31 or not onnx.defs.has(op.type, op.version, op.domain):
         return None
     attribute = onnx.defs.get_schema(op.type, op.version, op.domain).attributes.get(name)
-    return None if attribute is None else int(attribute.type)
+    return None if attribute is None else attribute.type.value

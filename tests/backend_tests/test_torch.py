@@ -288,6 +288,13 @@ def test_a_fingerprint_follows_the_bits_and_not_the_layout(backend, monkeypatch)
     assert len({fingerprint(array) for array in [x, *others, x > 3, x[0, 1, ...], x[:0]]}) == 8
 
 
+def test_a_fingerprint_needs_no_free_device_memory(monkeypatch):
+    x = STAND_IN.device.upload(normal(8, 8))
+    expected = STAND_IN.device.fingerprint(x)
+    monkeypatch.setattr(limits, "largest_allocation", 0)
+    assert STAND_IN.device.fingerprint(x) == expected
+
+
 @on_devices
 def test_views_share_their_allocation(backend):
     device = get_backend(backend).device
