@@ -1,7 +1,6 @@
 """Activation functions that work element by element."""
 
 from functools import singledispatch
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,8 @@ from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, nam
 from opstep.runtime.registry import kernel
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+# Attributes are float32, and so are their defaults. It shows in a float64 result.
+_HUNDREDTH, _FIFTH = float(np.float32(0.01)), float(np.float32(0.2))
 
 
 @singledispatch
@@ -49,7 +50,7 @@ def clip(x: Array, low: Array = None, high: Array = None) -> Array:
 
 
 @kernel("LeakyRelu")
-def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+def leaky_relu(x: Array, *, alpha: float = _HUNDREDTH) -> Array:
     xp = namespace(x)
     # `where` stalls on signs that it cannot predict, and `maximum` does not.
     return xp.maximum(x, x * alpha) if 0 < alpha <= 1 else xp.where(x < 0, x * alpha, x)
@@ -86,7 +87,7 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
 
 
 @kernel("HardSigmoid")
-def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+def hard_sigmoid(x: Array, *, alpha: float = _FIFTH, beta: float = 0.5) -> Array:
     y = x * alpha
     y += beta
     return clamp_in_place(y, 0, 1)
@@ -123,7 +124,7 @@ def mish(x: Array) -> Array:
 
 
 @kernel("Shrink")
-def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     xp = namespace(x)
     y = x if dtype_of(x).kind == "f" else astype(x, "float64")
     return astype(xp.where(y < -lambd, y + bias, xp.where(y > lambd, y - bias, xp.zeros_like(y))), dtype_of(x))

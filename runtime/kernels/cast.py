@@ -46,7 +46,7 @@ def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -
         x = _parse(x, dtype) if x.dtype == object else x.astype(np.int8 if x.dtype in INTS else np.float32)
     if dtype.kind == "O":
         return np.array([_spell(number) for number in x.flat], object).reshape(x.shape)
-    if dtype in NARROW_INTS:
+    if dtype in NARROW_INTS and x.dtype not in FLOATS:
         return x.astype(np.int64).astype(dtype)
     if dtype == _POWERS_OF_TWO:
         return _to_power_of_two(x, saturate, round_mode)

@@ -3,7 +3,8 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+
+import numpy as np
 
 from opstep.runtime.device import Array
 from opstep.runtime.dtypes import INTS
@@ -86,7 +87,9 @@ def mean(*terms: Array) -> Array:
 
 @kernel("Sign")
 def sign(x: Array) -> Array:
-    return namespace(x).sign(x)
+    if is_host(x):
+        return np.sign(x)
+    return namespace(x).where(x.isnan(), x, x.sign())  # torch's sign of NaN is 0.
 
 
 @kernel("IsInf")
@@ -155,6 +158,6 @@ def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
 
 
 @kernel("Where", raw=True)
-def where(condition: Array, x: Array, y: Array) -> Any:
+def where(condition: Array, x: Array, y: Array) -> Array:
     check_fits(x, broadcast_shape(condition.shape, broadcast_shape(x.shape, y.shape)))
     return namespace(x).where(condition, x, y)

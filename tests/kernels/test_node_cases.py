@@ -1,0 +1,85 @@
+"""ONNX's own test cases for single ops, run through `opstep.run`."""
+
+import collections
+import sys
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import opstep
+from opstep.runtime.dtypes import FLOATS
+from tests.backends import BACKENDS, Recording
+
+with warnings.catch_warnings(), np.errstate(all="ignore"):
+    warnings.simplefilter("ignore")
+    CASES = [case for case in collect_testcases(None) if not any(node.domain for node in case.model.graph.node)]
+
+
+def excluded(case):
+    """Before opset 29, LogSoftmax is defined as Log of a sum that rounds to 1, which loses the digits asked for."""
+    return (
+        case.name.startswith("test_logsoftmax")
+        and "small_log_probability" in case.name
+        and "expanded" in case.name
+        and case.model.opset_import[0].version < 29
+    )
+
+
+def is_random(case):
+    return case.name.startswith(("test_bernoulli", "test_training_dropout")) and "zero_ratio" not in case.name
+
+
+def plain(value):
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def check(case, got, expected):
+    if expected is None:
+        assert got is None
+    elif isinstance(expected, list):
+        for pair in zip(got, expected, strict=True):
+            check(case, *pair)
+    else:
+        expected = expected.astype(object) if expected.dtype.kind == "U" else expected
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        if is_random(case):
+            return  # test_generators.py checks the distributions, on samples that are large enough.
+        if got.dtype in FLOATS:
+            # ONNX's own runner allows bfloat16 two units in the last place.
+            rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(got.astype(np.float64), expected.astype(np.float64), rtol=rtol, atol=case.atol)
+        else:
+            np.testing.assert_array_equal(got, expected)
+
+
+def run_case(case, backend):
+    for inputs, outputs in case.data_sets:
+        feed = dict(zip([value.name for value in case.model.graph.input], map(plain, inputs), strict=True))
+        results = opstep.run(case.model, feed, backend=backend)
+        check(case, [results[value.name] for value in case.model.graph.output], plain(list(outputs)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+def test_every_default_domain_case_passes(backend, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    cases = [case for case in CASES if not excluded(case)]
+    assert len(cases) > 2100 and len(CASES) - len(cases) <= 18
+    failures, fallbacks = [], collections.Counter()
+    for case in cases:
+        recording = Recording(backend)
+        try:
+            run_case(case, recording)
+        except (AssertionError, opstep.Error) as error:
+            failures.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
+        fallbacks.update(note for _, note in recording.fallbacks[:1])
+    with capsys.disabled():
+        print(f"\n{backend}: {len(cases) - len(failures):,} of {len(cases):,} node cases pass", end=", ")
+        print(f"and {fallbacks.total()} of them ran an op on the host instead")
+    assert not failures, "\n".join(failures)
