@@ -6,6 +6,7 @@ import numpy as np
 
 from opstep.runtime.device import Array
 from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, namespace, scalar
+from opstep.runtime.kernels.buffers import empty, is_large, pooled
 from opstep.runtime.registry import kernel
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -27,6 +28,13 @@ def logistic(x: Array) -> Array:
     return np.reciprocal(y, out=y)
 
 
+def _clamp(x: Array, low: Array, high: Array) -> Array:
+    if not is_large(x):
+        return x.clip(low, high)
+    # With one bound NumPy takes a maximum or a minimum, which is twice as slow.
+    return x.clip(-np.inf if low is None else low, np.inf if high is None else high, out=empty(x.shape, x.dtype))
+
+
 @kernel("Sigmoid")
 def sigmoid(x: Array) -> Array:
     return logistic(x)
@@ -34,25 +42,28 @@ def sigmoid(x: Array) -> Array:
 
 @kernel("Relu")
 def relu(x: Array) -> Array:
-    return x.clip(0, None)
+    return _clamp(x, 0, None)
 
 
 @kernel("Clip")
 def clip_by_attributes(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
-    return x.clip(min, max)
+    return _clamp(x, min, max)
 
 
 @kernel("Clip", since=11)
 def clip(x: Array, low: Array = None, high: Array = None) -> Array:
     if low is None and high is None:
         return x
-    return x.clip(None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
+    return _clamp(x, None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
 
 
 @kernel("LeakyRelu")
 def leaky_relu(x: Array, *, alpha: float = _HUNDREDTH) -> Array:
     xp = namespace(x)
     # `where` stalls on signs that it cannot predict, and `maximum` does not.
+    if 0 < alpha <= 1 and is_large(x):
+        y = pooled(np.multiply, x, alpha)
+        return np.maximum(x, y, out=y)
     return xp.maximum(x, x * alpha) if 0 < alpha <= 1 else xp.where(x < 0, x * alpha, x)
 
 

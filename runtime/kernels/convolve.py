@@ -9,6 +9,7 @@ import numpy as np
 
 from opstep.runtime.device import Array, HostArray
 from opstep.runtime.kernels.arrays import along, on_axis
+from opstep.runtime.kernels.buffers import empty
 from opstep.runtime.kernels.sliding import Sizes, Window, fold
 
 BLOCK = 250_000
@@ -21,7 +22,7 @@ COLUMNS_PER_MAP = 16
 @functools.singledispatch
 def convolve(x: Array, w: Array, bias: Array | None, window: Window, group: int) -> Array:
     """[N, C, *window.size] with [M, C / group, *window.kernel] gives [N, M, *window.output]."""
-    y = np.empty((x.shape[0], w.shape[0], *window.output), x.dtype)
+    y = empty((x.shape[0], w.shape[0], *window.output), x.dtype)
     method = _by_shifts if _suits_shifts(w, window, group) else _by_columns
     for image, out in zip(window.pad(x), y, strict=True):
         method(*(v.reshape(group, -1, *v.shape[1:]) for v in (image, w, out)), window)

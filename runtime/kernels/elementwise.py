@@ -20,6 +20,7 @@ from opstep.runtime.kernels.arrays import (
     is_host,
     namespace,
 )
+from opstep.runtime.kernels.buffers import is_large, pooled
 from opstep.runtime.registry import kernel
 
 
@@ -36,6 +37,14 @@ def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array
         return function(a, b)
 
     return binary
+
+
+def _arithmetic(function: Callable[[Array, Array], Array], ufunc: np.ufunc) -> Callable[[Array, Array], Array]:
+    def arithmetic(a: Array, b: Array) -> Array:
+        check_broadcast(a, b)
+        return pooled(ufunc, a, b) if (is_large(a) or is_large(b)) and a.dtype == b.dtype else function(a, b)
+
+    return arithmetic
 
 
 def _fold(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
@@ -57,10 +66,11 @@ kernel("Neg")(_unary("negative"))
 kernel("Not")(_unary("logical_not"))
 kernel("BitwiseNot")(_unary("bitwise_invert"))
 
+kernel("Add")(_arithmetic(operator.add, np.add))
+kernel("Sub")(_arithmetic(operator.sub, np.subtract))
+kernel("Mul")(_arithmetic(operator.mul, np.multiply))
+
 for _op_type, _function in {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
     "Equal": operator.eq,
     "Less": operator.lt,
     "LessOrEqual": operator.le,
@@ -104,7 +114,7 @@ def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> A
 def divide(a: Array, b: Array) -> Array:
     check_broadcast(a, b)
     if dtype_of(a) not in INTS:
-        return a / b
+        return pooled(np.divide, a, b) if is_large(a) and a.dtype == b.dtype else a / b
     return (a - _remainder(a, b, "fmod")) // b  # Integers round toward zero.
 
 

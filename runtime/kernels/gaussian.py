@@ -7,6 +7,7 @@ import numpy as np
 
 from opstep.runtime.device import Array, HostArray
 from opstep.runtime.kernels.arrays import choose, namespace
+from opstep.runtime.kernels.buffers import empty
 from opstep.runtime.registry import kernel
 
 LIMIT = 4
@@ -40,7 +41,7 @@ def _erf_by_table(x: HostArray) -> HostArray:
     # Adding `shift` rounds to a step, and leaves the step's number in the low bits of the sum.
     shift = np.float32(1.5 * 2**23 / STEPS)
     first = (shift - np.float32(LIMIT)).view(np.int32)
-    flat, y = x.reshape(-1), np.empty(x.size, np.float32)
+    flat, y = x.reshape(-1), empty((x.size,), x.dtype)
     for start in range(0, x.size, BLOCK):
         offset = flat[start : start + BLOCK].clip(-LIMIT, LIMIT)
         nearest = offset + shift

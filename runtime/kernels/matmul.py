@@ -9,6 +9,7 @@ import numpy as np
 from opstep.runtime.device import Array
 from opstep.runtime.kernels.arrays import broadcast_shape, check_fits, is_host, namespace
 from opstep.runtime.kernels.attributes import forwards_to
+from opstep.runtime.kernels.buffers import empty
 from opstep.runtime.registry import kernel
 
 EXACT_DEPTH = 256
@@ -23,9 +24,17 @@ def product(a: Array, b: Array) -> Array:
         largest = max(int(a.max()), -int(a.min())) * max(int(b.max()), -int(b.min()))
         if largest * a.shape[-1] < 2**53:
             return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
-    if a.ndim > 2 and b.ndim == 2 and a.size:
-        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
-    return a @ b
+    if a.ndim < 2 or b.ndim < 2 or not a.size or not b.size:
+        return a @ b
+    y = empty(_product_shape(a, b), np.promote_types(a.dtype, b.dtype))
+    if b.ndim == 2:  # One large product is quicker than a batch of small ones.
+        np.matmul(a.reshape(-1, a.shape[-1]), b, out=y.reshape(-1, b.shape[1]))
+        return y
+    return np.matmul(a, b, out=y)
+
+
+def _product_shape(a: Array, b: Array) -> tuple[int, ...]:
+    return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 def _check_product(a: Array, b: Array) -> None:
@@ -34,7 +43,7 @@ def _check_product(a: Array, b: Array) -> None:
     if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError("inner dimensions must agree")
     if a.ndim > 1 and b.ndim > 1:
-        check_fits(a, (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+        check_fits(a, _product_shape(a, b))
 
 
 @kernel("MatMul")

@@ -8,12 +8,13 @@ import numpy as np
 
 from opstep.runtime.device import Array
 from opstep.runtime.kernels.arrays import arange, full, namespace, normal_axis, on_axis
+from opstep.runtime.kernels.buffers import pooled
 from opstep.runtime.registry import kernel
 
 
 @functools.singledispatch
 def softmax(x: Array, axis: int) -> Array:
-    y = x - x.max(axis=axis, keepdims=True)
+    y = pooled(np.subtract, x, x.max(axis=axis, keepdims=True))
     np.exp(y, out=y)
     y /= y.sum(axis=axis, keepdims=True)
     return y

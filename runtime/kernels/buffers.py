@@ -1,0 +1,86 @@
+"""Memory for large results on the host, used again once nothing refers to it.
+
+History keeps every result, so a run needs far more memory than its live values do. The C allocator gives that back
+to the system when the run is dropped, and faulting it in again can take longer than the next run's arithmetic.
+"""
+
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.device import Array, HostArray
+from opstep.runtime.dtypes import DType
+
+SMALLEST = 32 << 10
+"""In bytes. A smaller result is not worth the bookkeeping."""
+
+_CACHE_LINE = 64
+
+
+class Pool:
+    """It holds at most `limit` bytes, lent or idle, and never grows while it has idle memory to give up."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.nbytes = 0
+        self._idle: dict[int, list[memoryview]] = {}
+        self._lent: dict[int, tuple[weakref.ref[HostArray], memoryview]] = {}
+        self._returned: deque[weakref.ref[HostArray]] = deque()
+        self._lock = threading.Lock()
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> HostArray:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= SMALLEST and self._lock.acquire(blocking=False):
+            try:
+                if (block := self._take(size)) is not None:
+                    # Every view of `owner` keeps it alive. Its callback may come on any thread, so it only takes note.
+                    owner = np.frombuffer(block, dtype)
+                    loan = weakref.ref(owner, self._returned.append)
+                    self._lent[id(loan)] = loan, block
+                    return owner.reshape(shape)
+            finally:
+                self._lock.release()
+        return np.empty(shape, dtype)
+
+    def _take(self, size: int) -> memoryview | None:
+        idle = self._idle
+        while self._returned:
+            block = self._lent.pop(id(self._returned.popleft()))[1]
+            idle.setdefault(len(block), []).append(block)
+        if size in idle:
+            return self._remove(size)
+        wanted = self.nbytes - size
+        while idle and self.nbytes > wanted:
+            self.nbytes -= len(self._remove(next(iter(idle))))
+        if self.nbytes + size > self.limit:
+            return None
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE
+        self.nbytes += size
+        return memory[start : start + size].data
+
+    def _remove(self, size: int) -> memoryview:
+        blocks = self._idle.pop(size)
+        block = blocks.pop()
+        if blocks:
+            self._idle[size] = blocks
+        return block
+
+
+empty = Pool(limit=256 << 20).empty
+
+
+def is_large(x: Array) -> bool:
+    """Whether `x` is a host array of floats whose like would come from the pool."""
+    return type(x) is np.ndarray and x.nbytes >= SMALLEST and x.dtype.kind == "f"
+
+
+def pooled(ufunc: np.ufunc, a: HostArray, b: Any) -> HostArray:
+    """`ufunc(a, b)`, for a result with the dtype of `a`."""
+    result: HostArray = ufunc(a, b, out=empty(np.broadcast(a, b).shape, a.dtype))
+    return result
