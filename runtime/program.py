@@ -72,6 +72,8 @@ class Op:
     """Branches and loop bodies, by attribute name. A call to one of the model's functions has "function"."""
     _expand: Callable[[Op, Sequence[Value]], Block | None] | None = None
     """For an op that its standard defines in terms of others: that definition, for these inputs."""
+    forward: str | None = None
+    """For an op of a backward pass: the name of the forward op whose gradient it helps to compute."""
 
     def __str__(self) -> str:
         return f'{self.type} "{self.name}"'
