@@ -1,4 +1,4 @@
-"""Ops that run blocks: If, Loop, Scan, SequenceMap and function calls.
+"""Ops that run blocks: branches, loops and function calls.
 
 Such an op gets a turn when it becomes ready, and another each time its block has finished. Like a kernel, a turn is a
 pure function of its values, so the executor can repeat it.
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import HOST
-from opstep.runtime.kernels.arrays import namespace
+from opstep.runtime.kernels.arrays import choose, namespace
 from opstep.runtime.program import Block, Op, Variable
 from opstep.runtime.tensor import Tensor, Value, array_of, describe, device_of, wrap
 
@@ -185,15 +185,61 @@ class _SequenceMap(Control):
         return 0
 
 
-_CONTROLS: dict[str, Control] = {"If": _If(), "Loop": _Loop(), "Scan": _Scan(), "SequenceMap": _SequenceMap()}
+class _Branch(Control):
+    """The op's last inputs are the variables that its blocks overwrite. Where no block runs, they stay as they were."""
+
+    repeats = False
+
+    def __init__(self, then: str, otherwise: str | None = None) -> None:
+        self._then, self._otherwise = then, otherwise
+
+    def enter(self, turn: Turn) -> Entry | None:
+        if turn.iteration:
+            return None
+        choose("is_scalar_condition", turn.op.attrs.get("is_scalar_condition", True), (True,))
+        role = self._then if _scalar(turn.inputs[0], "the condition") else self._otherwise
+        return None if role is None else (_block(turn.op, role), _carried(turn, role))
+
+    def leave(self, turn: Turn, gathered: Rows) -> Sequence[Value]:
+        return turn.results if turn.iteration else _carried(turn, self._then)
+
+
+class _While(Control):
+    """The op takes the condition first and the loop's variables last. Its block returns the next of each."""
+
+    def __init__(self, body: str) -> None:
+        self._body = body
+
+    def enter(self, turn: Turn) -> Entry | None:
+        going = _scalar((turn.results if turn.iteration else turn.inputs)[0], "the condition")
+        return (_block(turn.op, self._body), self.leave(turn, ())) if going else None
+
+    def leave(self, turn: Turn, gathered: Rows) -> Sequence[Value]:
+        return turn.results[1:] if turn.iteration else _carried(turn, self._body)
+
+
+def _carried(turn: Turn, role: str) -> Sequence[Value]:
+    return turn.inputs[max(len(turn.inputs) - len(_block(turn.op, role).inputs), 1) :]
+
+
+_CONTROLS: dict[tuple[str, str], Control] = {
+    ("", "If"): _If(),
+    ("", "Loop"): _Loop(),
+    ("", "Scan"): _Scan(),
+    ("", "SequenceMap"): _SequenceMap(),
+    ("paddle", "conditional_block"): _Branch("sub_block"),
+    ("paddle", "conditional_block_infer"): _Branch("sub_block"),
+    ("paddle", "while"): _While("sub_block"),
+    ("pd_op", "if"): _Branch("true_block", "false_block"),
+    ("pd_op", "while"): _While("body"),
+}
 
 
 def control_of(op: Op) -> Control | None:
     if "function" in op.blocks:
         return Call(op.blocks["function"])
-    if op.domain:
-        return None
-    return _BatchedScan() if op.type == "Scan" and op.version < 9 else _CONTROLS.get(op.type)
+    key = op.domain, op.type
+    return _BatchedScan() if key == ("", "Scan") and op.version < 9 else _CONTROLS.get(key)
 
 
 def _block(op: Op, role: str) -> Block:

@@ -10,6 +10,7 @@ from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Program, Variable
+from opstep.runtime.tensor import Tensor
 
 _LENGTH = 16
 _IMAGE_SIDE = 224
@@ -25,6 +26,8 @@ def example_feed(program: Program, seed: int) -> dict[str, Any]:
     for variable in program.feeds:
         array = _values(variable, _shape(variable, symbols), program.block, rng)
         feed[variable.name] = {"tensor": array, "sequence": [array], "map": {}}[variable.kind]
+        if variable.lod_level and array.ndim:
+            feed[variable.name] = Tensor(array, [[0, 1]] * (variable.lod_level - 1) + [[0, len(array)]])
     return feed
 
 
@@ -40,6 +43,8 @@ def _shape(variable: Variable, symbols: dict[str, int]) -> tuple[int, ...]:
 
 def _size(variable: Variable, axis: int, symbol: str) -> int:
     rank, is_float = len(variable.shape or ()), variable.dtype in FLOATS
+    if variable.lod_level and axis == 0:
+        return _LENGTH
     if "past" in symbol and "+" not in symbol:
         return 0
     if "batch" in symbol or axis == 0 or (axis == 1 and re.search("state|hidden", variable.name) and not symbol):

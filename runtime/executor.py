@@ -9,6 +9,7 @@ from opstep.runtime.errors import OpError
 from opstep.runtime.program import OWN_DOMAIN, Op
 from opstep.runtime.ref import INDEX_BITS, Ref
 from opstep.runtime.registry import Kernel, built_in
+from opstep.runtime.slots import run_by_slots
 from opstep.runtime.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
 from opstep.runtime.tensor import Value
 from opstep.runtime.wiring import transfer
@@ -61,7 +62,7 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
             return call_op(step.op, step.kernel, step.setup, inputs, step.occurrence)[0]
         turn = _turn(step, inputs)
         if step.entered is None:
-            return _leave(step.opener.control, turn, inputs)
+            return _leave(step.opener.control, turn, inputs, step.setup)
         entry = step.opener.control.enter(turn)
         assert entry is not None
         return entry[1]
@@ -72,8 +73,16 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
 def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
     """Every op that computes passes through here. It changes no state, so it may be interrupted at any point."""
     if op.domain == OWN_DOMAIN:
-        return transfer(op, inputs[0], setup.backend)
+        return transfer(op, (_operands(op, setup, inputs) if op.type == "feed" else inputs)[0], setup.backend)
+    if setup.precision is not None:
+        return setup.precision.run(setup.backend, op, kernel, inputs, occurrence)
+    if op.slots is not None:
+        return run_by_slots(op, kernel, setup.backend, inputs, occurrence)
     return setup.backend.run(op, kernel, inputs, occurrence)
+
+
+def _operands(op: Op, setup: Setup, inputs: Sequence[Value]) -> Sequence[Value]:
+    return inputs if setup.precision is None else setup.precision.operands(op, inputs)
 
 
 def _read(state: State, refs: Sequence[Ref], recall: Recall) -> list[Value]:
@@ -112,7 +121,7 @@ def _control(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value
     if (
         op._expand is not None
         and not setup.backend.runs_whole(op, kernel, inputs)
-        and (block := op._expand(op, inputs))
+        and (block := op._expand(op, _operands(op, setup, inputs)))
     ):
         return Call(block)
     return None
@@ -141,6 +150,8 @@ def _take_turn(state: State, step: Step, home: Frame, inputs: list[Value], recal
     turn = _turn(step, inputs)
     if entry := step.opener.control.enter(turn):
         step.entered, values = entry
+        if step.setup.precision is not None:
+            step.setup.precision.enter(step.op, step.entered)
         if len(values) != len(step.entered.inputs):
             raise ValueError(
                 f'its block "{step.entered.name}" takes {len(step.entered.inputs)} inputs, not {len(values)}'
@@ -149,7 +160,7 @@ def _take_turn(state: State, step: Step, home: Frame, inputs: list[Value], recal
     else:
         gathered = [ref for row in rows_of(state.gather(state.tasks[step.task])) for ref in row] if step.left else []
         step.inputs = [*step.inputs, *gathered]
-        values = _leave(step.opener.control, turn, inputs + _read(state, gathered, recall))
+        values = _leave(step.opener.control, turn, inputs + _read(state, gathered, recall), step.setup)
         _record_outputs(step, home, values)
     step.seconds = perf_counter() - start
     return values
@@ -163,8 +174,8 @@ def _turn(step: Step, inputs: Sequence[Value]) -> Turn:
     return Turn(step.op, inputs[:own], step.left.iteration + 1, inputs[own : own + len(step.left.block.outputs)])
 
 
-def _leave(control: Control, turn: Turn, inputs: Sequence[Value]) -> Sequence[Value]:
-    gathered = inputs[len(turn.inputs) + len(turn.results) :]
+def _leave(control: Control, turn: Turn, inputs: Sequence[Value], setup: Setup) -> Sequence[Value]:
+    gathered = _operands(turn.op, setup, inputs[len(turn.inputs) + len(turn.results) :])
     width = len(gathered) // turn.iteration if gathered else 1
     return control.leave(turn, [gathered[start : start + width] for start in range(0, len(gathered), width)])
 

@@ -12,7 +12,7 @@ from opstep.runtime.dtypes import FLOATS, INTS, DType, dtype_name
 from opstep.runtime.errors import Error, FeedError, listed, nearest
 from opstep.runtime.feed_sources import is_file_name, read_array
 from opstep.runtime.program import Variable
-from opstep.runtime.tensor import Tensor, Value, describe, host_copy, wrap
+from opstep.runtime.tensor import Tensor, Value, describe, host_copy, lod_of, with_lod, wrap
 
 _TWINS = [{np.dtype(np.int32), np.dtype(np.int64)}, {np.dtype(np.float32), np.dtype(np.float64)}]
 
@@ -129,7 +129,10 @@ def _fit_tensor(data: Any, variable: Variable) -> Given:
                 note = (
                     f'"{variable.name}" was converted from {given} to {wanted}. A production runtime would refuse it.'
                 )
-    return Given(variable, wrap(array), description, "; ".join(problems), note)
+    if len(lod_of(data)) < variable.lod_level:
+        note += f' "{variable.name}" is declared with lod_level={variable.lod_level}, so give its sequence offsets: '
+        note = note.lstrip() + "opstep.Tensor(data, lod=...)."
+    return Given(variable, with_lod(wrap(array), lod_of(data)), description, "; ".join(problems), note)
 
 
 def _shape_problems(shape: tuple[int, ...], variable: Variable) -> list[str]:

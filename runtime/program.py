@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class Variable:
     """A size is a number, a symbol or None. For a sequence, dtype and shape describe the elements."""
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     optional: bool = False
+    lod_level: int = 0
+    """How many levels of sequence offsets the tensor has."""
 
     def __str__(self) -> str:
         text = "tensor" if self.dtype is None else dtype_name(self.dtype)
@@ -51,6 +53,13 @@ class Source:
     file: str
     line: int
     code: str = ""
+
+
+class Slots(NamedTuple):
+    """The role of each of an op's inputs and outputs, such as "Filter". Several variables may share one."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -72,6 +81,8 @@ class Op:
     """Branches and loop bodies, by attribute name. A call to one of the model's functions has "function"."""
     _expand: Callable[[Op, Sequence[Value]], Block | None] | None = None
     """For an op that its standard defines in terms of others: that definition, for these inputs."""
+    slots: Slots | None = None
+    """None in a format where operands go by position alone."""
     forward: str | None = None
     """For an op of a backward pass: the name of the forward op whose gradient it helps to compute."""
 

@@ -7,7 +7,10 @@ import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from opstep.runtime.slots import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +36,8 @@ class Kernel:
     """The outputs that stay float32 when the inputs are narrow floats. Ops of the standard need not say."""
     user: bool = False
     """The function is a user's, so it is trusted neither to leave its inputs alone nor to repeat itself."""
+    signature: Signature | None = None
+    """For an op with slots: which of them each parameter takes."""
 
     @functools.cached_property
     def keywords(self) -> frozenset[str] | None:
@@ -50,6 +55,9 @@ class Kernel:
 
 KERNELS: dict[tuple[str, str], list[Kernel]] = {}
 
+_PACKAGES = dict.fromkeys(["paddle", "pd_op", "builtin"], ".paddle")
+"""The domains whose kernels are imported only when a model needs them."""
+
 
 def kernel(op_type: str, *, domain: str = "", since: int = 1, **traits: Any) -> Callable[[F], F]:
     """Register a built-in kernel. `traits` are fields of `Kernel`."""
@@ -64,6 +72,6 @@ def kernel(op_type: str, *, domain: str = "", since: int = 1, **traits: Any) -> 
 @functools.cache
 def built_in(domain: str, op_type: str, version: int) -> Kernel | None:
     """The kernel that has the op's meaning at this opset."""
-    importlib.import_module("opstep.runtime.kernels")
+    importlib.import_module("opstep.runtime.kernels" + _PACKAGES.get(domain, ""))
     candidates = [k for k in KERNELS.get((domain, op_type), ()) if k.since <= version]
     return max(candidates, key=lambda k: k.since, default=None)

@@ -1,12 +1,13 @@
 """What is wrong with a program as a graph: faults that stop it from running, and oddities that earn a note."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from opstep.runtime.control import control_of
 from opstep.runtime.errors import ModelError, did_you_mean, listed
 from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op, Program
+from opstep.runtime.program import Block, Op, Program, Variable
+from opstep.runtime.ref import Ref
 from opstep.runtime.registry import built_in
 
 
@@ -17,7 +18,8 @@ def check_program(program: Program) -> list[str]:
     unknown = [op for key, op in kinds.items() if not (built_in(*key) or control_of(op) or op._expand)]
     if unknown:
         names = listed(sorted({f"{op.domain}.{op.type}".lstrip(".") for op in unknown}))
-        notes.append(f"opstep has no kernel of its own for {names}. ONNX Runtime or an @opstep.kernel must supply it.")
+        supplier = "ONNX Runtime or an" if unknown[0].slots is None else "An"
+        notes.append(f"opstep has no kernel of its own for {names}. {supplier} @opstep.kernel must supply it.")
     return notes
 
 
@@ -25,8 +27,8 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
     visible = [*outer, block]
     written = {"", *block.inputs, *block.weights}
     in_order = True
-    for op in block.ops:
-        for name in op.inputs:
+    for op, reads in zip(block.ops, plan_of(block).reads, strict=True):
+        for name in reads:
             if name not in written:
                 _require(name, visible, f"{op} reads")
                 in_order &= name not in block.variables
@@ -39,7 +41,10 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
     if not in_order:
         _refuse_cycle(block)
         yield f'The ops of "{block.name}" are not sorted in the file. Each runs once its inputs are ready.'
-    writes = Counter([*{*block.inputs, *block.weights}, *(name for op in block.ops for name in op.outputs if name)])
+    # A format with slots overwrites names as a matter of course.
+    pairs = zip(block.ops, plan_of(block).writes, strict=True)
+    once = (name for op, names in pairs if op.slots is None for name in names if name)
+    writes = Counter([*{*block.inputs, *block.weights}, *once])
     if repeated := [name for name, count in writes.items() if count > 1]:
         yield f"{listed(repeated)} is written more than once. An op reads the last value written before it in the file."
 
@@ -73,3 +78,21 @@ def _cycle(block: Block, index: int, stuck: Container[int]) -> list[Op]:
         seen[index] = len(seen)
         index = next(before for before in plan_of(block).predecessors[index] if before in stuck)
     return [block.ops[member] for member in reversed(list(seen)[seen[index] :])]
+
+
+def misdeclared(program: Program, written: Mapping[str, Ref]) -> list[str]:
+    """A note on the variables whose values are not what the model declares. That changes no result."""
+    wrong = [
+        f'"{name}" is declared as {variable} but is {ref}'
+        for name, ref in written.items()
+        if ref.key >= 0 and _differs(variable := program.block.variables[name], ref) and name not in program.block.outputs
+    ]
+    more = f", and {len(wrong) - 3:,} more declarations are wrong" if len(wrong) > 3 else ""
+    return ["; ".join(wrong[:3]) + more + "."] if wrong else []
+
+
+def _differs(variable: Variable, ref: Ref) -> bool:
+    if variable.shape is None or ref.shape is None:
+        return False
+    sizes = zip(variable.shape, ref.shape, strict=False)
+    return len(variable.shape) != len(ref.shape) or any(isinstance(a, int) and a != b for a, b in sizes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +13,7 @@ import numpy as np
 from opstep.runtime.device import HOST, Array, Device, HostArray
 from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.errors import UsageError
+from opstep.runtime.lod import Lod, checked_lod
 
 
 class Tensor:
@@ -19,18 +22,29 @@ class Tensor:
     `numpy.asarray(tensor)` gives a read-only array, wherever the tensor lives.
     """
 
-    __slots__ = ("__weakref__", "_array", "_device", "_load", "dtype", "shape")
+    __slots__ = ("__weakref__", "_array", "_device", "_load", "_lod", "dtype", "shape")
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     _array: Array
     _device: Device
     _load: Callable[[], HostArray] | None
+    _lod: Lod
+    """Left unset on a tensor that has none, so that making one costs nothing more."""
 
-    def __init__(self, data: object) -> None:
-        """Take a copy of `data`: an array, a nested list, a scalar or a torch tensor."""
+    def __init__(self, data: object, lod: Sequence[Sequence[int]] | None = None) -> None:
+        """Take a copy of `data`: an array, a nested list, a scalar or a torch tensor.
+
+        `lod` cuts the rows into sequences, as in Paddle: [[0, 5, 12]] is one of 5 rows and one of 7.
+        """
         array = host_copy(data)
         self.dtype, self.shape, self._array, self._device, self._load = array.dtype, array.shape, array, HOST, None
+        self._lod = lod_of(data) if lod is None else checked_lod(lod, array.shape)
+
+    @property
+    def lod(self) -> list[list[int]]:
+        """The offsets of the sequences, outermost level first. Empty for a plain tensor."""
+        return [list(level) for level in lod_of(self)]
 
     @property
     def place(self) -> str:
@@ -61,7 +75,8 @@ class Tensor:
         return np.array(self._device.download(self._device.index(self._array, index)))[()]
 
     def __repr__(self) -> str:
-        return f"<Tensor {describe(self)} on {self.place}>"
+        lod = f", lod={reprlib.repr(self.lod)}" if self.lod else ""
+        return f"<Tensor {describe(self)} on {self.place}{lod}>"
 
 
 Value: TypeAlias = "Tensor | tuple[Value, ...] | Mapping[Any, Any] | None"
@@ -95,6 +110,19 @@ def device_of(tensor: Tensor) -> Device:
     return tensor._device
 
 
+def lod_of(value: object) -> Lod:
+    return getattr(value, "_lod", ())
+
+
+def with_lod(tensor: Tensor, lod: Lod) -> Tensor:
+    """A tensor with the same storage and these offsets, which must fit it."""
+    if lod == lod_of(tensor):
+        return tensor
+    twin = copy.copy(tensor)
+    twin._lod = lod
+    return twin
+
+
 def host_copy(data: object) -> HostArray:
     """What a user passed, as a new array in native byte order. Strings become an object array of `str`."""
     if hasattr(data, "detach") and hasattr(data, "cpu"):
@@ -113,12 +141,10 @@ def host_copy(data: object) -> HostArray:
 
 def _from_torch(data: Any) -> HostArray:
     host = data.detach().cpu()
-    array: HostArray
     try:
-        array = host.numpy()
+        return np.asarray(host.numpy())
     except TypeError:  # bfloat16 and float8, which ml_dtypes knows by the same names.
-        array = host.float().numpy().astype(str(host.dtype).removeprefix("torch."))
-    return array
+        return np.asarray(host.float().numpy(), str(host.dtype).removeprefix("torch."))
 
 
 def tensors_in(value: Value) -> Iterator[Tensor]:

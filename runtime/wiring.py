@@ -10,7 +10,7 @@ from opstep.runtime.device import HOST
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
 from opstep.runtime.plan import column, plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
-from opstep.runtime.tensor import Tensor, Value, device_of, wrap
+from opstep.runtime.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
 
 Fetch = str | Sequence[str] | None
 
@@ -51,13 +51,17 @@ def transfer(op: Op, value: Value, backend: Backend) -> Result:
 def _to_host(value: Value) -> Value:
     if isinstance(value, tuple):
         return tuple(map(_to_host, value))
-    return wrap(value.numpy()) if isinstance(value, Tensor) and device_of(value) is not HOST else value
+    if isinstance(value, Tensor) and device_of(value) is not HOST:
+        return with_lod(wrap(value.numpy()), lod_of(value))
+    return value
 
 
 def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Variable, ...]) -> Program:
     block = program.block
     feed_ops = _checked(block, "feed", program.feeds)
     fetch_ops = _checked(block, "fetch", program.fetches)
+    if fetch is None and not overridden and fetch_ops and len(feed_ops) == len(program.feeds):
+        return program  # It has all its own, and they keep their names and places.
     body = [op for op in block.ops if op.domain != OWN_DOMAIN or op.type not in ("feed", "fetch")]
     feeds, fetches = (*program.feeds, *overridden), program.fetches
     if fetch is not None:

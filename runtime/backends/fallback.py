@@ -12,7 +12,7 @@ def run_without_kernel(op: Op, inputs: Sequence[Value]) -> Result:
     if problem := import_problem("onnxruntime"):
         raise NotImplementedError(
             f"opstep has no kernel for {_full_type(op)}, and onnxruntime, which may have one, {problem}. "
-            f"Install it with `{install_command('onnxruntime')}`, or write a kernel with `{_decorator(op)}`"
+            f"Install it with `{install_command('onnxruntime')}`, or write a kernel with `{kernel_decorator(op)}`"
         )
     from opstep.runtime.backends.ort_session import CPU, Unsupported, run_op
 
@@ -21,7 +21,7 @@ def run_without_kernel(op: Op, inputs: Sequence[Value]) -> Result:
     except Unsupported as error:
         raise NotImplementedError(
             f"opstep has no kernel for {_full_type(op)}, and ONNX Runtime cannot run it either: {error}. "
-            f"Write a kernel with `{_decorator(op)}`, or name the op's library with `opstep.load_op_library(path)`"
+            f"Write a kernel with `{kernel_decorator(op)}`, or name the op's library with `opstep.load_op_library(path)`"
         ) from error
     return outputs, f"ran on ONNX Runtime, on the host: opstep has no kernel for {_full_type(op)}", seconds
 
@@ -30,5 +30,5 @@ def _full_type(op: Op) -> str:
     return f"{op.domain}.{op.type}" if op.domain else f"{op.type} at opset {op.version}"
 
 
-def _decorator(op: Op) -> str:
+def kernel_decorator(op: Op) -> str:
     return f'@opstep.kernel("{op.type}", domain="{op.domain}")' if op.domain else f'@opstep.kernel("{op.type}")'

@@ -63,6 +63,8 @@ class OrtBackend(Backend):
 def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
     if kernel.user:
         return "a user's kernel replaces ONNX Runtime's"
+    if op.slots is not None:
+        return "ONNX Runtime runs only ONNX ops"
     if kernel.keywords and "rng" in kernel.keywords:
         return "a random op draws the same numbers on every backend"
     for name, value in zip(op.inputs, inputs, strict=False):

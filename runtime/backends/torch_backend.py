@@ -20,7 +20,7 @@ from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in, to_python, wrap
+from opstep.runtime.tensor import Tensor, Value, array_of, device_of, lod_of, tensors_in, to_python, with_lod, wrap
 
 # A tensor on the host is taken to be about shapes if it has one of these dtypes and few elements.
 _SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
@@ -52,7 +52,7 @@ class TorchBackend(Backend):
         if isinstance(value, tuple):
             return tuple(self.place(item) for item in value)
         if isinstance(value, Tensor) and device_of(value) is not self.device and self.device.holds(value.dtype):
-            return wrap(self.device.upload(_host_array(value)), self.device)
+            return with_lod(wrap(self.device.upload(_host_array(value)), self.device), lod_of(value))
         return value
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:

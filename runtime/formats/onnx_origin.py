@@ -20,7 +20,7 @@ def origin(node: onnx.NodeProto, name: str) -> tuple[tuple[str, ...], Source | N
     else:
         module = tuple(filter(None, name.split("/")[:-1]))
     trace = metadata.get("pkg.torch.onnx.stack_trace") or text(node.doc_string)
-    return module, _source(trace) if trace else None
+    return module, source_line(trace, _FRAMEWORK) if trace else None
 
 
 def _relative(scopes: list[str]) -> tuple[str, ...]:
@@ -29,10 +29,10 @@ def _relative(scopes: list[str]) -> tuple[str, ...]:
     return tuple(scope.removeprefix(outer + ".") for outer, scope in pairs if scope and scope != outer)
 
 
-def _source(trace: str) -> Source | None:
-    """The innermost line of the user's own code, rather than the line in torch that it called."""
+def source_line(trace: str, framework: re.Pattern[str]) -> Source | None:
+    """The innermost line of the user's own code, rather than the line in the framework that it called."""
     frames = _TRACEBACK_FRAME.findall(trace)[::-1] or _TORCHSCRIPT_FRAME.findall(trace)
     if not frames:
         return None
-    file, line, code = next((frame for frame in frames if not _FRAMEWORK.search(frame[0])), frames[0])
+    file, line, code = next((frame for frame in frames if not framework.search(frame[0])), frames[0])
     return Source(file, int(line), code)
