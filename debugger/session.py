@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,9 @@ from opstep.runtime.feed_sources import named_feed
 from opstep.runtime.feeds import Feed
 from opstep.runtime.launch import fetched, first_state, prepare
 from opstep.runtime.loading import Model, load
+from opstep.runtime.precision import choose_precision
 from opstep.runtime.program import Block, Op, Program
-from opstep.runtime.state import Setup
+from opstep.runtime.soundness import misdeclared
 from opstep.runtime.tensor import to_python
 from opstep.runtime.wiring import Fetch
 from opstep.scope import Scope
@@ -35,6 +36,8 @@ def debug(
     *,
     fetch: Fetch = None,
     backend: str = "numpy",
+    precision: str | None = None,
+    float32_ops: Iterable[Op | str] = (),
     order: str = "program",
     history_bytes: int = 2 << 30,
     seed: int = 0,
@@ -44,18 +47,21 @@ def debug(
     Without `feed`, seeded example inputs are made. A feed that does not fit gives a warning and a session that
     `set` can repair. `fetch` names the variables to compute in place of the model's outputs. `order` is "program"
     or "fifo". History keeps at most `history_bytes`, and recomputes whatever else is asked for.
+
+    With `precision` ("float16", "bfloat16", "float32" or "float64"), every op but those in `float32_ops` reads and
+    writes floats of that type, whatever the file says. Stored constants are clamped into its range, with a note.
     """
     if order not in ("program", "fifo"):
         raise UsageError(f'order must be "program" or "fifo", not {order!r}.')
-    if isinstance(history_bytes, float) and history_bytes.is_integer():
-        history_bytes = int(history_bytes)
     runner = get_backend(backend)
     options = _Options(
         load(source), fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed")
     )
     program, checked = prepare(options.program, feed, fetch, options.seed)
     _warn(checked)
-    return Session(Stepper(program, checked, options.history(program, checked), runner), options)
+    stepper = Stepper(program, checked, options.history(program, checked), runner)
+    stepper.setup = stepper.setup._replace(precision=choose_precision(program, precision, float32_ops))
+    return Session(stepper, options)
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,15 @@ class Session:
     def notes(self) -> list[str]:
         """What is odd about the model, what was assumed about the feed, and what history could not repeat."""
         with self._stepper.gate:
-            return [*self.program.notes, *self._stepper.feed.notes, *self._stepper.warnings]
+            precision = self._stepper.setup.precision
+            clamped = [] if precision is None else precision.notes(self.program)
+            return [
+                *self.program.notes,
+                *misdeclared(self.program, self._stepper.frames[0].refs),
+                *self._stepper.feed.notes,
+                *clamped,
+                *self._stepper.warnings,
+            ]
 
     @property
     def backend(self) -> str:
@@ -135,7 +149,7 @@ class Session:
         backend = get_backend(name)
         with self._stepper.gate:
             if backend.name != self.backend:
-                self._stepper.setup = Setup(backend, self._stepper.setup.kernels)
+                self._stepper.setup = self._stepper.setup._replace(backend=backend)
                 self._stepper.notify()
 
     def step(self, op: Op | str | None = None) -> Stop:
@@ -317,9 +331,9 @@ class Session:
         return f'<Session of "{self.program.name}" at step {self.position:,}. {self.stop.message}>'
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        from opstep.widgets import Debugger
+        from opstep.widgets.panels import display_of
 
-        return Debugger(self)._repr_mimebundle_(**options)
+        return display_of(self)._repr_mimebundle_(**options)
 
     def _run_to_depth(self, change: int) -> Stop:
         stepper = self._stepper
@@ -339,6 +353,9 @@ class Session:
         program, checked = stepper.program, stepper.feed
         if carry:
             pairs, outputs = carried(program, carry), self.outputs
+            if stepper.setup.precision is not None:
+                dtypes = {v.name: v.dtype for v in program.feeds if v.kind == "tensor" and v.dtype}
+                outputs |= {out: outputs[out].astype(dtypes[name]) for out, name in pairs.items() if name in dtypes}
             kept = {given.variable.name: to_python(given.value) for given in checked.columns}
             changing = [variable for variable in program.feeds if variable.name not in pairs.values()]
             fresh = {} if feed is None else named_feed(feed, changing)[0]
@@ -364,7 +381,7 @@ class Session:
 
 def _count(value: Any, what: str) -> int:
     try:
-        if (number := operator.index(value)) >= 0:
+        if (number := int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)) >= 0:
             return number
     except TypeError:
         pass

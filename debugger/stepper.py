@@ -173,7 +173,7 @@ class Stepper:
             self.unannounced = False
             return stop
         if self.setup.kernels is not user_kernels():
-            self.setup = Setup(self.setup.backend, user_kernels())
+            self.setup = self.setup._replace(kernels=user_kernels())
         self.running = True
         update = perf_counter() + _UPDATE_INTERVAL
         while not state.done:

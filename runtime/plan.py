@@ -1,9 +1,14 @@
 """Which op of a block must wait for which, and when a value has been read for the last time."""
 
 from functools import cached_property
+from weakref import WeakSet
 
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.ref import Ref, pinned
+from opstep.runtime.tensor import Tensor
+
+STORED: WeakSet[Tensor] = WeakSet()
+"""Every block's weights. They are known by identity, since a block may get one as an input, under another name."""
 
 
 def column(holder: str, col: int) -> str:
@@ -21,6 +26,7 @@ class Plan:
         self.uses = [_with_captures(op, reads) for op, reads in zip(block.ops, self.reads, strict=True)]
         """What an op reads, itself or through its blocks."""
         self.weights: dict[str, Ref] = {name: pinned(name, weight) for name, weight in block.weights.items()}
+        STORED.update(block.weights.values())
 
         self.writers: dict[str, list[int]] = {}
         for index, names in enumerate(self.writes):

@@ -10,6 +10,7 @@ from typing import NamedTuple, SupportsFloat, TypeAlias
 from opstep.runtime.backends.base import Backend, Occurrence
 from opstep.runtime.control import Control
 from opstep.runtime.plan import Plan, plan_of
+from opstep.runtime.precision import Precision
 from opstep.runtime.program import Block, Op
 from opstep.runtime.ref import OMITTED, Ref
 from opstep.runtime.registry import Kernel
@@ -34,6 +35,7 @@ class Setup(NamedTuple):
 
     backend: Backend
     kernels: UserKernels
+    precision: Precision | None = None
 
 
 class Override(NamedTuple):

@@ -17,6 +17,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 CACHE = Path(os.environ.get("OPSTEP_CACHE", Path.home() / ".cache" / "opstep"))
 MINILM = "Xenova/all-MiniLM-L6-v2"
+T5 = "google-t5/t5-small"
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 TEXT = "A debugger runs the model one op at a time, so that you can see where the numbers go wrong. "
 
@@ -50,6 +51,31 @@ def export_resnet(folder):
     model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     example = (torch.zeros(1, 3, 224, 224),)
     torch.onnx.export(model, example, folder / "resnet50.onnx", output_names=["logits"], external_data=True)
+
+
+def export_t5(folder):
+    import torch
+    from transformers import T5EncoderModel
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = T5EncoderModel.from_pretrained(T5).encoder
+
+        def forward(self, input_ids, attention_mask):
+            return self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+    example = (torch.ones(2, 8, dtype=torch.int64), torch.ones(2, 8, dtype=torch.int64))
+    sizes = [{0: "batch", 1: "length"}] * 2
+    torch.onnx.export(Encoder().eval(), example, folder / "t5.onnx", output_names=["hidden"], dynamic_shapes=sizes)
+
+
+def t5_encoder():
+    """The model and a feed. It is not among MODELS, because float16 breaks it."""
+    from tokenizers import Tokenizer
+
+    ids = np.array([Tokenizer.from_file(hf_hub_download(T5, "tokenizer.json")).encode(TEXT).ids])
+    return cached("t5-small", export_t5) / "t5.onnx", {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
 def tokens(length=128):
