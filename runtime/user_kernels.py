@@ -1,16 +1,12 @@
 """Kernels that users supply from a cell."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from opstep.runtime.errors import UsageError
 from opstep.runtime.registry import F, Kernel
-from opstep.runtime.tensor import host_copy
 
 UserKernels: TypeAlias = Mapping[tuple[str, str], Kernel]
 
@@ -43,34 +39,7 @@ def kernel(op_type: str, *, domain: str = "") -> Callable[[F], F]:
 def from_user(function: F) -> Kernel:
     if not callable(function):
         raise UsageError(f"A kernel must be a function, not a {type(function).__name__}.")
-
-    @functools.wraps(function)
-    def guarded(*inputs: Any, **attrs: Any) -> Any:
-        # History shares these arrays, so the function may neither write to its inputs nor keep hold of its outputs.
-        result = function(*map(_read_only, inputs), **attrs)
-        if result is None:
-            raise ValueError("the kernel returned nothing")
-        return tuple(map(_copied, result)) if isinstance(result, tuple) else _copied(result)
-
-    return Kernel(guarded, raw=True, host_only=True, user=True)
-
-
-def _read_only(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-    return [_read_only(item) for item in value] if isinstance(value, list) else value
-
-
-def _copied(result: Any) -> Any:
-    if isinstance(result, list):
-        return [_copied(item) for item in result]
-    if isinstance(result, dict):
-        return dict(result)
-    try:
-        return None if result is None else host_copy(result)
-    except UsageError as error:
-        raise ValueError(f"the kernel returned {error}") from error
+    return Kernel(function, raw=True, host_only=True, user=True)
 
 
 def op_libraries() -> tuple[str, ...]:

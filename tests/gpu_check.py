@@ -25,7 +25,7 @@ from opstep.runtime.backends.torch_settings import own_settings
 
 
 class OnlyOn:
-    """A pytest plugin that keeps the tests that have this backend as a parameter, and counts their outcomes."""
+    """A pytest plugin that keeps the kernel tests and those with this backend as a parameter, and counts outcomes."""
 
     def __init__(self, backend):
         self.backend = backend
@@ -34,7 +34,8 @@ class OnlyOn:
     def pytest_collection_modifyitems(self, items):
         def wanted(item):
             parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-            return any(isinstance(value, str) and value == self.backend for value in parameters)
+            on_backend = any(isinstance(value, str) and value == self.backend for value in parameters)
+            return on_backend or item.path.parent.name == "kernels"
 
         items[:] = filter(wanted, items)
 

@@ -70,7 +70,7 @@ class TorchDevice(Device):
 
     def index(self, array: Array, index: Any) -> Array:
         parts = index if isinstance(index, tuple) else (index,)
-        if all(type(p) is int or p is ... or p is None or (type(p) is slice and (p.step or 1) > 0) for p in parts):
+        if all(map(_is_plain_index, parts)):
             return array[index]
         # torch has no negative steps, and an index array that is out of range would end the CUDA context.
         # So NumPy works out which elements are meant.
@@ -120,6 +120,12 @@ class TorchDevice(Device):
             asked = re.search(r"(?i)tried to allocate ([\d.]+ \w+)", str(error))
             detail = f": it could not allocate {asked[1]}" if asked else ""
             raise MemoryError(f"{self.name} is out of memory{detail}") from error
+
+
+def _is_plain_index(part: Any) -> bool:
+    if isinstance(part, slice):
+        return part.step is None or bool(part.step > 0)
+    return type(part) is int or isinstance(part, np.integer) or part is ... or part is None
 
 
 class MpsDevice(TorchDevice):

@@ -174,7 +174,7 @@ def test_a_users_kernel_cannot_change_what_it_returned():
     assert opstep.run(model(graph), {"x": np.float32([0])})["y"] == 1
 
 
-@pytest.mark.parametrize(("result", "message"), [(None, "returned nothing"), (object(), "not an array")])
+@pytest.mark.parametrize(("result", "message"), [(None, "returned None"), (object(), "not an array")])
 def test_a_users_kernel_that_returns_no_array(result, message):
     opstep.kernel("Neg")(lambda x: result)
     with pytest.raises(opstep.Error, match=message):

@@ -7,8 +7,22 @@ from onnxruntime.transformers.optimizer import optimize_model
 import opstep
 from tests.backend_tests.models import run_noting, run_whole
 from tests.backends import STAND_IN, Recording
-from tests.real_models import model_feed, model_path
+from tests.oracle import check_op_by_op, check_outputs
+from tests.real_models import MODELS, model_feed, model_path
 from tests.stand_in import transfers
+
+OTHERS = ["torch:cpu", STAND_IN, "onnxruntime"]
+
+
+@pytest.mark.parametrize("backend", OTHERS, ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_real_model_matches(name, backend):
+    recording = Recording(backend)
+    if name.endswith("int8"):  # Dynamic quantization amplifies rounding, so only single ops can be compared.
+        assert check_op_by_op(model_path(name), model_feed(name), recording) > 600
+    else:
+        check_outputs(model_path(name), model_feed(name), recording)
+    assert [(op, note) for op, note in recording.fallbacks if not op.type.startswith("Random")] == []
 
 
 def test_resnet_moves_nothing_between_feed_and_fetch_but_its_weights():
@@ -26,7 +40,7 @@ def fused():
     return optimize_model(str(model_path("minilm")), "bert", num_heads=12, hidden_size=384, opt_level=0).model
 
 
-@pytest.mark.parametrize("backend", ["numpy", "torch:cpu", STAND_IN, "onnxruntime"], ids=str)
+@pytest.mark.parametrize("backend", ["numpy", *OTHERS], ids=str)
 def test_a_model_from_the_transformer_optimizer_steps_to_the_end(fused, backend):
     feed, recording = model_feed("minilm"), Recording(backend)
     s = opstep.debug(fused, feed, backend=recording)

@@ -265,7 +265,9 @@ def test_any_array_survives_the_round_trip(backend, name):
 
 
 @on_devices
-@pytest.mark.parametrize("index", [np.s_[1, ::-1], np.s_[[0, 2], :, [1, 1]], np.s_[..., None, 1], np.eye(3, 4) > 0])
+@pytest.mark.parametrize(
+    "index", [np.s_[1, ::-1], np.s_[[0, 2], :, [1, 1]], np.s_[..., None, np.int64(1)], np.eye(3, 4) > 0]
+)
 def test_indexing_has_numpys_meaning(backend, index):
     array = normal(3, 4, 2)
     tensor = get_backend(backend).place(wrap(array))
