@@ -9,13 +9,16 @@ from opstep import navigation, statistics
 from opstep.breakpoints import Breakpoint
 from opstep.carry import guess_carry
 from opstep.edits import Edit
+from opstep.runtime.control import control_of
 from opstep.runtime.feeds import Feed
-from opstep.runtime.program import Op, Variable
+from opstep.runtime.plan import plan_of
+from opstep.runtime.program import Block, Op
 from opstep.runtime.ref import Ref
-from opstep.runtime.state import DONE, Frame, Step
+from opstep.runtime.state import DONE, Choice, Frame, Step
 from opstep.runtime.tensor import Tensor, Value, tensors_in
 from opstep.scope import ROOT, Scope
 from opstep.session import Session
+from opstep.stop import Stop
 
 Status = Literal["done", "running", "next", "ready", "waiting", "failed"]
 
@@ -31,6 +34,16 @@ class Marks:
     edits: list[int] = field(default_factory=list)
 
 
+class _Nesting:
+    """Where each block and each inner op of a program sits."""
+
+    def __init__(self, main: Block) -> None:
+        self.main = main
+        self.main_openers = [index for index, op in enumerate(main.ops) if op.blocks]
+        self.parents = {inner: (op, block) for block, op in main.walk() for inner in op.blocks.values()}
+        self.homes = {op.name: block for block in self.parents for op in block.ops}
+
+
 class Inspector:
     """Use it inside `with inspector.reading():`, so that a running Continue holds still between two ops."""
 
@@ -39,6 +52,7 @@ class Inspector:
         self._marks = Marks()
         self._marks_key: object = None
         self._marked_to = 0
+        self._known_nesting: _Nesting | None = None
 
     def reading(self) -> AbstractContextManager[None]:
         return self._stepper.reading()
@@ -50,6 +64,28 @@ class Inspector:
         """
         self._stepper.subscribers.append(callback)
         return lambda: self._stepper.subscribers.remove(callback)
+
+    def announce(self) -> None:
+        """Call the subscribers, when something that panels share has changed."""
+        with self._stepper.gate:
+            self._stepper.notify()
+
+    @property
+    def position(self) -> int:
+        return self._stepper.state.position
+
+    @property
+    def stop(self) -> Stop:
+        return self._stepper.stop
+
+    @property
+    def revision(self) -> int:
+        """Goes up whenever recorded steps are thrown away."""
+        return self._stepper.revision
+
+    @property
+    def breakpoints(self) -> list[Breakpoint]:
+        return self._stepper.breakpoints
 
     @property
     def running(self) -> bool:
@@ -81,6 +117,60 @@ class Inspector:
     def guess_carry(self) -> dict[str, str]:
         return guess_carry(self._stepper.program)
 
+    def op(self, name: str) -> Op:
+        return navigation.find_op(self._stepper, name)
+
+    def next_op(self) -> Op | None:
+        return self._stepper.next_op()
+
+    def last_op(self) -> Op | None:
+        step = self._stepper.history.recorded(self.position - 1)
+        return None if step is None else step.op
+
+    def choices(self) -> list[Choice]:
+        return list(self._stepper.state.choices())
+
+    def op_of(self, choice: Choice) -> Op:
+        return self._stepper.state.op_of(choice)
+
+    def may_enter_blocks(self) -> bool:
+        """Whether the number of steps to come is still open."""
+        main = self.frames[0]
+        return len(self.frames) > 1 or any(main.waiting[index] != DONE for index in self._nesting.main_openers)
+
+    def depth_of(self, block: Block) -> int | None:
+        """The index of the block's frame, if it is open."""
+        return next((depth for depth, frame in enumerate(self.frames) if frame.block is block), None)
+
+    def block_of(self, op: Op) -> Block | None:
+        """None for an op of a standard op's definition, once the run has left that."""
+        place = navigation.locate(self._stepper, op)
+        return place[0].block if place else self._nesting.homes.get(op.name)
+
+    def chain(self, block: Block) -> list[tuple[Op | None, Block]]:
+        """The blocks from the main one down to this, each with the op that runs it."""
+        if (depth := self.depth_of(block)) is not None:
+            return [(frame.opener.op if frame.opener else None, frame.block) for frame in self.frames[: depth + 1]]
+        opener, outer = self._nesting.parents.get(block, (None, None))
+        return [*(self.chain(outer) if outer else ()), (opener, block)]
+
+    def owner(self, block: Block, name: str) -> Block:
+        """The block that a name in `block` belongs to: that one, or one around it."""
+        if name in block.variables:
+            return block
+        return next((outer for _, outer in reversed(self.chain(block)) if name in outer.variables), block)
+
+    def repeats(self, block: Block) -> bool:
+        """Whether the block is a loop's body, or inside one."""
+        return any(op and (control := control_of(op)) and control.repeats for op, _ in self.chain(block))
+
+    @property
+    def _nesting(self) -> _Nesting:
+        block = self._stepper.program.block
+        if self._known_nesting is None or self._known_nesting.main is not block:
+            self._known_nesting = _Nesting(block)
+        return self._known_nesting
+
     def status(self, op: Op) -> Status | None:
         """None for an op whose block is not open. "running" is an op whose own block is."""
         stepper = self._stepper
@@ -103,6 +193,12 @@ class Inspector:
         override = self._stepper.state.overrides.get(op.name)
         return op if override is None else override.op
 
+    def edit_of(self, op: Op) -> str:
+        """How the op has been edited, if it has."""
+        if (override := self._stepper.state.overrides.get(op.name)) is None:
+            return ""
+        return "runs with other attributes" if override.kernel is None else "replaced by a Python function"
+
     def step_of(self, op: Op) -> Step | None:
         """The record of a finished op's step, with its time, backend and note, if the journal still has it."""
         if (place := navigation.locate(self._stepper, op)) is None:
@@ -114,15 +210,32 @@ class Inspector:
     def breakpoints_on(self, op: Op) -> list[Breakpoint]:
         return [breakpoint for breakpoint in self._stepper.breakpoints if breakpoint._selects(op)]
 
-    def variables(self, depth: int) -> list[tuple[Variable, Ref | None]]:
-        """A scope's own variables, with None for those not yet written. `depth` is a frame's index, or `ROOT`."""
-        block = self.frames[max(depth, 0)].block
-        scope = Scope(self._stepper, depth)
-        return [
-            (variable, scope._find(name))
-            for name, variable in block.variables.items()
-            if depth > 0 or (name in block.weights) == (depth == ROOT)
-        ]
+    def selected_by(self, breakpoint: Breakpoint, block: Block) -> list[int]:
+        return [index for index, op in enumerate(block.ops) if breakpoint._selects(op)]
+
+    def names(self, depth: int) -> list[str]:
+        """A scope's own variables: the last written first, and the unwritten last. `depth` is a frame's or `ROOT`."""
+        frame = self.frames[max(depth, 0)]
+        written, weights = frame.refs, frame.block.weights
+        if depth == ROOT:
+            return list(weights)
+        unwritten = (name for name in frame.block.variables if name not in written and name not in weights)
+        return [*filter(None, reversed(written)), *unwritten, *(weights if depth else ())]
+
+    def ref_in(self, block: Block, name: str) -> Ref | None:
+        """The value of one of a block's own variables. A block that is not open has only its weights."""
+        depth = self.depth_of(block)
+        return plan_of(block).weights.get(name) if depth is None else self.ref(name, depth)
+
+    def can_set(self, name: str, ref: Ref) -> bool:
+        """Whether `Session.set` of this name would replace this very value."""
+        program = self._stepper.program
+        if name in program.block.inputs and self.ref(program.feeds[program.block.inputs.index(name)].name):
+            return False
+        return self.ref(name) is ref
+
+    def is_edit(self, ref: Ref) -> bool:
+        return any(edit.after is ref for edit in self.edits)
 
     def ref(self, name: str, depth: int | None = None) -> Ref | None:
         """What a name means in a frame, by default the innermost: dtype, shape, place, bytes and writing step."""
@@ -148,6 +261,11 @@ class Inspector:
         if known is None and self.is_kept(ref):
             return ref.remember("finite", all(map(statistics.all_finite, tensors_in(self.value(ref)))))
         return known
+
+    def non_finite_origins(self) -> list[Op]:
+        """The ops so far that made a NaN or an Inf from finite inputs."""
+        steps = (self._stepper.history.recorded(at - 1) for at in self.marks().non_finite if at <= self.position)
+        return [step.op for step in steps if step]
 
     def marks(self) -> Marks:
         """Each call looks only at the steps that are new since the last."""

@@ -1,0 +1,199 @@
+"""A block's ops as a tree of groups, and which of the groups are unfolded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from opstep.runtime.plan import Plan, plan_of
+from opstep.runtime.program import OWN_DOMAIN, Block
+
+MAX_NODES = 130
+"""How many ops and folded groups a view holds. The ports at its border bring that to 150 at most."""
+
+_MAX_CHILDREN = 80
+_SLICE = 40
+_MAX_DEPTH = 24
+_TINY = 3
+_OVERVIEW = 24
+
+
+@dataclass(eq=False)
+class Group:
+    """A module, or a slice of a module that has too many members to draw. An op is known by its index."""
+
+    label: str
+    children: list[Group | int] = field(default_factory=list)
+    ops: list[int] = field(default_factory=list)
+    """Every op inside, at any depth."""
+    is_slice: bool = False
+    parent: Group | None = None
+    id: int = 0
+
+    def path(self) -> list[Group]:
+        """The groups from the top of the tree down to this one."""
+        return [self] if self.parent is None else [*self.parent.path(), self]
+
+
+class Tree:
+    def __init__(self, block: Block) -> None:
+        self.top = _by_module(block)
+        self.groups: list[Group] = []
+        self.home: list[Group] = [self.top] * len(block.ops)
+        """For each op, the group that it is a child of."""
+        self._block = block
+        self._crossings = _crossings(plan_of(block))
+        self._shape(self.top)
+        self._link(self.top)
+
+    def _shape(self, group: Group) -> None:
+        group.children = [_simplified(child) for child in group.children]
+        for child in group.children:
+            if isinstance(child, Group):
+                self._shape(child)
+        if len(group.children) > (MAX_NODES if group is self.top else _MAX_CHILDREN):
+            # A model's few inputs and outputs stay in sight.
+            feeds, fetches = self._ports(group, "feed"), self._ports(group, "fetch")
+            body = [child for child in group.children if child not in feeds and child not in fetches]
+            while len(body) > _SLICE:
+                body = list(self._slices(body))
+            group.children = [*feeds, *body, *fetches]
+
+    def _ports(self, group: Group, op_type: str) -> list[Group | int]:
+        ops = self._block.ops
+        ports: list[Group | int] = [
+            child
+            for child in group.children
+            if isinstance(child, int) and ops[child].domain == OWN_DOMAIN and ops[child].type == op_type
+        ]
+        return ports if len(ports) <= 8 else []
+
+    def _slices(self, children: list[Group | int]) -> Iterator[Group]:
+        """Runs of consecutive children, cut where the fewest edges cross."""
+        start = 0
+        while start < len(children):
+            stop = len(children)
+            if stop - start > _SLICE * 5 // 4:
+                cuts = range(min(start + _SLICE * 5 // 4, stop - _SLICE // 4), start + _SLICE * 3 // 4, -1)
+                stop = min(cuts, key=lambda cut: self._crossings[ops_of(children[cut])[0]])
+            ops = sorted(index for child in children[start:stop] for index in ops_of(child))
+            yield Group(f"ops {ops[0] + 1:,}–{ops[-1] + 1:,}", children[start:stop], ops, is_slice=True)
+            start = stop
+
+    def _link(self, group: Group) -> None:
+        group.id = len(self.groups)
+        self.groups.append(group)
+        for child in group.children:
+            if isinstance(child, Group):
+                child.parent = group
+                self._link(child)
+            else:
+                self.home[child] = group
+
+
+def tree_of(block: Block) -> Tree:
+    tree: Tree | None = vars(block).get("tree")
+    if tree is None:
+        tree = vars(block)["tree"] = Tree(block)
+    return tree
+
+
+def ops_of(child: Group | int) -> list[int]:
+    return child.ops if isinstance(child, Group) else [child]
+
+
+class Folding:
+    """What a view shows of a tree: the members of `root`, with some groups unfolded in place."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.root = tree.top
+        self.unfolded: dict[Group, None] = {}
+        """Least recently used first."""
+        self.overview()
+
+    def overview(self) -> None:
+        """Show a small block whole, and the outline of a large one."""
+        self.root, self.unfolded = self.tree.top, {}
+        if len(self.root.ops) <= _MAX_CHILDREN:
+            self.unfolded = dict.fromkeys(self.tree.groups[1:])
+        while folded := [node for node in self.nodes() if isinstance(node, Group)]:
+            largest = max(folded, key=lambda group: len(group.ops))
+            if len(self.nodes()) + len(largest.children) > _OVERVIEW or 3 * len(largest.ops) < len(self.root.ops):
+                break
+            self.unfolded[largest] = None
+
+    def nodes(self, group: Group | None = None) -> list[Group | int]:
+        """The ops and the folded groups in sight."""
+        return [
+            node
+            for child in (group or self.root).children
+            for node in (self.nodes(child) if isinstance(child, Group) and child in self.unfolded else [child])
+        ]
+
+    def reveal(self, index: int) -> None:
+        """Bring an op into sight."""
+        self.unfold(self.tree.home[index])
+
+    def unfold(self, group: Group) -> None:
+        """Unfold a group and those around it. To make room, fold others, and then leave out what is around it."""
+        path = group.path()
+        if self.root not in path:
+            self.root = self.tree.top
+        for member in path[path.index(self.root) + 1 :]:
+            if member not in self.unfolded:
+                tiny = [child for child in member.children if isinstance(child, Group) and len(child.ops) <= _TINY]
+                self.unfolded.update(dict.fromkeys(tiny))
+            self.unfolded.pop(member, None)
+            self.unfolded[member] = None
+        while len(self.nodes()) > MAX_NODES:
+            if others := [other for other in self.unfolded if other not in path]:
+                self.fold(min(others, key=lambda other: other.parent is group))
+            else:
+                self.root = path[path.index(self.root) + 1]
+
+    def fold(self, group: Group) -> None:
+        self.unfolded = {other: None for other in self.unfolded if group not in other.path()}
+
+    def show_only(self, group: Group) -> None:
+        """Make a group the root of the view."""
+        if group in self.root.path():
+            self.fold(self.root)
+        self.root = group
+        self.unfold(group)
+
+
+def _by_module(block: Block) -> Group:
+    top = Group(block.name)
+    groups: dict[tuple[Group, str], Group] = {}
+    for index, op in enumerate(block.ops):
+        group = top
+        group.ops.append(index)
+        for name in op.module[:_MAX_DEPTH]:
+            if (group, name) not in groups:
+                groups[group, name] = Group(name)
+                group.children.append(groups[group, name])
+            group = groups[group, name]
+            group.ops.append(index)
+        group.children.append(index)
+    return top
+
+
+def _simplified(child: Group | int) -> Group | int:
+    """A group with one member is that member."""
+    while isinstance(child, Group) and len(child.children) == 1:
+        outer, child = child, child.children[0]
+        if isinstance(child, Group):
+            child.label = f"{outer.label} › {child.label}"
+    return child
+
+
+def _crossings(plan: Plan) -> list[int]:
+    """For each op, how many ops before it have a successor at or after it."""
+    changes = [0] * (len(plan.successors) + 1)
+    for index, successors in enumerate(plan.successors):
+        if successors and successors[-1] > index:
+            changes[index + 1] += 1
+            changes[successors[-1] + 1] -= 1
+    return list(accumulate(changes))

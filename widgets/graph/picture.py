@@ -1,0 +1,168 @@
+"""The boxes and arrows that show a folding, before they have places."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opstep.runtime.plan import plan_of
+from opstep.runtime.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.tensor import Tensor
+from opstep.widgets.graph.families import family_of
+from opstep.widgets.graph.folding import Folding, Group, ops_of
+from opstep.widgets.text import dimensions, number, shortened
+
+MAX_PORTS = 10
+MAX_EDGES = 400
+_MAX_ROWS = 4
+_HEAD, _ROW = 26, 16
+
+
+@dataclass
+class Node:
+    id: str
+    """"o" and an op's index, "g" and a group's id, or "i" or "x" and a number for a way in or out of the view."""
+    kind: str
+    title: str
+    name: str
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    family: str = ""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Room for the text in a typical font. The browser shortens what does not fit."""
+        title = 7.2 * len(self.title) + (64 if self.kind == "group" else 42)
+        width = max([title, *(5.9 * (len(left) + len(right)) + 24 for left, right in self.rows)])
+        return round(min(max(width, 76), 230)), _HEAD + _ROW * len(self.rows) + (6 if self.rows else 0)
+
+
+@dataclass
+class Edge:
+    source: str
+    target: str
+    variables: dict[str, None]
+
+
+@dataclass
+class Cluster:
+    id: str
+    title: str
+    members: list[Cluster | Node]
+
+
+class Picture:
+    def __init__(self, block: Block, folding: Folding) -> None:
+        self.block = block
+        self.nodes: list[Node] = []
+        self.owners = np.full(len(block.ops), len(folding.nodes()))
+        """For each op, the index of the node that shows it, or `len(self.members)` if it is out of sight."""
+        self.members: list[Group | int] = []
+        self.top = self._cluster(folding, folding.root)
+        edges = self._edges(folding.root)
+        self.edges = self._shortest(edges)
+        self.omitted_edges = len(edges) - len(self.edges)
+
+    def node_of(self, index: int) -> str | None:
+        owner = int(self.owners[index])
+        return self.nodes[owner].id if owner < len(self.members) else None
+
+    def _cluster(self, folding: Folding, group: Group) -> Cluster:
+        members: list[Cluster | Node] = []
+        for child in group.children:
+            if isinstance(child, Group) and child in folding.unfolded:
+                members.append(self._cluster(folding, child))
+                continue
+            self.owners[ops_of(child)] = len(self.nodes)
+            node = _group_node(self.block, child) if isinstance(child, Group) else _op_node(self.block, child)
+            self.nodes.append(node)
+            self.members.append(child)
+            members.append(node)
+        return Cluster(f"g{group.id}", shortened(group.label, 40), members)
+
+    def _edges(self, root: Group) -> list[Edge]:
+        block, plan = self.block, plan_of(self.block)
+        ids = [node.id for node in self.nodes] + [""]
+        node_of = [ids[owner] for owner in self.owners.tolist()]
+        edges: dict[tuple[str, str], Edge] = {}
+        ports: dict[str, dict[str, Node]] = {"i": {}, "x": {}}
+
+        def connect(source: str, target: str, name: str) -> None:
+            if source != target:
+                edges.setdefault((source, target), Edge(source, target, {})).variables[name] = None
+
+        def port(side: str, name: str) -> str:
+            known = ports[side]
+            if name not in known and len(known) >= MAX_PORTS - 1:
+                name = ""
+            if name not in known:
+                title = shortened(name, 26, keep="end") or "others"
+                known[name] = Node(f"{side}{len(known)}", "port", title, name)
+            return known[name].id
+
+        for index in root.ops:
+            op = block.ops[index]
+            for name in () if _is_port(op, "feed") else plan.uses[index]:
+                if writers := plan.writers.get(name):
+                    source = node_of[writers[max(bisect_left(writers, index) - 1, 0)]]
+                    connect(source or port("i", name), node_of[index], name)
+                elif name and name not in block.weights:
+                    connect(port("i", name), node_of[index], name)
+            for name in () if _is_port(op, "fetch") else plan.writes[index]:
+                if name in block.outputs or not all(node_of[reader] for reader in plan.readers.get(name, ())):
+                    connect(node_of[index], port("x", name), name)
+        self.top.members = [*ports["i"].values(), *self.top.members, *ports["x"].values()]
+        self.nodes += [*ports["i"].values(), *ports["x"].values()]
+        return list(edges.values())
+
+    def _shortest(self, edges: list[Edge]) -> list[Edge]:
+        """Layout time grows quickly with the number of long edges."""
+        if len(edges) <= MAX_EDGES:
+            return edges
+        order = {node.id: index for index, node in enumerate(self.nodes)}
+        return sorted(edges, key=lambda edge: abs(order[edge.source] - order[edge.target]))[:MAX_EDGES]
+
+
+def _is_port(op: Op, op_type: str) -> bool:
+    return op.domain == OWN_DOMAIN and op.type == op_type
+
+
+def _op_node(block: Block, index: int) -> Node:
+    op = block.ops[index]
+    if _is_port(op, "feed") or _is_port(op, "fetch"):
+        variable = (op.outputs if op.type == "feed" else op.inputs)[0]
+        rows = [(shortened(variable, 26), f"col {op.attrs['col']}")]
+    else:
+        rows = _weight_rows(op.inputs, block.weights) + [
+            (role, f"{len(inner.ops):,} ops") for role, inner in list(op.blocks.items())[:_MAX_ROWS]
+        ]
+    return Node(f"o{index}", "op", shortened(op.type, 28), op.name, rows, family_of(op))
+
+
+def _weight_rows(inputs: Sequence[str], weights: Mapping[str, Tensor]) -> list[tuple[str, str]]:
+    held = [(slot, name) for slot, name in enumerate(inputs) if name in weights]
+    rows = [(_weight_label(slot, name), _weight_text(weights[name])) for slot, name in held[:_MAX_ROWS]]
+    return rows if len(held) <= _MAX_ROWS else [*rows[:-1], (f"and {len(held) - _MAX_ROWS + 1:,} more", "")]
+
+
+def _weight_label(slot: int, name: str) -> str:
+    """The last word of a name such as "layer.0.bias". An exporter's serial number says less than the slot."""
+    word = name.rpartition(".")[2]
+    return word if len(word) <= 12 and word.replace("_", "").isalpha() else f"in {slot}"
+
+
+def _weight_text(weight: Tensor) -> str:
+    if not 0 < weight.size <= 4 or len(weight.shape) > 1 or weight.dtype.kind not in "biuf":
+        return dimensions(weight.shape)
+    values = ", ".join(number(value, 4) for value in weight.numpy().ravel().tolist())
+    return shortened(f"= [{values}]" if weight.shape else f"= {values}", 24)
+
+
+def _group_node(block: Block, group: Group) -> Node:
+    common = Counter(block.ops[index].type for index in group.ops).most_common(2)
+    kinds = shortened(", ".join(op_type for op_type, _ in common), 20) if group.is_slice else ""
+    name = "/".join(member.label for member in group.path()[1:])
+    return Node(f"g{group.id}", "group", shortened(group.label, 28), name, [(f"{len(group.ops):,} ops", kinds)])

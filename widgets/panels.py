@@ -1,0 +1,164 @@
+"""The widgets. Each carries some views to the browser: their data as traits, and clicks back as messages."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import anywidget
+import traitlets
+
+from opstep.runtime.errors import UsageError
+from opstep.session import Session
+from opstep.widgets import assets
+from opstep.widgets.presenter import Presenter
+from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.feed_fetch import FeedFetchView
+from opstep.widgets.views.graph import GraphView
+from opstep.widgets.views.op import OpView
+from opstep.widgets.views.profile import ProfileView
+from opstep.widgets.views.queue import QueueView
+from opstep.widgets.views.scope import ScopeView
+from opstep.widgets.views.search import SearchView
+from opstep.widgets.views.status import StatusView
+from opstep.widgets.views.stops import StopsView
+from opstep.widgets.views.tabs import TabsView
+from opstep.widgets.views.tensor import TensorView
+from opstep.widgets.views.toolbar import ToolbarView
+
+
+class Panel(anywidget.AnyWidget):
+    _esm = assets.script()
+    _css = assets.styles()
+    _kind = traitlets.Unicode().tag(sync=True)
+    """Which arrangement of main.js to draw."""
+    _views: ClassVar[tuple[type[View], ...]]
+
+    def __init__(self, session: Session) -> None:
+        if not isinstance(session, Session):
+            raise UsageError(f"A panel shows a session, as opstep.debug returns, not a {type(session).__name__}.")
+        presenter = Presenter(session, (*self._views, StatusView), self._publish)
+        self._presenter = weakref.ref(presenter)
+        self._held: Presenter | None = presenter
+        self._on_pages = 0
+        self._lets_go = False
+        names = [f"_{name}{part}" for name in presenter.views for part in ("", "_stable")]
+        traitlets.HasTraits.add_traits(self, **{name: traitlets.Dict().tag(sync=True) for name in names})
+        super().__init__(_kind=self._arrangement(), layout={"width": "100%"})
+        self.on_msg(self._receive)
+        presenter.start()
+
+    def close(self) -> None:
+        """Take the panel off the page, and let go of the session."""
+        if hasattr(self, "_held"):
+            if presenter := self._presenter():
+                presenter.stop()
+            self._held = None
+            self.layout.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        presenter = self._presenter()
+        return f"<{type(self).__name__}, closed>" if presenter is None else repr(presenter.session)
+
+    def _arrangement(self) -> str:
+        return self._views[0].name
+
+    def _publish(self, views: Mapping[str, Data]) -> None:
+        with self.hold_sync():
+            for name, data in views.items():
+                if "stable" in data:
+                    setattr(self, f"_{name}_stable", data.pop("stable"))
+                setattr(self, f"_{name}", data)
+
+    def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        presenter = self._presenter()
+        if presenter is None:
+            return
+        if "shown" in message:
+            self._on_pages = max(self._on_pages + (1 if message["shown"] else -1), 0)
+            self._held = presenter if self._on_pages or not self._lets_go else None
+            presenter.set_watched(self._on_pages > 0)
+            return
+        try:
+            presenter.handle(message["view"], message["action"], message["args"])
+        finally:
+            if message.get("ticket") is not None:
+                self.send({"answered": message["ticket"]})
+
+
+class Toolbar(Panel):
+    """The buttons that move the run, the timeline, the backend menu and the status line."""
+
+    _views = (ToolbarView,)
+
+
+class Graph(Panel):
+    """The program as a graph that follows the next op."""
+
+    _views = (GraphView, SearchView)
+
+
+class Queue(Panel):
+    """The ready ops, in order. A click runs one out of turn."""
+
+    _views = (QueueView,)
+
+
+class Scope(Panel):
+    """The variables of each scope."""
+
+    _views = (ScopeView,)
+
+
+class FeedFetch(Panel):
+    """The feeds and fetches, with what was expected beside what was given."""
+
+    _views = (FeedFetchView,)
+
+
+class Breakpoints(Panel):
+    """The breakpoints and watches."""
+
+    _views = (StopsView,)
+
+
+class Profile(Panel):
+    """The time and bytes of the steps so far."""
+
+    _views = (ProfileView,)
+
+
+class Inspector(Panel):
+    """The op and the tensor selected in any panel of the session, or else those of the last step."""
+
+    _views = (OpView, TensorView)
+
+    def _arrangement(self) -> str:
+        return "inspector"
+
+
+class Debugger(Panel):
+    """All the panels in one."""
+
+    _views = (ToolbarView, GraphView, SearchView, TabsView, *TabsView.pages, OpView, TensorView)
+
+    def _arrangement(self) -> str:
+        return "debugger"
+
+
+_displays: weakref.WeakKeyDictionary[Session, Debugger] = weakref.WeakKeyDictionary()
+
+
+def display_of(session: Session) -> Debugger:
+    """The debugger that a session displays as.
+
+    ipywidgets keeps every widget until it is closed, and nobody has this one to close it. So once it has left the page
+    it stops holding the session, and it closes when the session is freed.
+    """
+    if session not in _displays:
+        debugger = _displays[session] = Debugger(session)
+        debugger._lets_go = True
+        weakref.finalize(session, debugger.close).atexit = False
+    return _displays[session]

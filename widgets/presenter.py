@@ -1,0 +1,114 @@
+"""Keeps a widget's views in step with its session, without flooding the browser or slowing the run."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opstep.inspection import Inspector
+from opstep.runtime.errors import Error
+from opstep.session import Session
+from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.tabs import TabsView
+from opstep.widgets.workspace import workspace_of
+
+_INTERVAL = 0.05
+_log = logging.getLogger("opstep.widgets")
+
+
+class Presenter:
+    """Views are drawn with the session locked, on whichever thread asks, so they need no lock of their own."""
+
+    def __init__(self, session: Session, views: Sequence[type[View]], publish: Callable[[Mapping[str, Data]], None]):
+        self.session = session
+        self._seen = Inspector(session)
+        self._workspace = workspace_of(session)
+        self.views = {view.name: view(session, self._seen, self._workspace, self.draw_soon) for view in views}
+        self._publish = publish
+        self._unsubscribe: Callable[[], None] | None = None
+        self._watched = True
+        self._handling = False
+        self._due = 0.0
+        self._timer: threading.Timer | None = None
+        self._timer_lock = threading.Lock()
+
+    def start(self) -> None:
+        self._unsubscribe = self._seen.subscribe(self._changed)
+        self.draw()
+
+    def stop(self) -> None:
+        if self._unsubscribe is not None:
+            self._unsubscribe()
+        self._unsubscribe = None
+        self._cancel_timer()
+
+    def set_watched(self, watched: bool) -> None:
+        """Nothing is drawn for a widget that has left the page."""
+        before, self._watched = self._watched, watched
+        if watched and not before:
+            self.draw()
+
+    def handle(self, view: str, action: str, arguments: Mapping[str, Any]) -> None:
+        """Do what a click asks, and draw the result at once."""
+        self._handling = True
+        try:
+            with self._workspace.refusing():
+                getattr(self.views[view], f"on_{action}")(**arguments)
+            self._seen.announce()
+        except KeyboardInterrupt:
+            self.session.pause()
+        finally:
+            self._handling = False
+        self.draw()
+
+    def draw(self) -> None:
+        with self._seen.reading():
+            self._cancel_timer()
+            if self._unsubscribe is None or not self._watched:
+                return
+            start = time.monotonic()
+            tabs = self.views.get(TabsView.name)
+            data: dict[str, Data] = {}
+            for name, view in self.views.items():
+                hidden = isinstance(tabs, TabsView) and tabs.hides(view)
+                data[name] = {"hidden": True} if hidden else _render(view)
+            self._publish(data)
+            end = time.monotonic()
+            # However slow drawing is, a run gets most of the time.
+            self._due = end + min(max(_INTERVAL, 4 * (end - start)), 0.5)
+
+    def draw_soon(self) -> None:
+        with self._timer_lock:
+            if self._timer is None:
+                self._timer = threading.Timer(max(self._due - time.monotonic(), 0), self.draw)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _changed(self) -> None:
+        self._workspace.runner.keep_pausing(self.session)
+        if self._handling or not self._watched:
+            return
+        if time.monotonic() >= self._due:
+            self.draw()
+        else:
+            self.draw_soon()
+
+    def _cancel_timer(self) -> None:
+        with self._timer_lock:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = None
+
+
+def _render(view: View) -> Data:
+    """A view that fails says so in its place, and the others go on."""
+    try:
+        return view.render()
+    except KeyboardInterrupt:
+        return {"failure": "Interrupted while a value was being computed again."}
+    except Error as error:
+        return {"failure": str(error)}
+    except Exception as error:
+        _log.debug("The %s view failed", view.name, exc_info=True)
+        return {"failure": f"This panel failed: {error!r}"}

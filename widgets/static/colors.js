@@ -1,0 +1,63 @@
+// From numbers to colours.
+
+import { brief } from "./dom.js";
+
+// Dark blue through green to yellow, rising evenly in lightness; and blue through grey to red.
+const SEQUENTIAL = [
+  [30, 20, 78],
+  [58, 78, 140],
+  [34, 142, 142],
+  [98, 200, 100],
+  [250, 232, 60],
+];
+const DIVERGING = [
+  [28, 72, 156],
+  [116, 166, 214],
+  [244, 244, 242],
+  [238, 148, 112],
+  [170, 28, 44],
+];
+export const NON_FINITE = { NaN: [255, 0, 255], Inf: [255, 140, 0], "-Inf": [0, 220, 255] };
+
+function ramp(stops) {
+  return Array.from({ length: 256 }, (_, i) => {
+    const place = (i / 255) * (stops.length - 1);
+    const low = Math.min(Math.floor(place), stops.length - 2);
+    return stops[low].map((value, channel) => value + (stops[low + 1][channel] - value) * (place - low));
+  });
+}
+
+/**
+ * @param {Float32Array | Float64Array} values
+ * @param {boolean} clip whether to let the most extreme 1% saturate, so that a few peaks do not hide the rest
+ */
+export function colorScale(values, clip) {
+  let [least, greatest] = [Infinity, -Infinity];
+  const special = new Set();
+  for (const value of values) {
+    if (!Number.isFinite(value)) special.add(brief(value));
+    else [least, greatest] = [Math.min(least, value), Math.max(greatest, value)];
+  }
+  let [low, high] = least <= greatest ? [least, greatest] : [0, 0];
+  if (clip && values.length >= 400) {
+    const stride = Math.floor(values.length / 8191) | 1;
+    const sample = values.filter((value, i) => i % stride === 0 && Number.isFinite(value)).sort();
+    const [from, to] = [0.01, 0.99].map((share) => sample[Math.floor(share * sample.length)]);
+    if (from < to) [low, high] = [low < 0 ? from : low, to];
+  }
+  const signed = low < 0 && high > 0;
+  if (signed) [low, high] = [-Math.max(-low, high), Math.max(-low, high)];
+  const stops = signed ? DIVERGING : SEQUENTIAL;
+  const colors = ramp(stops);
+  const span = high / 2 - low / 2 || 1;
+  return {
+    special: [...special],
+    lowLabel: (least < low ? "≤ " : "") + brief(low, 3),
+    highLabel: (greatest > high ? "≥ " : "") + brief(high, 3),
+    gradient: `linear-gradient(to right, ${stops.map((stop) => `rgb(${stop})`)})`,
+    color: (value) =>
+      Number.isFinite(value)
+        ? colors[Math.round(255 * Math.min(Math.max((value / 2 - low / 2) / span, 0), 1))]
+        : NON_FINITE[brief(value)],
+  };
+}

@@ -1,0 +1,57 @@
+// The entry point: arranges the panels that a widget has.
+
+import { html } from "./dom.js";
+import { feedFetch } from "./feed_fetch.js";
+import { graph } from "./graph.js";
+import { connect } from "./link.js";
+import { op } from "./op.js";
+import { split, tabs } from "./panes.js";
+import { profile } from "./profile.js";
+import { queue } from "./queue.js";
+import { scope } from "./scope.js";
+import { search } from "./search.js";
+import { status } from "./status.js";
+import { stops } from "./stops.js";
+import { tensor } from "./tensor.js";
+import { toolbar } from "./toolbar.js";
+
+const PANELS = { toolbar, status, graph, search, queue, scope, feed_fetch: feedFetch, stops, profile, op, tensor };
+const TABS = {
+  queue: "Ready queue",
+  scope: "Scope",
+  feed_fetch: "Feed/fetch",
+  stops: "Breakpoints",
+  profile: "Profile",
+};
+
+export function render({ model, el }) {
+  const shown = new AbortController();
+  const mount = connect(model, shown.signal);
+  const panel = (view) => mount(view, PANELS[view]);
+  const inspector = () => html("div.inspector", {}, panel("op"), panel("tensor"));
+  const drawing = () => html("div.drawing", {}, panel("graph"), panel("search"));
+  const arrangements = {
+    debugger: () => {
+      const pages = Object.entries(TABS).map(([view, label]) => ({ view, label, element: panel(view) }));
+      const left = split("column", drawing(), mount("tabs", tabs(pages)), 0.73);
+      return [panel("toolbar"), split("row", left, inspector(), 0.6)];
+    },
+    graph: drawing,
+    inspector,
+  };
+  const kind = model.get("_kind");
+  const root = html(
+    "div",
+    // Without the last attribute, JupyterLab takes keys such as the arrows for itself.
+    { class: "opstep", "data-kind": kind, tabindex: -1, "data-lm-suppress-shortcuts": "true" },
+    arrangements[kind]?.() ?? panel(kind),
+    panel("status"),
+  );
+  el.append(root);
+  model.send({ shown: true });
+  return () => {
+    shown.abort();
+    root.remove();
+    model.send({ shown: false });
+  };
+}

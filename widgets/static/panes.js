@@ -1,0 +1,68 @@
+// Ways to share space: split panes and tabs.
+
+import { drag, html } from "./dom.js";
+
+/**
+ * Two panes with a bar between them that can be dragged.
+ * @param {"row" | "column"} direction
+ * @param {Element} first
+ * @param {Element} second
+ * @param {number} share of the space that the first pane starts with
+ */
+export function split(direction, first, second, share) {
+  const across = direction === "row";
+  const resize = (wanted) => {
+    share = Math.min(Math.max(wanted, 0.15), 0.9);
+    first.style.flex = `${share} 1 0`;
+    second.style.flex = `${1 - share} 1 0`;
+    bar.setAttribute("aria-valuenow", Math.round(100 * share));
+  };
+  const follow = ({ clientX, clientY }) => {
+    const box = element.getBoundingClientRect();
+    resize(across ? (clientX - box.left) / box.width : (clientY - box.top) / box.height);
+  };
+  const bar = html("div.bar", {
+    role: "separator",
+    tabindex: 0,
+    "aria-label": "Resize the panes",
+    "aria-orientation": across ? "vertical" : "horizontal",
+    onpointerdown(event) {
+      event.preventDefault();
+      drag(event, follow);
+    },
+    onkeydown(event) {
+      const change = { ArrowLeft: -0.03, ArrowUp: -0.03, ArrowRight: 0.03, ArrowDown: 0.03 }[event.key];
+      if (!change) return;
+      event.preventDefault();
+      resize(share + change);
+    },
+  });
+  const element = html("div.split", { "data-direction": direction }, first, bar, second);
+  resize(share);
+  return element;
+}
+
+/**
+ * @param {{view: string, label: string, element: HTMLElement}[]} pages
+ * @returns {import("./link.js").Panel}
+ */
+export function tabs(pages) {
+  return (link) => {
+    const buttons = pages.map(({ view, label }) =>
+      html("button.tab", { type: "button", role: "tab", onclick: () => link.send("open", { view }) }, label),
+    );
+    const strip = html("div.tab-strip", { role: "tablist" }, buttons);
+    const bodies = pages.map(({ label, element }) =>
+      html("div.fill", { role: "tabpanel", "aria-label": label }, element),
+    );
+    return {
+      element: html("div.fill", {}, strip, bodies),
+      update({ open }) {
+        pages.forEach(({ view }, i) => {
+          buttons[i].setAttribute("aria-selected", view === open);
+          bodies[i].hidden = view !== open;
+        });
+      },
+    };
+  };
+}

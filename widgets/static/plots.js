@@ -1,0 +1,73 @@
+// Small charts: lines and histograms.
+
+import { NON_FINITE } from "./colors.js";
+import { brief, count, html, svg } from "./dom.js";
+
+const WIDTH = 600;
+const HEIGHT = 100;
+
+/**
+ * Lines on one scale; the last is drawn strongest. Each of n values has an n-th of the width.
+ * @param {ArrayLike<number>[]} lines
+ */
+export function linePlot(lines) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const line of lines) {
+    for (const value of line) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  const y = (value) => HEIGHT * (high > low ? 0.94 - (0.88 * (value / 2 - low / 2)) / (high / 2 - low / 2) : 0.5);
+  const special = new Map();
+  const paths = lines.map((line) => {
+    let [d, dots, pen] = ["", "", "M"];
+    Array.from(line).forEach((value, i) => {
+      const x = ((i + 0.5) * WIDTH) / line.length;
+      if (Number.isFinite(value)) {
+        const point = `${x.toFixed(1)} ${y(value).toFixed(1)}`;
+        d += pen + point;
+        if (line.length <= 64) dots += `M${point}h0`;
+      } else special.set(Math.round(x), NON_FINITE[brief(value)]);
+      pen = Number.isFinite(value) ? "L" : "M";
+    });
+    return svg("g.series", {}, svg("path", { d }), svg("path.dots", { d: dots }));
+  });
+  return html(
+    "div.plot",
+    {},
+    svg(
+      "svg",
+      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": "Line plot" },
+      [...special].map(([x, color]) => svg("path", { d: `M${x} 0V${HEIGHT}`, style: `stroke: rgb(${color})` })),
+      paths,
+    ),
+    low <= high && [html("span.high", {}, brief(high)), html("span.low", {}, brief(low))],
+  );
+}
+
+/**
+ * Heights go with the square root of the count, so that a thin tail can still be seen.
+ * @param {{edges: number[], counts: number[]}} data
+ */
+export function histogram({ edges, counts }) {
+  const most = Math.max(...counts);
+  const bars = counts.map((amount, i) => {
+    const height = amount && Math.max(HEIGHT * Math.sqrt(amount / most), 3);
+    return svg(
+      "g",
+      {},
+      svg("title", {}, `${count(amount)} from ${brief(edges[i])} to ${brief(edges[i + 1])}`),
+      svg("rect.reach", { x: i, width: 1, height: HEIGHT }),
+      svg("rect", { x: i + 0.06, width: 0.88, y: HEIGHT - height, height }),
+    );
+  });
+  const box = { viewBox: `0 0 ${counts.length} ${HEIGHT}`, preserveAspectRatio: "none" };
+  return html(
+    "div.histogram",
+    {},
+    svg("svg", { ...box, role: "img", "aria-label": "Histogram" }, bars),
+    html(
+      "div.ends",
+      {},
+      [brief(edges[0], 3), "√count", brief(edges.at(-1), 3)].map((text) => html("span", {}, text)),
+    ),
+  );
+}

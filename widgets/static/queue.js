@@ -1,0 +1,21 @@
+// The ops that may run now, in order.
+
+import { SIGNS, button, html, tail } from "./dom.js";
+import { list, listRow } from "./list.js";
+
+/** @type {import("./link.js").Panel} */
+export function queue(link) {
+  return list(link, {
+    label: "Ready queue",
+    columns: "16px minmax(70px, 150px) minmax(0, 1fr) auto",
+    row: ({ name, type, state, remark }) =>
+      listRow(
+        { "data-state": state, title: "Click to run this op now" },
+        () => link.send("run", { name }),
+        html("span.state-sign", { "aria-label": state }, SIGNS[state]),
+        html("b", {}, type),
+        [tail(name), html("span.muted", {}, remark)],
+        button("Inspect", () => link.send("select_op", { name }), { title: "Look at this op without running it" }),
+      ),
+  });
+}

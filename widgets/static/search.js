@@ -1,0 +1,42 @@
+// Finding an op by its name, type or module, or by a variable that it writes.
+
+import { count, field, html, redraw, tail } from "./dom.js";
+
+/** @type {import("./link.js").Panel} */
+export function search(link) {
+  const results = html("div.menu", { role: "listbox", "aria-label": "Ops found" });
+  const pick = (name) => {
+    link.send("select_op", { name });
+    element.closest(".opstep").focus({ preventScroll: true });
+  };
+  const pickFirst = (text) => {
+    link.send("select_first", { text });
+    input.blur();
+  };
+  const input = field("Find an op", pickFirst, {
+    type: "search",
+    placeholder: "Find an op…",
+    oninput: () => link.sendLatest("find", { text: input.value }),
+  });
+  const onkeydown = (event) => {
+    const stops = [input, ...results.querySelectorAll("button")];
+    const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    stops[stops.indexOf(event.target) + move]?.focus();
+  };
+  // Safari gives a button no focus, so a press on a result would close the list before the click.
+  results.addEventListener("mousedown", (event) => event.preventDefault());
+  const element = html("div.search", { onkeydown }, input, results);
+  const option = ({ type, name }) =>
+    html("button.option", { role: "option", onclick: () => pick(name) }, html("b", {}, type), tail(name));
+  return {
+    element,
+    update: (data) =>
+      redraw(results, data, ({ text, found, total }) => [
+        found.map(option),
+        total > found.length && html("div.empty", {}, `and ${count(total - found.length)} more`),
+        text !== "" && !total && html("div.empty", {}, "No op matches."),
+      ]),
+  };
+}

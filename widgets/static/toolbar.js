@@ -1,0 +1,107 @@
+// The buttons that move a run, the backend menu, the timeline, and the iteration of each loop around the next op.
+
+import { button, field, html, icon, put, redraw } from "./dom.js";
+import { timeline } from "./timeline.js";
+
+const GROUPS = [
+  [
+    ["reverse", "Reverse", "reverse", "Go back to the previous breakpoint"],
+    ["back", "Back", "back", "Go back one step"],
+  ],
+  [
+    ["step", "Step", "step", "Run the next op, or enter its block"],
+    ["over", "Over", "over", "Run the next op with all of its blocks"],
+    ["out", "Out", "out", "Finish this block"],
+  ],
+  [
+    ["continue", "Continue", "play", "Run until something stops the run"],
+    ["pause", "Pause", "pause", "Stop after the op that is running"],
+  ],
+  [
+    ["restart", "Restart", "restart", "Start again, keeping breakpoints"],
+    ["feed_back", "Feed back", "repeat", "Start again with outputs as inputs"],
+    ["undo", "Undo edit", "undo", "Undo the last edit"],
+  ],
+];
+const OCCASIONAL = ["feed_back", "undo"];
+
+function backendMenu(link) {
+  const name = html("span");
+  const menu = html("div.menu", { role: "menu", "aria-label": "Backends", hidden: true });
+  const open = (wanted) => {
+    menu.hidden = !wanted;
+    opener.setAttribute("aria-expanded", wanted);
+    if (wanted) link.send("list_backends");
+  };
+  const opener = html(
+    "button.button",
+    { "aria-label": "Backend", "aria-haspopup": "menu", title: "What runs the ops", onclick: () => open(menu.hidden) },
+    html("span.muted", {}, "on"),
+    name,
+    icon("down"),
+  );
+  const element = html("div.backend", { onkeydown: (event) => event.key === "Escape" && open(false) }, opener, menu);
+  document.addEventListener("pointerdown", (event) => event.composedPath().includes(element) || open(false), link);
+  const option = (backend, chosen) => {
+    const onclick = () => {
+      open(false);
+      link.send("switch_backend", { name: backend });
+    };
+    return html("button.option", { role: "menuitemradio", "aria-checked": String(chosen), onclick }, backend);
+  };
+  return {
+    element,
+    update({ backend, backends }) {
+      put(name, backend);
+      redraw(menu, [backend, backends], () =>
+        backends ? backends.map((each) => option(each, each === backend)) : html("div.empty", {}, "Looking…"),
+      );
+    },
+  };
+}
+
+function loopControl(link, { name, label, iteration }) {
+  const go = (wanted) => link.send("iteration", { name, iteration: wanted });
+  const earlier = button("Previous iteration", () => go(iteration - 1), { icon: "back", bare: true });
+  earlier.disabled = !iteration;
+  return html(
+    "div.loop",
+    {},
+    html("span.muted", { title: label }, label),
+    "iteration",
+    earlier,
+    field("Iteration", (text) => go(Number(text)), { type: "number", min: 0, value: iteration }),
+    button("Next iteration", () => go(iteration + 1), { icon: "step", bare: true }),
+  );
+}
+
+/** @type {import("./link.js").Panel} */
+export function toolbar(link) {
+  const buttons = {};
+  const groups = GROUPS.map((group) =>
+    html(
+      "div.group",
+      {},
+      group.map(([command, label, icon, title]) => {
+        buttons[command] = button(label, () => link.send("command", { command }), { icon, title });
+        buttons[command].dataset.command = command;
+        return buttons[command];
+      }),
+    ),
+  );
+  const [backend, line, loops] = [backendMenu(link), timeline(link), html("div.loops")];
+  const bar = html("div.buttons", { role: "toolbar", "aria-label": "Run" }, groups, backend.element);
+  return {
+    element: html("div.toolbar", {}, bar, line.element, loops),
+    update(data) {
+      for (const [command, each] of Object.entries(buttons)) {
+        each.disabled = !data.enabled.includes(command);
+        each.hidden = each.disabled && OCCASIONAL.includes(command);
+      }
+      buttons.feed_back.title = data.feedBack;
+      backend.update(data);
+      line.update(data);
+      redraw(loops, data.loops, (items) => items.map((loop) => loopControl(link, loop)));
+    },
+  };
+}

@@ -1,0 +1,41 @@
+"""Names, numbers and shapes as the panels print them."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+
+def shortened(text: str, limit: int, keep: Literal["start", "end"] = "start") -> str:
+    if len(text) <= limit:
+        return text
+    return text[: limit - 1] + "…" if keep == "start" else "…" + text[1 - limit :]
+
+
+def number(value: float | None, digits: int = 5) -> str:
+    """An integer in full, and a float to a few significant digits."""
+    if value is None:
+        return "–"
+    if isinstance(value, int):
+        return str(value)
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
+    return f"{value:.{digits}g}"
+
+
+def dimensions(shape: Sequence[int | str | None]) -> str:
+    return "×".join("?" if size is None else shortened(str(size), 8) for size in shape) or "scalar"
+
+
+def byte_size(count: int) -> str:
+    size = float(count)
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.3g} {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"

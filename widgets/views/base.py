@@ -1,0 +1,80 @@
+"""What views share: selecting, starting a long move, and lists of which only a window is sent."""
+
+import glob
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+from opstep.inspection import Inspector
+from opstep.runtime.errors import UsageError
+from opstep.runtime.plan import plan_of
+from opstep.runtime.program import Block, Op
+from opstep.session import Session
+from opstep.widgets.workspace import Named, Selection, Workspace
+
+Data: TypeAlias = dict[str, Any]
+T = TypeVar("T")
+
+_MAX_ROWS = 200
+
+
+class View(ABC):
+    """A method `on_NAME` answers the action NAME of the panel in static/ that has the view's name."""
+
+    name: ClassVar[str]
+
+    def __init__(self, session: Session, seen: Inspector, workspace: Workspace, draw_soon: Callable[[], None]) -> None:
+        self.session, self.seen, self.workspace, self.draw_soon = session, seen, workspace, draw_soon
+
+    @abstractmethod
+    def render(self) -> Data:
+        """What to draw. The entry "stable", for what is large and seldom changes, is sent only when it has."""
+
+    def on_select_op(self, name: str) -> None:
+        with self.seen.reading():
+            self.workspace.selection = Selection(self.seen.op(name), reveal=True)
+
+    def on_seek(self, position: int) -> None:
+        self.in_background(lambda: self.session.seek(position))
+
+    def on_iteration(self, name: str, iteration: int) -> None:
+        self.in_background(lambda: self.session.seek_iteration(iteration, name))
+
+    def select_variable(self, block: Block, name: str, *, reveal: bool) -> None:
+        """Select a variable with the op that writes it or, for a weight or an input, the first that reads it."""
+        owner = self.seen.owner(block, name)
+        ops = [owner.ops[index] for index in plan_of(owner).writers.get(name, ())]
+        ops += [block.ops[index] for index in plan_of(block).readers.get(name, ())[:1]]
+        self.workspace.selection = Selection(next(iter(ops), None), Named(owner, name), reveal=reveal)
+
+    def toggle_breakpoint(self, op: Op) -> None:
+        pattern = glob.escape(op.name)
+        present = self.seen.breakpoints_on(op)
+        if own := [each for each in present if str(each) in (f'"{pattern}"', f'"{op.name}"')]:
+            for each in own:
+                each.remove()
+        elif wider := [each for each in present if each.enabled]:
+            raise UsageError(f"{op} is covered by the breakpoint {wider[0]}. Change that in the Breakpoints panel.")
+        else:
+            self.session.break_at(pattern)
+
+    def in_background(self, move: Callable[[], object]) -> None:
+        def run() -> None:
+            with self.workspace.refusing():
+                move()
+            if self.workspace.refusal:
+                self.seen.announce()
+
+        self.workspace.runner.start(self.session, run)
+
+
+class ListView(View):
+    _start, _count = 0, 16
+
+    def on_scroll(self, start: int, count: int = 16) -> None:
+        self._start, self._count = max(start, 0), min(count, _MAX_ROWS)
+
+    def window(self, items: Sequence[T], row: Callable[[T], Data], empty: str) -> Data:
+        start = max(min(self._start, len(items) - self._count), 0)
+        rows = [row(item) for item in items[start : start + self._count]]
+        return {"total": len(items), "start": start, "rows": rows, "empty": empty}

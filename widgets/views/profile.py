@@ -1,0 +1,47 @@
+"""The profile table."""
+
+from opstep.profile import Profile, ProfileRow
+from opstep.widgets.text import byte_size, duration
+from opstep.widgets.views.base import Data, ListView
+
+
+class ProfileView(ListView):
+    name = "profile"
+    _by, _order = "op", "seconds"
+    _profile = Profile(())
+    _made_at: object = None
+
+    def render(self) -> Data:
+        moment = self.seen.position, self.seen.revision
+        if moment != self._made_at and not self.seen.running:
+            self._profile, self._made_at = self.session.profile(), moment
+        profile = self._profile
+        rows = {"op": profile.ops, "module": profile.modules}.get(self._by)
+        rows = sorted(_by_type(profile.ops) if rows is None else rows, key=lambda row: -getattr(row, self._order))
+        steps = sum(row.steps for row in profile.ops)
+        empty = "These ops belong to no module." if steps else "No step has been taken."
+        summary = f"The last {steps:,} steps took {duration(profile.seconds)}" if steps else ""
+        return {**self.window(rows, self._row, empty), "by": self._by, "order": self._order, "summary": summary}
+
+    def on_arrange(self, by: str, order: str) -> None:
+        self._by, self._order, self._start = by, "bytes" if order == "bytes" else "seconds", 0
+
+    def _row(self, row: ProfileRow) -> Data:
+        return {
+            "name": row.name,
+            "op": self._by == "op",
+            "calls": f"{row.steps:,}",
+            "time": duration(row.seconds),
+            "share": row.seconds / (self._profile.seconds or 1),
+            "bytes": byte_size(row.bytes),
+        }
+
+
+def _by_type(ops: list[ProfileRow]) -> list[ProfileRow]:
+    totals: dict[str, ProfileRow] = {}
+    for op in ops:
+        total = totals.get(op.type) or ProfileRow(op.type, op.type, 0, 0.0, 0)
+        totals[op.type] = ProfileRow(
+            op.type, op.type, total.steps + op.steps, total.seconds + op.seconds, total.bytes + op.bytes
+        )
+    return list(totals.values())

@@ -1,0 +1,62 @@
+"""The chain of scopes."""
+
+from opstep.runtime.ref import Ref
+from opstep.scope import ROOT
+from opstep.widgets.text import byte_size, number, shortened
+from opstep.widgets.views.base import Data, ListView
+from opstep.widgets.workspace import Named
+
+_MEASURED_UNASKED = 64 << 20
+
+
+class ScopeView(ListView):
+    name = "scope"
+    _filter = ""
+
+    def render(self) -> Data:
+        wanted = self._filter.lower()
+        entries: list[tuple[int, str] | str] = []
+        for depth in range(len(self.seen.frames) - 1, ROOT - 1, -1):
+            if names := [name for name in self.seen.names(depth) if wanted in name.lower()]:
+                entries += [f"{self._title(depth)} · {len(names):,}", *((depth, name) for name in names)]
+        return {**self.window(entries, self._row, "No variable matches."), "filter": self._filter}
+
+    def on_filter(self, text: str) -> None:
+        self._filter, self._start = text, 0
+
+    def on_select_variable(self, name: str, depth: int) -> None:
+        with self.seen.reading():
+            if depth < len(self.seen.frames):
+                self.select_variable(self.seen.frames[max(depth, 0)].block, name, reveal=True)
+
+    def _title(self, depth: int) -> str:
+        frame = self.seen.frames[max(depth, 0)]
+        if frame.opener is None:
+            return "Weights" if depth == ROOT else "This run"
+        iteration = f", iteration {frame.iteration:,}" if frame.opener.control.repeats else ""
+        return shortened(str(frame.opener.op), 80) + iteration
+
+    def _row(self, entry: tuple[int, str] | str) -> Data:
+        if isinstance(entry, str):
+            return {"heading": entry}
+        depth, name = entry
+        block, ref = self.seen.frames[max(depth, 0)].block, self.seen.ref(name, depth)
+        chosen = self.workspace.chosen(self.seen)
+        row = {"name": name, "depth": depth, "selected": bool(chosen and chosen.variable == Named(block, name))}
+        if ref is None:
+            return {**row, "written": False, "type": str(block.variables[name]), "range": "not written yet"}
+        facts = {"type": str(ref), "place": ref.place, "bytes": byte_size(ref.nbytes)}
+        return {**row, "written": True, **facts, **self._range(ref)}
+
+    def _range(self, ref: Ref) -> Data:
+        """Scrolling past a value neither computes it again nor reads a huge one."""
+        cheap = self.seen.is_kept(ref) and ref.nbytes <= _MEASURED_UNASKED and not self.seen.running
+        if not (cheap or ref.known("statistics")):
+            return {"range": "…" if self.seen.running else "select to measure"}
+        if (summary := self.seen.statistics(ref)) is None:
+            return {"range": ""}
+        parts = ["NaN"] * bool(summary.nans) + ["Inf"] * bool(summary.pos_infs + summary.neg_infs)
+        if summary.min is not None:
+            low, high = number(summary.min, 3), number(summary.max, 3)
+            parts.append(low if summary.min == summary.max else f"{low} … {high}")
+        return {"range": ", ".join(parts), "bad": summary.first_non_finite is not None}

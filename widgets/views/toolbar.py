@@ -1,0 +1,96 @@
+"""The buttons, the backend menu and the timeline."""
+
+import threading
+from typing import ClassVar
+
+from opstep.runtime.backends import available_backends
+from opstep.runtime.state import DONE
+from opstep.widgets.text import shortened
+from opstep.widgets.views.base import Data, View
+
+_MARK_SLOTS = 150
+_MARK_TEXTS = {"breakpoint": "Breakpoint", "non-finite": "NaN or Inf appears", "edit": "Edit"}
+
+
+class ToolbarView(View):
+    name = "toolbar"
+    _backends: ClassVar[list[str] | None] = None
+    """Found when the menu is first opened, since that imports torch."""
+
+    def render(self) -> Data:
+        seen = self.seen
+        left = sum(len(frame.waiting) - frame.waiting.count(DONE) for frame in seen.frames)
+        extent = max(seen.position + left, seen.horizon)
+        pairs = ", ".join(f"{output} → {feed}" for output, feed in self.workspace.pairs(self.seen).items())
+        return {
+            "position": seen.position,
+            "recorded": seen.horizon,
+            "extent": extent,
+            "open": extent > seen.horizon and seen.may_enter_blocks(),
+            "marks": self._marks(extent),
+            "enabled": self._enabled(),
+            "feedBack": shortened(f"Start call {seen.call + 1} with outputs as inputs: {pairs}", 400),
+            "backend": self.session.backend,
+            "backends": self._backends,
+            "loops": [
+                {
+                    "name": frame.opener.op.name,
+                    "label": shortened(str(frame.opener.op), 80),
+                    "iteration": frame.iteration,
+                }
+                for frame in seen.frames
+                if frame.opener and frame.opener.control.repeats
+            ],
+        }
+
+    def on_command(self, command: str) -> None:
+        session = self.session
+        if command in ("step", "back", "over", "out", "restart"):
+            self.workspace.selection = None
+        match command:
+            case "pause":
+                self.workspace.runner.pause(session)
+            case "step" | "back" | "restart" | "undo":
+                getattr(session, command)()
+            case "feed_back":
+                session.restart(carry=self.workspace.pairs(self.seen))
+            case _:
+                moves = {"over": session.step_over, "out": session.step_out, "reverse": session.reverse_cont}
+                self.in_background({**moves, "continue": session.cont}[command])
+
+    def on_list_backends(self) -> None:
+        def find() -> None:
+            ToolbarView._backends = available_backends()
+            self.draw_soon()
+
+        if self._backends is None:
+            threading.Thread(target=find, name="opstep-backends", daemon=True).start()
+
+    def on_switch_backend(self, name: str) -> None:
+        self.session.backend = name
+
+    def _enabled(self) -> list[str]:
+        seen, done = self.seen, self.session.done
+        if seen.running:
+            return ["pause"]
+        conditions = {
+            "reverse back": seen.position > 0,
+            "step over continue": not done,
+            "out": len(seen.frames) > 1,
+            "restart": True,
+            "feed_back": done and bool(self.workspace.pairs(self.seen)),
+            "undo": bool(seen.edits),
+        }
+        return [command for commands, holds in conditions.items() if holds for command in commands.split()]
+
+    def _marks(self, extent: int) -> list[Data]:
+        """Of the marks of one kind that would lie on top of each other, the first."""
+        marks = self.seen.marks()
+        slots: dict[tuple[str, int], int] = {}
+        for kind, positions in zip(_MARK_TEXTS, (marks.breakpoints, marks.non_finite, marks.edits), strict=True):
+            for position in positions:
+                slots.setdefault((kind, position * _MARK_SLOTS // max(extent, 1)), position)
+        return [
+            {"kind": kind, "position": position, "text": f"{_MARK_TEXTS[kind]} at step {position:,}"}
+            for (kind, _), position in slots.items()
+        ]

@@ -1,0 +1,88 @@
+"""What all the panels of one session share: the selection, the last refusal, and the moves under way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opstep.inspection import Inspector
+from opstep.runtime.errors import Error
+from opstep.runtime.plan import plan_of
+from opstep.runtime.program import Block, Op
+from opstep.session import Session
+from opstep.stop import Stop
+from opstep.widgets.runner import Runner
+
+ALARMS = ("error", "breakpoint", "watch")
+"""The reasons for a stop that turn the panels to its op."""
+
+
+class Named(NamedTuple):
+    """A variable, with the block that it belongs to."""
+
+    block: Block
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    op: Op | None = None
+    variable: Named | None = None
+    port: tuple[str, int] | None = None
+    """ "feed" or "fetch", and the col."""
+    reveal: bool = False
+    """Whether the graph should go to it."""
+
+
+@dataclass
+class Workspace:
+    selection: Selection | None = None
+    """With none, the panels follow the run."""
+    refusal: str = ""
+    carry: dict[str, str] | None = None
+    runner: Runner = field(default_factory=Runner)
+    _stop: Stop | None = None
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Show what a click was refused for, until the next click."""
+        self.refusal = ""
+        try:
+            yield
+        except Error as error:
+            self.refusal = str(error)
+
+    def pairs(self, seen: Inspector) -> dict[str, str]:
+        """Which output is fed back into which input."""
+        if self.carry is None:
+            self.carry = seen.guess_carry()
+        return self.carry
+
+    def chosen(self, seen: Inspector) -> Selection | None:
+        """The user's selection, unless the run has since stopped for an op of its own."""
+        if seen.stop is not self._stop and seen.stop.reason in ALARMS and seen.position:
+            self.selection = None
+        self._stop = seen.stop
+        return self.selection
+
+    def subject(self, seen: Inspector) -> Selection:
+        """The op and the variable to show."""
+        chosen = self.chosen(seen) or Selection()
+        if chosen.variable is not None:
+            return chosen
+        alarming = seen.stop.op if seen.stop.reason in ALARMS else None
+        op = chosen.op or alarming or seen.last_op() or seen.next_op()
+        if op is None or (block := seen.block_of(op)) is None:
+            return Selection()
+        plan = plan_of(block)
+        reads, writes = (
+            [Named(seen.owner(block, name), name) for name in names[plan.indices[op.name]] if name]
+            for names in (plan.reads, plan.writes)
+        )
+        wants_output = seen.status(op) == "done" or (chosen.op is not None and op is not alarming)
+        return Selection(op, next(iter(writes + reads if wants_output else reads + writes), None))
+
+
+def workspace_of(session: Session) -> Workspace:
+    workspace: Workspace = vars(session).setdefault("_workspace", Workspace())
+    return workspace
