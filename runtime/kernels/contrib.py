@@ -8,7 +8,7 @@ from opstep.runtime.device import Array
 from opstep.runtime.kernels.arrays import astype, choose, dtype_of, full, namespace, normal_axis, size, to_host
 from opstep.runtime.kernels.gaussian import gelu
 from opstep.runtime.kernels.matmul import matmul
-from opstep.runtime.kernels.normalization import layer_norm, rms_norm_with_scale, widened
+from opstep.runtime.kernels.normalization import EPSILON, layer_norm, rms_norm_with_scale, widened
 from opstep.runtime.registry import kernel
 
 contrib = functools.partial(kernel, domain="com.microsoft")
@@ -57,7 +57,7 @@ kernel("LayerNormalization", raw=True)(layer_norm)
 
 @kernel("SimplifiedLayerNormalization", raw=True)
 def simplified_layer_norm(
-    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> tuple[Array, Array]:
     return rms_norm_with_scale(x, scale, normal_axis(axis, x.ndim), epsilon, stash_type)
 

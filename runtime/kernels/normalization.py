@@ -4,12 +4,14 @@ import functools
 import math
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from opstep.runtime.device import Array
-from opstep.runtime.dtypes import NARROW_FLOATS
+from opstep.runtime.dtypes import NARROW_FLOATS, onnx_dtype
 from opstep.runtime.kernels.arrays import astype, choose, dtype_of, full, namespace, normal_axis, on_axis
 from opstep.runtime.registry import kernel
+
+# Attributes are float32, and so are their defaults. It shows in a float64 result.
+EPSILON, MOMENTUM = float(np.float32(1e-5)), float(np.float32(0.9))
 
 
 def widened(x: Array) -> Array:
@@ -59,8 +61,8 @@ def batch_norm(
     mean: Array,
     var: Array,
     *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
+    epsilon: float = EPSILON,
+    momentum: float = MOMENTUM,
     training_mode: int = 0,
 ) -> tuple[Array, ...]:
     data = widened(x[:, None] if x.ndim == 1 else x)
@@ -84,8 +86,8 @@ def batch_norm_7(
     mean: Array,
     var: Array,
     *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
+    epsilon: float = EPSILON,
+    momentum: float = MOMENTUM,
     spatial: int = 1,
     n_outputs: int = 1,
 ) -> tuple[Array, ...]:
@@ -114,18 +116,18 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, per_grou
 
 
 @kernel("InstanceNormalization", since=6)
-def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = EPSILON) -> Array:
     return _normalize_groups(x, scale, bias, _channels(x), False, epsilon)
 
 
 @kernel("GroupNormalization", since=18)
-def group_norm_18(x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5) -> Array:
+def group_norm_18(x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON) -> Array:
     return _normalize_groups(x, scale, bias, num_groups, True, epsilon)
 
 
 @kernel("GroupNormalization", since=21)
 def group_norm(
-    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON, stash_type: int = 1
 ) -> Array:
     y = _normalize_groups(_stashed(x, stash_type), scale, bias, num_groups, False, epsilon)
     return astype(y, dtype_of(x))
@@ -133,7 +135,7 @@ def group_norm(
 
 def _stashed(x: Array, stash_type: int) -> Array:
     """`x` as its statistics see it. Float64 stays, as in ONNX Runtime, so that such a run can be a reference."""
-    stash = tensor_dtype_to_np_dtype(choose("stash_type", stash_type, (1, 10, 11, 16)))
+    stash = onnx_dtype(choose("stash_type", stash_type, (1, 10, 11, 16)))
     return widened(x if stash == np.float32 else astype(x, stash))
 
 
@@ -146,7 +148,7 @@ def _check_spread(x: Array, **operands: Array | None) -> None:
 
 @kernel("LayerNormalization", since=17, raw=True)
 def layer_norm(
-    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> tuple[Array, Array, Array]:
     axis = normal_axis(axis, x.ndim)
     _check_spread(x, scale=scale, bias=bias)
@@ -156,7 +158,7 @@ def layer_norm(
     y *= widened(scale)
     if bias is not None:
         y += widened(bias)
-    stash = tensor_dtype_to_np_dtype(stash_type)
+    stash = onnx_dtype(stash_type)
     mean, inverse = (astype(v, stash).reshape(lead + (1,) * (x.ndim - axis)) for v in statistics)
     return astype(y, dtype_of(x)), mean, inverse
 
@@ -168,11 +170,11 @@ def rms_norm_with_scale(x: Array, scale: Array, axis: int, epsilon: float, stash
     squares = _stashed(data * data, stash_type)  # In float16 these overflow, which is a fault worth showing.
     inverse = 1 / namespace(x).sqrt(_mean(squares, tuple(range(axis, x.ndim))) + epsilon)
     y = data * inverse * widened(scale)
-    return astype(y, dtype_of(scale)), astype(inverse, tensor_dtype_to_np_dtype(stash_type))
+    return astype(y, dtype_of(scale)), astype(inverse, onnx_dtype(stash_type))
 
 
 @kernel("RMSNormalization", since=23, raw=True)
-def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
+def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1) -> Array:
     return rms_norm_with_scale(x, scale, normal_axis(axis, x.ndim), epsilon, stash_type)[0]
 
 

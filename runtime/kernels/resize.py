@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,17 @@ from opstep.runtime.device import Array, HostArray
 from opstep.runtime.kernels.arrays import beside, check_fits, choose, dtype_of, full, namespace, normal_axes
 from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.registry import kernel
+
+TRANSFORMATIONS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("asymmetric", "align_corners", "tf_crop_and_resize"),
+)
+ROUNDINGS: dict[str, Callable[[HostArray], HostArray]] = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +56,18 @@ class Method:
 
     mode: str = "nearest"
     coordinate_transformation_mode: str = "half_pixel"
-    nearest_mode: str = "round_prefer_floor"
+    nearest_mode: str | None = "round_prefer_floor"
+    """None before opset 11, which rounds up when shrinking and down when growing."""
     cubic_coeff_a: float = -0.75
     exclude_outside: int = 0
     antialias: int = 0
     extrapolation_value: float = 0.0
+
+    def __post_init__(self) -> None:
+        choose("mode", self.mode, ("nearest", "linear", "cubic"))
+        choose("coordinate_transformation_mode", self.coordinate_transformation_mode, TRANSFORMATIONS)
+        if self.nearest_mode is not None:
+            choose("nearest_mode", self.nearest_mode, ROUNDINGS)
 
 
 def _sources(stretch: Stretch, transformation: str) -> HostArray:
@@ -60,7 +78,7 @@ def _sources(stretch: Stretch, transformation: str) -> HostArray:
         case "half_pixel":
             return stretch.divide(places + 0.5) - 0.5
         case "half_pixel_symmetric":
-            return (stretch.size - stretch.divide(np.array(length))) / 2 + stretch.divide(places + 0.5) - 0.5
+            return last / 2 + stretch.divide(places - (length - 1) / 2)
         case "pytorch_half_pixel":
             return stretch.divide(places + 0.5) - 0.5 if length > 1 else places
         case "tf_half_pixel_for_nn":
@@ -69,26 +87,9 @@ def _sources(stretch: Stretch, transformation: str) -> HostArray:
             return stretch.divide(places)
         case "align_corners":
             return places * last / (length - 1) if length > 1 else places
-        case "tf_crop_and_resize":
-            fractions = places / (length - 1) if length > 1 else places + 0.5
-            exact = (stretch.start + fractions * (stretch.end - stretch.start)) * last
-            return exact.astype(np.float32).astype(np.float64)
-    raise NotImplementedError(f'coordinate_transformation_mode "{transformation}" is not implemented')
-
-
-def _nearest(sources: HostArray, stretch: Stretch, rounding: str) -> Any:
-    match rounding:
-        case "round_prefer_floor":
-            return np.ceil(sources - 0.5)
-        case "round_prefer_ceil":
-            return np.floor(sources + 0.5)
-        case "floor":
-            return np.floor(sources)
-        case "ceil":
-            return np.ceil(sources)
-        case "opset 10":
-            return np.ceil(sources) if stretch.ratio < 1 else np.floor(sources)
-    raise NotImplementedError(f'nearest_mode "{rounding}" is not implemented')
+    fractions = places / (length - 1) if length > 1 else places + 0.5
+    cropped = (stretch.start + fractions * (stretch.end - stretch.start)) * last
+    return cropped.astype(np.float32).astype(np.float64)
 
 
 def cubic_weight(distance: Array, a: float) -> Array:
@@ -105,7 +106,8 @@ def _table(stretch: Stretch, method: Method) -> tuple[HostArray, HostArray | Non
     sources, last = _sources(stretch, method.coordinate_transformation_mode), stretch.size - 1
     outside = ((sources < 0) | (sources > last)) & (method.coordinate_transformation_mode == "tf_crop_and_resize")
     if method.mode == "nearest":
-        return _nearest(sources, stretch, method.nearest_mode).clip(0, last).astype(np.int64)[None], None, outside
+        rounding = ROUNDINGS[method.nearest_mode or ("ceil" if stretch.ratio < 1 else "floor")]
+        return rounding(sources).clip(0, last).astype(np.int64)[None], None, outside
     squeeze = min(stretch.ratio, 1) if method.antialias else 1
     radius = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
     indices = np.floor(sources) + np.arange(1 - radius, radius + 1)[:, None]
@@ -165,7 +167,6 @@ def resample(x: Array, stretches: Sequence[Stretch], method: Method) -> Array:
 
 
 def _resized(x: Array, stretches: Sequence[Stretch], method: Method) -> Array:
-    choose("mode", method.mode, ("nearest", "linear", "cubic"))
     xp = namespace(x)
     outputs = {stretch.axis: stretch.output for stretch in stretches}
     shape = tuple(outputs.get(axis, size) for axis, size in enumerate(x.shape))
@@ -205,6 +206,8 @@ def resize(
     **attributes: Any,
 ) -> Array:
     method = Method(**attributes)
+    policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+    pick = choose("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies)
     axes = normal_axes(axes or range(x.ndim), x.ndim)
     count, given = len(axes), [x.shape[axis] for axis in axes]
     factors, outputs = _listed("scales", scales, count), _listed("sizes", sizes, count)
@@ -218,14 +221,11 @@ def resize(
         outputs = [int(np.float32(n * factor)) for n, factor in zip(given, factors, strict=True)]
     elif min(outputs) < 0:
         raise ValueError(f"sizes must not be negative, but are {outputs}")
-    elif keep_aspect_ratio_policy == "stretch":
+    elif pick is None or 0 in given:
         factors = [None] * count
-    elif keep_aspect_ratio_policy in ("not_larger", "not_smaller"):
-        choose = min if keep_aspect_ratio_policy == "not_larger" else max
-        factors = [choose(wanted / n for wanted, n in zip(outputs, given, strict=True))] * count
-        outputs = [int(factors[0] * n + 0.5) for n in given]
     else:
-        raise NotImplementedError(f'keep_aspect_ratio_policy "{keep_aspect_ratio_policy}" is not implemented')
+        factors = [pick(wanted / n for wanted, n in zip(outputs, given, strict=True))] * count
+        outputs = [int(factors[0] * n + 0.5) for n in given]
     columns = zip(axes, given, outputs, factors, box[:count], box[count:], strict=True)
     return _resized(x, [Stretch(*column) for column in columns], method)
 
@@ -234,7 +234,7 @@ def resize(
 @kernel("Upsample", since=9, host_inputs=("scales",))
 def resize_asymmetric(x: Array, scales: HostArray, *, mode: str = "nearest") -> Array:
     # The standard of the time names no coordinates. These are the ones that its runtimes used.
-    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="opset 10")
+    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=None)
 
 
 @kernel("Upsample", since=7)

@@ -1,9 +1,9 @@
 """Fourier transforms and the mel scale."""
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from opstep.runtime.device import Array, HostArray
+from opstep.runtime.dtypes import onnx_dtype
 from opstep.runtime.kernels.arrays import arange, astype, dtype_of, full, namespace, normal_axis, scalar
 from opstep.runtime.registry import kernel
 
@@ -97,4 +97,4 @@ def mel_weight_matrix(
         raise ValueError("the edges must be in order, between 0 and half the sample rate")
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    return np.where(bins == peak, 1, slopes.clip(0)).astype(tensor_dtype_to_np_dtype(output_datatype))
+    return np.where(bins == peak, 1, slopes.clip(0)).astype(onnx_dtype(output_datatype))

@@ -214,7 +214,7 @@ def resize(d, op):
     mode, sizes, empty = d.of("nearest", "linear", "cubic"), None, np.zeros(0, "float32") if opset == 11 else None
     transformation = d.of(
         *("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "tf_crop_and_resize"),
-        *["half_pixel_symmetric"] * (opset >= 19),
+        *["half_pixel_symmetric"] * (opset >= 19 and mode != "nearest"),  # Its rounding errors decide the ties.
         *["tf_half_pixel_for_nn"] * (opset == 11 and mode == "nearest"),
     )
     attrs, roi = {"mode": mode, "coordinate_transformation_mode": transformation}, empty
