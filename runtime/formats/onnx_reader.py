@@ -222,4 +222,6 @@ def _expansion(op: Op, inputs: Signature) -> Block | None:
     function, attributes = definition(op, inputs)
     if not function.node:
         return None
+    # A definition lists every optional output, but computes only those that the op names.
+    function.output[:] = [name if wanted else "" for name, wanted in zip(function.output, op.outputs, strict=False)]
     return _Reader(None).function(function, op.name, attributes, _Context({op.domain: op.version}))

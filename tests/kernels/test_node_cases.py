@@ -1,6 +1,5 @@
 """ONNX's own test cases for single ops, run through `opstep.run`."""
 
-import collections
 import sys
 import warnings
 
@@ -26,6 +25,28 @@ def excluded(case):
         and "expanded" in case.name
         and case.model.opset_import[0].version < 29
     )
+
+
+def causal_attention(q, k, v):
+    scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    weights = np.tril(np.exp(scores))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def inverse_dft(x, axis=1):
+    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=int(axis))
+    return np.stack([y.real, y.imag], -1)
+
+
+ROUNDED_TOO_EARLY = {
+    # The stored output took every step of the softmax in float16, and is up to 0.87 of its tolerance off.
+    "test_attention_4d_causal_fp16_expanded": causal_attention,
+    "test_attention_4d_causal_fp16": causal_attention,
+    # The stored output has 1.9e-7, the noise of NumPy's float32 FFT, where the answer is 0 and 1e-7 is allowed.
+    "test_dft_inverse": inverse_dft,
+    "test_dft_inverse_opset19": inverse_dft,
+}
+"""Cases where a better answer can miss the stored one. It must then match float64, within the case's own tolerance."""
 
 
 def is_random(case):
@@ -60,10 +81,20 @@ def check(case, got, expected):
 
 
 def run_case(case, backend):
-    for inputs, outputs in case.data_sets:
-        feed = dict(zip([value.name for value in case.model.graph.input], map(plain, inputs), strict=True))
-        results = opstep.run(case.model, feed, backend=backend)
-        check(case, [results[value.name] for value in case.model.graph.output], plain(list(outputs)))
+    """Whether the stored outputs were matched, rather than those of `ROUNDED_TOO_EARLY`."""
+    ((inputs, outputs),) = case.data_sets
+    feed = dict(zip([value.name for value in case.model.graph.input], map(plain, inputs), strict=True))
+    results = opstep.run(case.model, feed, backend=backend)
+    got = [results[value.name] for value in case.model.graph.output]
+    try:
+        check(case, got, plain(list(outputs)))
+    except AssertionError:
+        if case.name not in ROUNDED_TOO_EARLY:
+            raise
+        exact = ROUNDED_TOO_EARLY[case.name](*[x.astype(np.float64) for x in feed.values()])
+        check(case, got, [exact.astype(outputs[0].dtype)])
+        return False
+    return True
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=str)
@@ -71,15 +102,17 @@ def test_every_default_domain_case_passes(backend, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     cases = [case for case in CASES if not excluded(case)]
     assert len(cases) > 2100 and len(CASES) - len(cases) <= 18
-    failures, fallbacks = [], collections.Counter()
+    failures, matched, on_host = [], 0, 0
     for case in cases:
         recording = Recording(backend)
         try:
-            run_case(case, recording)
+            matched += run_case(case, recording)
         except (AssertionError, opstep.Error) as error:
             failures.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
-        fallbacks.update(note for _, note in recording.fallbacks[:1])
+        on_host += bool(recording.fallbacks)
     with capsys.disabled():
-        print(f"\n{backend}: {len(cases) - len(failures):,} of {len(cases):,} node cases pass", end=", ")
-        print(f"and {fallbacks.total()} of them ran an op on the host instead")
+        print(
+            f"\n{backend}: of {len(CASES):,} node cases, {matched:,} pass, {len(CASES) - len(cases)} are excluded and "
+            f"{len(cases) - matched - len(failures)} match float64 instead. {on_host} ran an op on the host."
+        )
     assert not failures, "\n".join(failures)
