@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: gpu-check lab test lint lint-js types
+.PHONY: gpu-check lab test test-slow lint lint-js types
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-first-steps.ipynb
 
 test: lint lint-js types
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ def carried(program: Program, carry: Mapping[str, str] | bool) -> dict[str, str]
     """Output names to input names: `carry` itself, checked, or for True the pairs that the names suggest."""
     outputs, inputs = [v.name for v in program.fetches], [v.name for v in program.feeds]
     if isinstance(carry, Mapping):
-        for names, known, what in [(carry.keys(), outputs, "output"), (carry.values(), inputs, "input")]:
+        for names, known, what in [([*carry], outputs, "output"), ([*carry.values()], inputs, "input")]:
             for name in names:
                 if name not in known:
                     raise UnknownName(
@@ -41,4 +41,4 @@ def guess_carry(program: Program) -> dict[str, str]:
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"[\W_]", "", _TENSE.sub("", name.lower()))
+    return re.sub(r"[\W_]", "", _TENSE.sub("", name.lower())) or ("past" if name in ("past", "present") else "")

@@ -6,7 +6,7 @@ from typing import Any
 from opstep.edits import Edit, OpEdit, VariableEdit, WeightEdit, override, replacement, type_of, with_part
 from opstep.navigation import locate
 from opstep.runtime.errors import FeedError, UsageError
-from opstep.runtime.feeds import Given, fit, mismatch
+from opstep.runtime.feeds import Given, fit, is_plain, mismatch
 from opstep.runtime.program import Op, Variable
 from opstep.runtime.ref import Ref, pinned
 from opstep.runtime.state import DONE
@@ -34,7 +34,7 @@ def set_value(stepper: Stepper, name: str, data: Any, index: Any, check: bool) -
         data = with_part(name, stepper.recaller.value(before), index, data)
     like = program.feeds[col] if col is not None and depth == 0 else _type_of(stepper, before, name)
     try:
-        value = replacement(data, like if check else Variable(name, kind=like.kind, optional=True)).value
+        value = replacement(data, like if check else _loosened(like, data)).value
     except FeedError as error:
         raise UsageError(f"{error} To change the type on purpose, pass check=False." if check else str(error)) from None
     after = pinned(name, stepper.setup.backend.place(value))
@@ -76,13 +76,18 @@ def _set_feed(stepper: Stepper, col: int, data: Any, index: Any, check: bool) ->
     variable, slot = old.variable, stepper.program.block.inputs[col]
     if index is not None:
         data = with_part(variable.name, old.value, index, data)
-    given = fit(data, variable if check else Variable(variable.name, kind=variable.kind, optional=True))
+    given = fit(data, variable if check else _loosened(variable, data))
     if given.problem:
         raise FeedError(f"Cannot set {mismatch(given)}")
     given = Given(variable, given.value, given.description, note=given.note)
     before = stepper.frames[0].refs.get(slot)
     edit = VariableEdit(stepper.state.position, variable.name, 0, before, pinned(slot, given.value), (col, given))
     return _commit(stepper, edit, f'Set the feed "{variable.name}" to {describe(given.value)}. {given.note}'.strip())
+
+
+def _loosened(variable: Variable, data: Any) -> Variable:
+    """Any shape will do, and any dtype that the data brings. Python's own numbers keep the variable's."""
+    return Variable(variable.name, variable.dtype if is_plain(data) else None, kind=variable.kind, optional=True)
 
 
 def _type_of(stepper: Stepper, ref: Ref, name: str) -> Variable:

@@ -64,7 +64,7 @@ def shapes(shape: str = "circle") -> tuple[onnx.ModelProto, dict[str, Any]]:
 
     across, slanted = np.array([[1, 2, 1], [0, 0, 0], [-1, -2, -1]]), np.array([[2, 1, 0], [1, 0, -1], [0, -1, -2]])
     filters = np.array([across, across.T, slanted, slanted[::-1]])[:, None] / 4
-    # Each class is a stretch of one scale: how much stronger the level and upright edges are than the slanted ones.
+    # Each class is a stretch of one scale: what the level and upright filters find, less what the slanted ones do.
     upright = np.array([1, 1, -1, -1])
     weights = {
         "edge_filters": np.float32(filters),
@@ -72,8 +72,8 @@ def shapes(shape: str = "circle") -> tuple[onnx.ModelProto, dict[str, Any]]:
         "sharpness": np.float32(40),
         "last_axis": np.array([-1]),
         "token_axis": np.array([1]),
-        "prototypes": np.float32(np.outer([0, 30, -30], upright)),
-        "offsets": np.float32([0, -4, -4]),
+        "prototypes": np.float32(np.outer([0, -100, 20], upright)),
+        "offsets": np.array([0, -28, 0], np.float32),
     }
     model = onnx.parser.parse_model(_SHAPES)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())

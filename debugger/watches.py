@@ -39,7 +39,7 @@ class Watch(Trap):
         high: float | None,
     ) -> None:
         label, self._finding = _finding(condition, share, low, high, floats_only=on is None)
-        patterns = [] if on is None else on if isinstance(on, list | tuple) else [on]
+        patterns: list[Any] = [] if on is None else list(on) if isinstance(on, list | tuple) else [on]
         self._patterns = [matcher(pattern, names, "the name of any variable") for pattern in patterns]
         super().__init__(f"{label} on {listed(patterns)}" if patterns else label)
         self._shapes: dict[tuple[str, str], list[tuple[int, tuple[int, ...]]]] = {}

@@ -90,14 +90,12 @@ def _read(path: Path, names: Sequence[str]) -> Any:
             tensors = [_read_proto(file) for file in files]
             return dict(tensors) if all(name in names for name, _ in tensors) else [array for _, array in tensors]
         with path.open("rb") as file:
-            head = file.read(6)
-        if not head.startswith((b"\x93NUMPY", b"PK")):
-            name, array = _read_proto(path)
-            return {name: array} if name in names else array
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
+            if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
+                name, array = _read_proto(path)
+                return {name: array} if name in names else array
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
             if loaded.files and loaded.files == [f"arr_{i}" for i in range(len(loaded.files))]:
                 return loaded["arr_0"] if len(loaded.files) == 1 else list(loaded.values())
             return dict(loaded)

@@ -118,7 +118,7 @@ def _fit_tensor(data: Any, variable: Variable) -> Given:
     description, problems, note = describe(wrap(array)), _shape_problems(array.shape, variable), ""
     if variable.dtype is not None and array.dtype != variable.dtype:
         given, wanted = dtype_name(array.dtype), dtype_name(variable.dtype)
-        plain = _is_plain(data)
+        plain = is_plain(data)
         if not ({array.dtype, variable.dtype} in _TWINS or (plain and _may_become(array, variable.dtype))):
             problems.append(f"the dtype is {given}, not {wanted}")
         elif (converted := converted_to(array, variable.dtype)) is None:
@@ -147,7 +147,7 @@ def _shape_problems(shape: tuple[int, ...], variable: Variable) -> list[str]:
     ]
 
 
-def _is_plain(data: Any) -> bool:
+def is_plain(data: Any) -> bool:
     """Python's own numbers have no dtype to get wrong."""
     while isinstance(data, list | tuple | range) and len(data):
         data = data[0]

@@ -85,7 +85,9 @@ def misdeclared(program: Program, written: Mapping[str, Ref]) -> list[str]:
     wrong = [
         f'"{name}" is declared as {variable} but is {ref}'
         for name, ref in written.items()
-        if ref.key >= 0 and _differs(variable := program.block.variables[name], ref) and name not in program.block.outputs
+        if ref.key >= 0
+        and _differs(variable := program.block.variables[name], ref)
+        and name not in program.block.outputs
     ]
     more = f", and {len(wrong) - 3:,} more declarations are wrong" if len(wrong) > 3 else ""
     return ["; ".join(wrong[:3]) + more + "."] if wrong else []
