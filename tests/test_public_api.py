@@ -1,0 +1,97 @@
+"""Whatever is listed here is promised to keep working. Add to it deliberately, and never take away."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import opstep
+
+PINNED = """
+Breakpoint: enabled
+Breakpoint.remove()
+Builder:
+Builder.build()
+Builder.cond(condition, then, otherwise=None, *, name=None)
+Builder.constant(value, dtype=None)
+Builder.feed(name, dtype, shape=None)
+Builder.fetch(value, name=None)
+Builder.name_scope(name)
+Builder.op(op_type, /, *inputs, name=None, outputs=None, domain='', **attrs)
+Builder.parameter(name, value, dtype=None)
+Builder.split(x, num=None, sections=None, axis=0, *, name=None)
+Builder.while_loop(condition, body, initial=(), *, max_iterations=None, name=None)
+Error:
+Op: attrs blocks domain forward inputs module name outputs slots source type version
+Profile:
+Profile.save_trace(path)
+Program: block feeds fetches name notes ops
+Program.op(name)
+Scope: parent
+Session: backend breakpoints done notes outputs position program ready scope stop watches
+Session.back()
+Session.break_at(name=None, type=None, when=None, *, module=None, hit=None)
+Session.cont()
+Session.fork()
+Session.pause()
+Session.profile()
+Session.restart(feed=None, *, carry=False)
+Session.reverse_cont()
+Session.run_to(op)
+Session.seek(position)
+Session.seek_iteration(iteration, loop=None)
+Session.seek_writer(name)
+Session.set(name, value, *, index=None, check=True)
+Session.set_op(op, attrs=None, *, function=None)
+Session.step(op=None)
+Session.step_out()
+Session.step_over()
+Session.undo()
+Session.watch(condition, on=None, *, share=None, low=None, high=None)
+Session.writes(name, summary=None)
+Stop: error message op reason
+Tensor: dtype lod nbytes place shape size
+Tensor.numpy()
+Watch: enabled
+Watch.remove()
+debug(source, feed=None, *, fetch=None, backend='numpy', precision=None, float32_ops=(), order='program', history_bytes=2147483648, seed=0)
+examples.newton()
+examples.shapes(shape='circle')
+kernel(op_type, *, domain='')
+load(source)
+load_op_library(path)
+run(source, feed=None, *, fetch=None, backend='numpy')
+"""
+
+
+def surface():
+    for name in opstep.__all__:
+        yield from describe(name, getattr(opstep, name))
+
+
+def describe(name, thing):
+    if inspect.ismodule(thing):
+        for member in thing.__all__:
+            yield from describe(f"{name}.{member}", getattr(thing, member))
+    elif inspect.isclass(thing):
+        fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        own = [member for base in thing.__mro__ if base.__module__.startswith("opstep") for member in vars(base)]
+        members = sorted({member for member in (*fields, *own) if not member.startswith("_")})
+        methods = [member for member in members if inspect.isroutine(getattr(thing, member, None))]
+        yield f"{name}: {' '.join(member for member in members if member not in methods)}".strip()
+        for method in methods:
+            yield from describe(f"{name}.{method}", getattr(thing, method))
+    else:
+        signature = inspect.signature(thing)
+        parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+        yield name + str(signature.replace(parameters=parameters, return_annotation=signature.empty))
+
+
+def test_the_public_surface_is_pinned():
+    assert list(surface()) == PINNED.strip().splitlines()
+
+
+def test_importing_opstep_leaves_the_heavy_packages_alone():
+    heavy = "{'ipywidgets', 'anywidget', 'torch', 'onnxruntime', 'opstep.widgets'}"
+    script = f"import sys, opstep; opstep.debug(*opstep.examples.shapes()).cont(); print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
