@@ -4,8 +4,10 @@ The names listed here are the public interface, with `opstep.examples` and `opst
 """
 
 from opstep import examples
+from opstep.analysis.comparing.comparison import compare
 from opstep.breakpoints import Breakpoint
 from opstep.profile import Profile
+from opstep.runtime.building.builder import Builder
 from opstep.runtime.errors import Error
 from opstep.runtime.launch import run
 from opstep.runtime.loading import load
@@ -19,6 +21,7 @@ from opstep.watches import Watch
 
 __all__ = [
     "Breakpoint",
+    "Builder",
     "Error",
     "Op",
     "Profile",
@@ -28,6 +31,7 @@ __all__ = [
     "Stop",
     "Tensor",
     "Watch",
+    "compare",
     "debug",
     "examples",
     "kernel",
