@@ -21,7 +21,7 @@ def run_without_kernel(op: Op, inputs: Sequence[Value]) -> Result:
     except Unsupported as error:
         raise NotImplementedError(
             f"opstep has no kernel for {_full_type(op)}, and ONNX Runtime cannot run it either: {error}. "
-            f"Write a kernel with `{kernel_decorator(op)}`, or name the op's library with `opstep.load_op_library(path)`"
+            f"Write a kernel with `{kernel_decorator(op)}`, or load its library with `opstep.load_op_library(path)`"
         ) from error
     return outputs, f"ran on ONNX Runtime, on the host: opstep has no kernel for {_full_type(op)}", seconds
 

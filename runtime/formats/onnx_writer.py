@@ -104,5 +104,5 @@ def _attribute_item(item: Any) -> Any:
 def _declared_type(op: Op, name: str) -> Any:
     if not 0 < op.version < 1 << 31 or not onnx.defs.has(op.type, op.version, op.domain):
         return None
-    attribute = onnx.defs.get_schema(op.type, op.version, op.domain).attributes.get(name)
+    attribute: Any = onnx.defs.get_schema(op.type, op.version, op.domain).attributes.get(name)
     return None if attribute is None else attribute.type.value
