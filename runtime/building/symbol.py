@@ -1,0 +1,82 @@
+"""The handle on a variable that a builder gives out, with Python's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from opstep.runtime.dtypes import DType
+from opstep.runtime.errors import UsageError
+from opstep.runtime.program import Variable
+from opstep.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opstep.runtime.building.graph import Draft, Graph
+
+
+def _binary(op_type: str, *, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
+    def method(self: Symbol, other: Any) -> Symbol:
+        if other is None:
+            raise UsageError(f"{self!r} cannot be combined with None.")
+        return self._graph.op(op_type, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _unary(op_type: str) -> Callable[[Symbol], Symbol]:
+    return lambda self: self._graph.op(op_type, self)
+
+
+class Symbol:
+    """A variable of a program that is being built. It has a type, but no value until the program runs."""
+
+    __array_ufunc__ = None  # So that `array * symbol` reaches `__rmul__`.
+
+    def __init__(self, graph: Graph, draft: Draft, variable: Variable, constant: Tensor | None = None) -> None:
+        self._graph, self._draft, self._variable, self._constant = graph, draft, variable, constant
+        self._named = False
+
+    @property
+    def name(self) -> str:
+        return self._variable.name
+
+    @property
+    def dtype(self) -> DType | None:
+        return self._variable.dtype
+
+    @property
+    def shape(self) -> tuple[int | str | None, ...] | None:
+        """A size that is known only at run time is a symbol or None. So is the whole shape, if its rank is."""
+        return self._variable.shape
+
+    def named(self, name: str) -> Symbol:
+        """This value under a name of your choice, to watch it, edit it or differentiate by it."""
+        return self._graph.rename(self, self._graph.scoped(name))
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", reflected=True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", reflected=True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", reflected=True)
+    __mod__, __rmod__ = _binary("Mod"), _binary("Mod", reflected=True)
+    __pow__, __rpow__ = _binary("Pow"), _binary("Pow", reflected=True)
+    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", reflected=True)
+    __and__, __rand__ = _binary("And"), _binary("And", reflected=True)
+    __or__, __ror__ = _binary("Or"), _binary("Or", reflected=True)
+    __xor__, __rxor__ = _binary("Xor"), _binary("Xor", reflected=True)
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __neg__, __abs__, __invert__ = _unary("Neg"), _unary("Abs"), _unary("Not")
+    __eq__ = _binary("Equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __ne__(self, other: object) -> Symbol:  # type: ignore[override]
+        return ~(self == other)
+
+    def __bool__(self) -> bool:
+        raise UsageError(
+            f'"{self.name}" has no value until the program runs, so Python cannot test it. '
+            "Use cond or while_loop, and & | ~ in place of and, or, not."
+        )
+
+    def __repr__(self) -> str:
+        return f'<Symbol "{self.name}" {self._variable}>'
