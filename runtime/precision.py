@@ -21,15 +21,15 @@ from opstep.runtime.kernels.arrays import astype
 from opstep.runtime.plan import STORED
 from opstep.runtime.program import Block, Op, Program
 from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, wrap
+from opstep.runtime.tensor import Tensor, Value, array_of, device_of, lod_of, with_lod, wrap
 
 PRECISIONS: dict[str, DType] = {name: np.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")}
 _FOLLOWING = frozenset(PRECISIONS.values())
 """Floats of 8 bits or fewer are quantized data, and stay as they are."""
 _FLOAT32 = PRECISIONS["float32"]
 
-_FILLS = frozenset(
-    ["ConstantOfShape", "fill_constant", "fill_constant_batch_size_like", "fill_any_like", "assign_value"]
+FILLS = frozenset(
+    ["ConstantOfShape", "fill_constant", "fill_constant_batch_size_like", "fill_any_like", "assign_value", "full"]
 )
 """The ops whose result is a stored constant."""
 
@@ -71,12 +71,11 @@ class Precision:
         dtype, operands = self.dtype_for(op), self.operands(op, inputs)
         if kernel is None:  # ONNX Runtime has its rarer ops in float32 alone.
             operands = [converted(value, _FLOAT32) for value in operands]
-        outputs, note, seconds = backend.run(
-            _cast_to(op, dtype) if op.type == "Cast" else op, kernel, operands, occurrence
-        )
+        retargeted = _cast_to(op, dtype) if op.type == "Cast" else op
+        outputs, note, seconds = backend.run(retargeted, kernel, operands, occurrence)
         if kernel is None and dtype.itemsize > 4:
             note = f"{note or 'ran on ONNX Runtime'}; computed in float32"
-        if op.type in _FILLS:
+        if op.type in FILLS:
             outputs = [_clamped(v, dtype)[0] if isinstance(v, Tensor) and _changes(v, dtype) else v for v in outputs]
         return [converted(value, dtype) for value in outputs], note, seconds
 
@@ -102,7 +101,7 @@ class Precision:
         read = {name for op in ops for name in op.inputs}
         yield from (item for block in blocks for item in block.weights.items() if item[0] in read)
         for op in ops:
-            if op.type in _FILLS and op.outputs and isinstance(fill := op.attrs.get("value"), np.ndarray | float):
+            if op.type in FILLS and op.outputs and isinstance(fill := op.attrs.get("value"), np.ndarray | float):
                 yield op.outputs[0], wrap(np.asarray(fill))
 
 
@@ -134,8 +133,8 @@ def converted(value: Value, dtype: DType) -> Value:
     device = device_of(value)
     with np.errstate(all="ignore"):
         if device is not HOST and device.holds(dtype):
-            return wrap(astype(array_of(value), dtype), device)
-        return wrap(value.numpy().astype(dtype))
+            return with_lod(wrap(astype(array_of(value), dtype), device), lod_of(value))
+        return with_lod(wrap(value.numpy().astype(dtype)), lod_of(value))
 
 
 def _changes(tensor: Tensor, dtype: DType) -> bool:
