@@ -6,6 +6,7 @@ range, which would end a CUDA context. It lacks what CUDA or MPS lacks, and it c
 
 import math
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstep.runtime.backends.torch_backend import TorchBackend
 from opstep.runtime.backends.torch_device import TorchDevice
+from opstep.runtime.kernels import arrays
 
 aten = torch.ops.aten
 
@@ -88,6 +90,13 @@ class DeviceTensor(torch.Tensor):
 
     def __repr__(self):
         return f"DeviceTensor({self.held})"
+
+
+@arrays.native_dtype.register
+def native_dtype(like: DeviceTensor, dtype):
+    """Kernels learn what MPS lacks from the type of a tensor's device, which here is "cpu"."""
+    seen = like if limits.float64 else SimpleNamespace(device=torch.device("mps"))
+    return arrays.native_dtype.dispatch(torch.Tensor)(seen, dtype)
 
 
 def dispatch(func, args, kwargs):
