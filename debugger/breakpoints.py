@@ -104,9 +104,9 @@ class Breakpoint(Trap):
         if self._hit is None or len(self._hits) >= self._hit:
             return
         for step, read in recaller.steps(self._counted_to, position):
-            if step.left is None and self._selects(step.op):
+            if step.begins and self._selects(step.op):
                 with contextlib.suppress(Exception):
-                    if self._passes(step.inputs, read):
+                    if self._passes(step.inputs[: len(step.op.inputs)], read):
                         self._hits.append(step.position)
             self._counted_to = step.position + 1
             if len(self._hits) >= self._hit:

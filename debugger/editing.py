@@ -10,7 +10,7 @@ from opstep.runtime.feeds import Given, fit, is_plain, mismatch
 from opstep.runtime.program import Op, Variable
 from opstep.runtime.ref import Ref, pinned
 from opstep.runtime.state import DONE
-from opstep.runtime.tensor import describe
+from opstep.runtime.tensor import Tensor, describe, laid_out
 from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop
@@ -25,22 +25,27 @@ def set_value(stepper: Stepper, name: str, data: Any, index: Any, check: bool) -
     if col is not None and name not in scope:
         return _set_feed(stepper, col, data, index, check)
 
-    depth, frame = next(
-        ((depth, frame) for depth, frame in reversed(list(enumerate(stepper.frames))) if name in frame.block.variables),
-        (0, stepper.frames[0]),
-    )
+    frames = stepper.frames
+    frame = next((frame for frame in frames[::-1] if name in frame.refs or name in frame.block.variables), frames[0])
     before = scope._ref(name)
     if index is not None:
         data = with_part(name, stepper.recaller.value(before), index, data)
-    like = program.feeds[col] if col is not None and depth == 0 else _type_of(stepper, before, name)
+    like = program.feeds[col] if col is not None and frame is frames[0] else _type_of(stepper, before, name)
     try:
         value = replacement(data, like if check else _loosened(like, data)).value
     except FeedError as error:
         raise UsageError(f"{error} To change the type on purpose, pass check=False." if check else str(error)) from None
-    after = pinned(name, stepper.setup.backend.place(value))
+    layout = frame.plan.layouts.get(name)
+    after = pinned(
+        name,
+        laid_out(value, layout)
+        if layout and isinstance(value, Tensor) and len(value.shape) == 4
+        else stepper.setup.backend.place(value),
+    )
     edit: Edit
     if name in frame.refs:
-        edit = VariableEdit(state.position, name, depth, before, after)
+        task = 0 if frame is frames[0] else stepper.task
+        edit = VariableEdit(state.position, name, (task, state.tasks[task].index(frame)), before, after)
     else:
         edit = WeightEdit(state.position, name, state.weights, frame.plan.weights[name], after)
     readers = frame.plan.readers.get(name, ())
@@ -81,7 +86,7 @@ def _set_feed(stepper: Stepper, col: int, data: Any, index: Any, check: bool) ->
         raise FeedError(f"Cannot set {mismatch(given)}")
     given = Given(variable, given.value, given.description, note=given.note)
     before = stepper.frames[0].refs.get(slot)
-    edit = VariableEdit(stepper.state.position, variable.name, 0, before, pinned(slot, given.value), (col, given))
+    edit = VariableEdit(stepper.state.position, variable.name, (0, 0), before, pinned(slot, given.value), (col, given))
     return _commit(stepper, edit, f'Set the feed "{variable.name}" to {describe(given.value)}. {given.note}'.strip())
 
 

@@ -22,20 +22,20 @@ from opstep.runtime.user_kernels import from_user, user_kernels
 class VariableEdit:
     position: int
     name: str
-    depth: int
-    """Which frame of the main task holds the variable."""
+    frame: tuple[int, int]
+    """The task, and which of its frames holds the variable."""
     before: Ref | None
     after: Ref
     feed: tuple[int, Given] | None = None
     """The column and what it now holds, when the edit is to the feed holder."""
 
     def apply(self, state: State) -> None:
-        state.tasks[0][self.depth].refs[self.after.name] = self.after
+        state.tasks[self.frame[0]][self.frame[1]].refs[self.after.name] = self.after
         if self.before is not None:
             state.live.pop(self.before.key, None)
 
     def revert(self, state: State) -> None:
-        refs = state.tasks[0][self.depth].refs
+        refs = state.tasks[self.frame[0]][self.frame[1]].refs
         if self.before is None:
             del refs[self.after.name]
         else:

@@ -188,4 +188,7 @@ def _reader(state: State, step: Step, values: Sequence[Value], recall: Recall) -
 def _size(step: Step) -> int:
     """What Python needs to hold a record, as measured with tracemalloc."""
     frame = 0 if step.left is None else 700 + 40 * len(step.left.refs) + 8 * len(step.left.waiting)
-    return 400 + 8 * len(step.inputs) + 200 * len(step.outputs) + frame
+    traffic = (
+        0 if step.effect is None else 1000 + sum(40 + 8 * len(held) for held in step.effect.after.buffers.values())
+    )
+    return traffic + 400 + 8 * len(step.inputs) + 200 * len(step.outputs) + frame

@@ -10,12 +10,14 @@ from opstep.breakpoints import Breakpoint
 from opstep.carry import guess_carry
 from opstep.edits import Edit
 from opstep.runtime.control import control_of
+from opstep.runtime.errors import FeedError
 from opstep.runtime.feeds import Feed
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
 from opstep.runtime.ref import Ref
 from opstep.runtime.state import DONE, Choice, Frame, Step
 from opstep.runtime.tensor import Tensor, Value, tensors_in
+from opstep.runtime.wiring import ports
 from opstep.scope import ROOT, Scope
 from opstep.session import Session
 from opstep.stop import Stop
@@ -171,13 +173,21 @@ class Inspector:
             self._known_nesting = _Nesting(block)
         return self._known_nesting
 
+    def failed_ops(self) -> list[Op]:
+        """The op that the run stopped at with an error, or the feed ops whose values do not fit."""
+        stop = self.stop
+        if isinstance(stop.error, FeedError):
+            columns = zip(ports(self.frames[0].block, "feed"), self.feed.columns, strict=True)
+            return [op for op, given in columns if given.problem]
+        return [stop.op] if stop.reason == "error" and stop.op else []
+
     def status(self, op: Op) -> Status | None:
         """None for an op whose block is not open. "running" is an op whose own block is."""
         stepper = self._stepper
         if (place := navigation.locate(stepper, op)) is None:
             return None
         frame, index = place
-        if stepper.stop.reason == "error" and stepper.stop.op and stepper.stop.op.name == op.name:
+        if any(other.name == op.name for other in self.failed_ops()):
             return "failed"
         if frame.waiting[index]:
             return "done" if frame.waiting[index] == DONE else "waiting"
@@ -275,7 +285,7 @@ class Inspector:
             self._marks, self._marks_key, self._marked_to = Marks(), key, 0
         marks = self._marks
         for step in history.journal[max(self._marked_to - history.journal_start, 0) :]:
-            if step.left is None and any(breakpoint._selects(step.op) for breakpoint in armed):
+            if step.begins and any(breakpoint._selects(step.op) for breakpoint in armed):
                 marks.breakpoints.append(step.position)
             if any(self.is_finite(ref) is False for ref in step.outputs) and not any(
                 ref.key >= 0 and self.is_finite(ref) is False for ref in step.inputs

@@ -10,6 +10,8 @@ from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop
 
+_ARRIVED = ("step", "done", "deadlock")
+
 
 def find_op(stepper: Stepper, op: Op | str) -> Op:
     """The session's own op of this name. The definition of a standard op is known only while the run is in it."""
@@ -22,7 +24,7 @@ def find_op(stepper: Stepper, op: Op | str) -> Op:
 
 def locate(stepper: Stepper, op: Op) -> tuple[Frame, int] | None:
     """The open frame that `op` belongs to, and its index there."""
-    for frame in reversed(stepper.frames):
+    for frame in (*reversed(stepper.frames), *(frame for task in stepper.state.tasks[::-1] for frame in task)):
         if (index := frame.plan.indices.get(op.name)) is not None:
             return frame, index
     return None
@@ -36,10 +38,13 @@ def waits_for(stepper: Stepper, op: Op) -> list[Op]:
 
 
 def choice_of(stepper: Stepper, op: Op) -> Choice:
-    state, place = stepper.state, locate(stepper, op)
-    for choice in state.choices():
-        if state.op_of(choice).name == op.name:
-            return choice
+    place, ready = locate(stepper, op), stepper.ready()
+    matches = [choice for other, choice in ready if other is op] or [c for other, c in ready if other.name == op.name]
+    if matches:
+        return matches[0]
+    for blocked in stepper.state.traffic.blocked.values():
+        if blocked.op.name == op.name:
+            raise UsageError(f"{blocked}.")
     if place and place[0].waiting[place[1]] == DONE:
         raise UsageError(f"{op} has already run. Go back to run it again.")
     if waiting := waits_for(stepper, op):
@@ -53,8 +58,10 @@ def run_to(stepper: Stepper, op: Op) -> Stop:
         return not state.done and (choice := state.first_choice())[1] != RESUME and state.op_of(choice).name == op.name
 
     place = locate(stepper, op)
-    outer = stepper.frames[: stepper.frames.index(place[0]) + 1] if place else []
-    comes_again = any(frame.opener and frame.opener.control.repeats for frame in outer)
+    frames = stepper.frames
+    outer = frames[: frames.index(place[0]) + 1] if place and place[0] in frames else []
+    in_a_task = place is not None and place[0] not in stepper.state.tasks[0]
+    comes_again = in_a_task or any(frame.opener and frame.opener.control.repeats for frame in outer)
     if arrived() and not comes_again:
         return stepper.here("step")
     if place and place[0].waiting[place[1]] == DONE and not comes_again:
@@ -71,8 +78,10 @@ def reverse_cont(stepper: Stepper) -> Stop:
     def stops(step: Step, read: Read) -> bool:
         nonlocal stop
         for breakpoint in stepper.breakpoints:
-            if step.left is None and breakpoint.enabled and breakpoint._selects(step.op):
-                found = breakpoint._stop(step.op, step.position, step.inputs, read, stepper.recaller)
+            if step.begins and breakpoint.enabled and breakpoint._selects(step.op):
+                found = breakpoint._stop(
+                    step.op, step.position, step.inputs[: len(step.op.inputs)], read, stepper.recaller
+                )
                 if found:
                     stop = found
                     return True
@@ -95,7 +104,7 @@ def seek_writer(stepper: Stepper, name: str) -> Stop:
                 return stepper.here("step", f'"{name}" was edited here.') if stop.reason == "step" else stop
         raise UsageError(f'No step wrote "{name}": it comes with the model or the feed.')
     stop = stepper.seek(ref.position + 1)
-    if stop.reason not in ("step", "done"):
+    if stop.reason not in _ARRIVED:
         return stop
     step, _ = next(stepper.recaller.steps(ref.position, ref.position + 1))
     return Stop(stop.reason, step.op, f'{step.op} wrote "{name}" at step {ref.position + 1:,}.')
@@ -112,7 +121,7 @@ def seek_iteration(stepper: Stepper, loop: Op | None, iteration: int) -> Stop:
         raise UsageError(f"{loop} is not a loop.")
     name, origin = loop.name, stepper.state.position
     stop = stepper.seek(_before_iteration(stepper, name, iteration))
-    if stop.reason not in ("step", "done"):
+    if stop.reason not in _ARRIVED:
         return stop
     count = -1
 
@@ -124,7 +133,7 @@ def seek_iteration(stepper: Stepper, loop: Op | None, iteration: int) -> Stop:
         return step.entered is None or count == iteration
 
     stop = stepper.run(arrived, travel=True)
-    if stop.reason not in ("step", "done"):
+    if stop.reason not in _ARRIVED:
         return stop
     if _frame_of(stepper.state, name) is None:
         stepper.seek(origin)
@@ -152,4 +161,6 @@ def _before_iteration(stepper: Stepper, name: str, iteration: int) -> int:
 
 
 def _frame_of(state: State, name: str) -> Frame | None:
-    return next((frame for frame in state.tasks[0] if frame.opener and frame.opener.op.name == name), None)
+    return next(
+        (frame for task in state.tasks for frame in task if frame.opener and frame.opener.op.name == name), None
+    )

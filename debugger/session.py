@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opstep import editing, navigation
 from opstep.breakpoints import Breakpoint
@@ -22,12 +22,16 @@ from opstep.runtime.loading import Model, load
 from opstep.runtime.precision import choose_precision
 from opstep.runtime.program import Block, Op, Program
 from opstep.runtime.soundness import misdeclared
+from opstep.runtime.state import Step
 from opstep.runtime.tensor import to_python
 from opstep.runtime.wiring import Fetch
 from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop
 from opstep.watches import Watch
+
+if TYPE_CHECKING:
+    from opstep.analysis.diagnosing.explanation import Explanation
 
 
 def debug(
@@ -91,8 +95,7 @@ class Session:
     def ready(self) -> list[Op]:
         """The ops that could run now, the next one first."""
         with self._stepper.gate:
-            state = self._stepper.state
-            return [state.op_of(choice) for choice in state.choices()]
+            return [op for op, _ in self._stepper.ready()]
 
     @property
     def scope(self) -> Scope:
@@ -157,7 +160,11 @@ class Session:
         stepper = self._stepper
 
         def move() -> Stop:
-            choice = None if op is None else navigation.choice_of(stepper, navigation.find_op(stepper, op))
+            choice = (
+                None
+                if op is None
+                else navigation.choice_of(stepper, op if isinstance(op, Op) else navigation.find_op(stepper, op))
+            )
             return stepper.run(lambda step: True, choice)
 
         return stepper.command(move)
@@ -321,6 +328,15 @@ class Session:
                 twin.add(trap._copy())
         return Session(twin, self._options)
 
+    def explain(self, name: str, index: Any = None) -> Explanation:
+        """Follow one element back to where it was born, and light that path in the graph. The session does not move.
+
+        The element may be a NaN, an infinity, a zero or a copied number. By default it is the first NaN or infinity.
+        """
+        from opstep.analysis.diagnosing.explanation import explain
+
+        return explain(self, name, index)
+
     def profile(self) -> Profile:
         """The time and bytes of the steps so far, by op and by module."""
         with self._stepper.gate:
@@ -339,8 +355,15 @@ class Session:
         stepper = self._stepper
 
         def move() -> Stop:
-            depth = len(stepper.frames) + change
-            return stepper.run(lambda step: len(stepper.frames) <= depth)
+            task, state = stepper.task, stepper.state
+            frames = state.tasks[task]
+            depth = len(frames) + change
+
+            def arrived(step: Step) -> bool:
+                finished = len(frames) == 1 and not frames[0].ready
+                return step.task == task and task not in state.traffic.blocked and (len(frames) <= depth or finished)
+
+            return stepper.run(arrived)
 
         return stepper.command(move)
 

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 
 from opstep.analysis.findings import Finding
@@ -23,7 +24,7 @@ from opstep.runtime.kernels.arrays import free_bytes
 from opstep.runtime.launch import GUESSED
 from opstep.runtime.program import Op, Program
 from opstep.runtime.ref import Ref
-from opstep.runtime.state import RESUME, Choice, Frame, Setup, State, Step
+from opstep.runtime.state import RESUME, Choice, Deadlock, Frame, Setup, State, Step
 from opstep.runtime.user_kernels import user_kernels
 from opstep.stop import Stop
 from opstep.watches import Watch
@@ -57,6 +58,7 @@ class Stepper:
         self.program, self._first_feed, self.history = program, feed, history
         self.recaller = Recaller(history, self._poll, self._differs)
         self.warnings: list[str] = []
+        self._twins: dict[tuple[Op, Choice], Op] = {}
         self.findings: Sequence[Finding] = ()
         """What the last analysis of this run found."""
         self.remarks: list[str] = []
@@ -72,7 +74,14 @@ class Stepper:
 
     @property
     def frames(self) -> list[Frame]:
-        return self.history.state.tasks[0]
+        """The blocks that are open around the next op: the main one, then those of its task."""
+        tasks = self.history.state.tasks
+        return tasks[0] if len(tasks) == 1 or not (task := self.task) else [tasks[0][0], *tasks[task]]
+
+    @property
+    def task(self) -> int:
+        """That of the next op, or the main one."""
+        return next(self.state.choices(), (0, 0))[0]
 
     @property
     def feed(self) -> Feed:
@@ -84,13 +93,26 @@ class Stepper:
         return feed
 
     def next_op(self) -> Op | None:
-        return None if self.state.done else self.state.op_of(self.state.first_choice())
+        choice = next(self.state.choices(), None)
+        return None if choice is None else self.state.op_of(choice)
+
+    def ready(self) -> list[tuple[Op, Choice]]:
+        """An op that several tasks could run is a copy for each but the first, so that `step` can tell them apart."""
+        entries: dict[Op, Choice] = {}
+        for choice in self.state.choices():
+            op = self.state.op_of(choice)
+            entries[self._twins.setdefault((op, choice), replace(op)) if op in entries else op] = choice
+        return list(entries.items())
 
     def here(self, reason: str, lead: str = "") -> Stop:
         """A stop that says what comes next."""
         op = self.next_op()
+        if self.state.done:
+            left = self.state.unfinished()
+            finished = f"Finished, with tasks left behind: {left}." if left else "Finished."
+            return Stop("done", None, f"{lead} {finished}".strip() if reason == "edit" else finished)
         if op is None:
-            return Stop("done", None, f"{lead} Finished.".strip() if reason == "edit" else "Finished.")
+            return Stop("deadlock", self.state.traffic.blocked[0].op, f"Deadlock: {self.state.unfinished()}.")
         frame = self.frames[-1]
         if frame.ready or frame.opener is None:
             what = str(op)
@@ -98,7 +120,8 @@ class Stepper:
             what = (
                 f"the end of iteration {frame.iteration} of {op}" if frame.opener.control.repeats else f"leaving {op}"
             )
-        return Stop(reason, op, f"{lead} Next: {what}.".strip())
+        where = f" in {self.state.task_name(self.task)}" if len(self.state.tasks) > 1 else ""
+        return Stop(reason, op, f"{lead} Next: {what}{where}.".strip())
 
     def feed_stop(self) -> Stop | None:
         problems = "" if self.state.position else self.feed.problems
@@ -148,6 +171,8 @@ class Stepper:
                 return Stop("paused", self.next_op(), "Paused by another command.")
             except KeyboardInterrupt:
                 stop = self.here("paused", "Paused.")
+            except Deadlock:
+                stop = self.here("deadlock")
             except OpError as error:
                 stop = self._failed(error)
             except BaseException:
@@ -247,7 +272,7 @@ class Stepper:
 
     def _breakpoint_stop(self) -> Stop | None:
         state = self.state
-        if state.done or (choice := state.first_choice())[1] == RESUME:
+        if state.done or (choice := state.first_choice())[1] == RESUME or choice[0] in state.traffic.woken:
             return None
         op = state.op_of(choice)
         for breakpoint in self.breakpoints:

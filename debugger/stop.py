@@ -8,7 +8,7 @@ from opstep.runtime.program import Op
 @dataclass(frozen=True, repr=False)
 class Stop:
     reason: str
-    """One of "start", "step", "breakpoint", "watch", "paused", "edit", "error" and "done". More may be added."""
+    """One of "start", "step", "breakpoint", "watch", "paused", "edit", "error", "deadlock" and "done"."""
     op: Op | None
     """The op that the stop is about: the one that failed or set off a watch, else the next one."""
     message: str

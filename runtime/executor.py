@@ -1,17 +1,20 @@
 """The executor: take a ready op, read its inputs, call it, record what it wrote."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 
 from opstep.runtime.backends.base import Occurrence, Result
+from opstep.runtime.channels import Effect, Outcome, has_effect, regroup, take_effect, values_of
 from opstep.runtime.control import Call, Control, Turn, control_of
 from opstep.runtime.errors import OpError
+from opstep.runtime.plan import plan_of
 from opstep.runtime.program import OWN_DOMAIN, Op
 from opstep.runtime.ref import INDEX_BITS, Ref
 from opstep.runtime.registry import Kernel, built_in
 from opstep.runtime.slots import run_by_slots
 from opstep.runtime.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
-from opstep.runtime.tensor import Value
+from opstep.runtime.tensor import Tensor, Value, laid_out
 from opstep.runtime.wiring import transfer
 
 Recall = Callable[[Sequence[Ref]], list[Value]]
@@ -36,12 +39,15 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
         inputs = _read(state, refs, recall)
         kernel = kernel or setup.kernels.get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
         step = Step(state.position, task, ticket, op, refs, (), setup, kernel, frame.occurrence, 0.0, "")
-        if (op.blocks or op._expand) and (control := _control(op, kernel, setup, inputs)):
+        step.turn = state.turn
+        if op.domain == OWN_DOMAIN and has_effect(op):
+            outputs = _communicate(state, step, inputs, recall)
+        elif (op.blocks or op._expand) and (control := _control(op, kernel, setup, inputs)):
             step.opener = Opener(op, control, ticket, state.position)
             outputs = _take_turn(state, step, frame, inputs, recall)
         else:
             outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, frame.occurrence)
-            _record_outputs(step, frame, outputs)
+            outputs = _record_outputs(step, frame, outputs)
     except Exception as error:
         raise _failure(op, state.position, refs, error) from error
     return step, outputs
@@ -58,11 +64,13 @@ def commit(state: State, step: Step, values: Sequence[Value]) -> None:
 def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
     """The values that a recorded step wrote, from those that it read."""
     try:
+        if step.effect is not None:
+            return inputs if step.op.blocks else [v for _, v in values_of(step.op, step.effect, inputs, step.position)]
         if step.opener is None:
-            return call_op(step.op, step.kernel, step.setup, inputs, step.occurrence)[0]
+            return _stored(step, call_op(step.op, step.kernel, step.setup, inputs, step.occurrence)[0])
         turn = _turn(step, inputs)
         if step.entered is None:
-            return _leave(step.opener.control, turn, inputs, step.setup)
+            return _stored(step, _leave(step.opener.control, turn, inputs, step.setup))
         entry = step.opener.control.enter(turn)
         assert entry is not None
         return entry[1]
@@ -73,12 +81,13 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
 def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
     """Every op that computes passes through here. It changes no state, so it may be interrupted at any point."""
     if op.domain == OWN_DOMAIN:
+        if op.type not in ("feed", "fetch"):
+            return regroup(op, inputs), "", 0.0
         return transfer(op, (_operands(op, setup, inputs) if op.type == "feed" else inputs)[0], setup.backend)
-    if setup.precision is not None:
-        return setup.precision.run(setup.backend, op, kernel, inputs, occurrence)
+    run = setup.backend.run if setup.precision is None else partial(setup.precision.run, setup.backend)
     if op.slots is not None:
-        return run_by_slots(op, kernel, setup.backend, inputs, occurrence)
-    return setup.backend.run(op, kernel, inputs, occurrence)
+        return run_by_slots(run, op, kernel, inputs, occurrence)
+    return run(op, kernel, inputs, occurrence)
 
 
 def _operands(op: Op, setup: Setup, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -96,14 +105,45 @@ def _read(state: State, refs: Sequence[Ref], recall: Recall) -> list[Value]:
     return values
 
 
-def _record_outputs(step: Step, frame: Frame, outputs: Sequence[Value]) -> None:
+def _record_outputs(step: Step, frame: Frame, outputs: Sequence[Value]) -> Sequence[Value]:
     names = frame.plan.writes[step.ticket % len(frame.waiting)]
     if len(outputs) != len(names):
         raise ValueError(f"the op has {len(names)} outputs, but {len(outputs)} values were returned")
+    if frame.plan.layouts:
+        step.layouts = frame.plan.layouts
+        outputs = _stored(step, outputs)
     step.outputs = _refs(step, names, outputs)
     for name in names:
         if name in frame.refs:
             step.overwritten = (*step.overwritten, frame.refs[name])
+    return outputs
+
+
+def _stored(step: Step, outputs: Sequence[Value]) -> Sequence[Value]:
+    if (layouts := step.layouts) is None:
+        return outputs
+    return [
+        laid_out(value, layouts[name]) if name in layouts and isinstance(value, Tensor) else value
+        for name, value in zip(step.op.outputs, outputs, strict=True)
+    ]
+
+
+def _communicate(state: State, step: Step, inputs: list[Value], recall: Recall) -> Sequence[Value]:
+    """Start a task, which gets names of its own for what it uses, or carry out a channel op."""
+    op, frames = step.op, state.tasks[step.task]
+    if op.type == "go":
+        names = plan_of(op.blocks["body"]).captures
+        step.inputs = [state.find(frames, name) for name in names]
+        step.effect, values = Effect(state.traffic, state.traffic, Outcome(0)), _read(state, step.inputs, recall)
+    else:
+        step.effect = effect = take_effect(state.traffic, step.task, op, inputs, step.position, step.occurrence)
+        received = [effect.outcome.received] if effect.outcome and effect.outcome.received else []
+        step.inputs = [*step.inputs, *received]
+        written = values_of(op, effect, inputs + _read(state, received, recall), step.position)
+        names, values = tuple(name for name, _ in written), [value for _, value in written]
+        step.overwritten = [frames[-1].refs[name] for name in op.outputs if name in frames[-1].refs]
+    step.outputs = _refs(step, names, values)
+    return values
 
 
 def _refs(step: Step, names: Sequence[str], values: Sequence[Value]) -> tuple[Ref, ...]:
@@ -136,7 +176,7 @@ def _resume(state: State, task: int, setup: Setup, recall: Recall) -> tuple[Step
         state.find(frames, name) for name in frame.block.outputs
     ]
     step = Step(state.position, task, opener.ticket, opener.op, refs, (), setup, None, outer[-1].occurrence, 0.0, "")
-    step.opener, step.left = opener, frame.copy()
+    step.opener, step.left, step.turn = opener, frame.copy(), state.turn
     try:
         return step, _take_turn(state, step, outer[-1], _read(state, refs, recall), recall)
     except Exception as error:
@@ -161,7 +201,7 @@ def _take_turn(state: State, step: Step, home: Frame, inputs: list[Value], recal
         gathered = [ref for row in rows_of(state.gather(state.tasks[step.task])) for ref in row] if step.left else []
         step.inputs = [*step.inputs, *gathered]
         values = _leave(step.opener.control, turn, inputs + _read(state, gathered, recall), step.setup)
-        _record_outputs(step, home, values)
+        values = _record_outputs(step, home, values)
     step.seconds = perf_counter() - start
     return values
 

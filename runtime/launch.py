@@ -69,4 +69,6 @@ def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = 
         if checked.guessed:
             raise OpError(f"{error} {GUESSED}", error.op) from error.__cause__
         raise
+    if left := state.unfinished():
+        warnings.warn(f"The main task finished first: {left}.", stacklevel=2)
     return fetched(program, recall([state.tasks[0][0].refs[name] for name in program.block.outputs]))

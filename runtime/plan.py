@@ -3,6 +3,8 @@
 from functools import cached_property
 from weakref import WeakSet
 
+from opstep.runtime.channels import has_effect
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.ref import Ref, pinned
 from opstep.runtime.tensor import Tensor
@@ -41,6 +43,10 @@ class Plan:
         self.captures = tuple(name for name in (*self.readers, *block.outputs) if name not in block.variables)
         """The names that this block takes from those around it."""
 
+        self.effects = [index for index, op in enumerate(block.ops) if has_effect(op) or _holds_effects(op)]
+        """The ops that keep their order."""
+        self.layouts = {name: variable.layout for name, variable in block.variables.items() if variable.layout != PLAIN}
+
         self.predecessors = self._predecessors({*block.inputs, *block.weights})
         self.successors: list[list[int]] = [[] for _ in block.ops]
         for index, before in enumerate(self.predecessors):
@@ -67,8 +73,9 @@ class Plan:
         read_since: dict[str, list[int]] = {
             name: [] for name, writers in self.writers.items() if len(writers) > 1 or name in given
         }
+        previous_effect = dict(zip(self.effects[1:], self.effects, strict=False))
         for index, uses in enumerate(self.uses):
-            before = []
+            before = [previous_effect[index]] if index in previous_effect else []
             for name in uses:
                 if name not in last_writer and name not in given and name in self.writers:
                     before.append(self.writers[name][0])  # The file is unsorted.
@@ -98,6 +105,10 @@ def _columns(op: Op, op_type: str, names: tuple[str, ...]) -> tuple[str, ...]:
     if op.domain == OWN_DOMAIN and op.type == op_type:
         return (column(names[0], op.attrs["col"]),)
     return names
+
+
+def _holds_effects(op: Op) -> bool:
+    return bool(op.blocks) and any(plan_of(block).effects for block in op.blocks.values())
 
 
 def _with_captures(op: Op, reads: tuple[str, ...]) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.errors import UnknownName, did_you_mean
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.tensor import Tensor, Value, format_shape
 
 MAX_OPS = 1_000_000
@@ -31,14 +32,30 @@ class Variable:
     dtype: np.dtype[Any] | None = None
     shape: tuple[int | str | None, ...] | None = None
     """A size is a number, a symbol or None. For a sequence, dtype and shape describe the elements."""
-    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    kind: Literal["tensor", "sequence", "map", "tuple", "channel"] = "tensor"
     optional: bool = False
     lod_level: int = 0
     """How many levels of sequence offsets the tensor has."""
+    layout: str = PLAIN
+    """The order in which the tensor is stored: "NCHW", "NHWC" or "NC4HW4". Its shape is the logical one."""
+    items: tuple[Variable, ...] = ()
+    """The types of a tuple's items, or the one type of a channel's elements."""
+    capacity: int = 0
+    """How many elements a channel buffers."""
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        sizes = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(not isinstance(a, int) or a == b for a, b in sizes)
 
     def __str__(self) -> str:
+        if self.kind in ("tuple", "channel"):
+            items = ", ".join(map(str, self.items))
+            return f"({items})" if self.kind == "tuple" else f"channel({items}, capacity {self.capacity})"
         text = "tensor" if self.dtype is None else dtype_name(self.dtype)
         text += "" if self.shape is None else format_shape(self.shape)
+        text += "" if self.layout == PLAIN else f" as {self.layout}"
         text = {"tensor": text, "sequence": f"sequence of {text}", "map": "map"}[self.kind]
         return f"optional {text}" if self.optional else text
 
@@ -133,6 +150,11 @@ class Program:
     def ops(self) -> tuple[Op, ...]:
         """The ops of the main block, in file order."""
         return self.block.ops
+
+    def input_templates(self) -> dict[str, Tensor]:
+        """For each tensor that the program is fed, one with its dtype and shape but no storage, to fill and feed."""
+        tensors = [variable for variable in self.feeds if variable.kind == "tensor"]
+        return {v.name: Tensor.empty(v.dtype or "float32", (None,) if v.shape is None else v.shape) for v in tensors}
 
     def op(self, name: str) -> Op:
         """The op with this name, in any block."""

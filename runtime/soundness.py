@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from opstep.runtime.control import control_of
 from opstep.runtime.errors import ModelError, did_you_mean, listed
 from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op, Program, Variable
+from opstep.runtime.program import OWN_DOMAIN, Block, Op, Program
 from opstep.runtime.ref import Ref
 from opstep.runtime.registry import built_in
 
@@ -15,7 +15,11 @@ def check_program(program: Program) -> list[str]:
     """Raise for a cycle or an input that nothing produces. Return the notes."""
     notes = list(_check_block(program.block, []))
     kinds = {(op.domain, op.type, op.version): op for _, op in program.block.walk()}
-    unknown = [op for key, op in kinds.items() if not (built_in(*key) or control_of(op) or op._expand)]
+    unknown = [
+        op
+        for key, op in kinds.items()
+        if not (op.domain == OWN_DOMAIN or built_in(*key) or control_of(op) or op._expand)
+    ]
     if unknown:
         names = listed(sorted({f"{op.domain}.{op.type}".lstrip(".") for op in unknown}))
         supplier = "ONNX Runtime or an" if unknown[0].slots is None else "An"
@@ -86,15 +90,9 @@ def misdeclared(program: Program, written: Mapping[str, Ref]) -> list[str]:
         f'"{name}" is declared as {variable} but is {ref}'
         for name, ref in written.items()
         if ref.key >= 0
-        and _differs(variable := program.block.variables[name], ref)
+        and ref.shape is not None
+        and not (variable := program.block.variables[name]).admits(ref.shape)
         and name not in program.block.outputs
     ]
     more = f", and {len(wrong) - 3:,} more declarations are wrong" if len(wrong) > 3 else ""
     return ["; ".join(wrong[:3]) + more + "."] if wrong else []
-
-
-def _differs(variable: Variable, ref: Ref) -> bool:
-    if variable.shape is None or ref.shape is None:
-        return False
-    sizes = zip(variable.shape, ref.shape, strict=False)
-    return len(variable.shape) != len(ref.shape) or any(isinstance(a, int) and a != b for a, b in sizes)

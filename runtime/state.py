@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, SupportsFloat, TypeAlias
 
 from opstep.runtime.backends.base import Backend, Occurrence
-from opstep.runtime.control import Control
+from opstep.runtime.channels import Effect, Traffic
+from opstep.runtime.control import Call, Control
+from opstep.runtime.errors import OpError
 from opstep.runtime.plan import Plan, plan_of
 from opstep.runtime.precision import Precision
 from opstep.runtime.program import Block, Op
@@ -97,6 +99,20 @@ class Step:
     opener: Opener | None = None
     left: Frame | None = None
     entered: Block | None = None
+    effect: Effect | None = None
+    layouts: Mapping[str, str] | None = None
+    """By variable, where some are not stored in the logical order."""
+    turn: int = 0
+    """Which task's turn it was."""
+
+    @property
+    def begins(self) -> bool:
+        """Whether this is the op's first step, rather than one after its block or after waiting on a channel."""
+        return self.left is None and (self.effect is None or self.task not in self.effect.before.woken)
+
+
+class Deadlock(OpError):
+    """Every task that has not finished waits on a channel."""
 
 
 @dataclass(eq=False)
@@ -110,6 +126,9 @@ class State:
     overrides: Mapping[str, Override] = field(default_factory=dict)
     weights: Mapping[Ref, Ref] = field(default_factory=dict)
     """The weights that were edited, which the program shares with other runs, and what stands in for them here."""
+    traffic: Traffic = field(default_factory=Traffic)
+    turn: int = 0
+    """Tasks take turns. One keeps its turn until it blocks, starts a task or comes to the end of a block."""
 
     @classmethod
     def start(cls, block: Block, refs: dict[str, Ref], fifo: bool, seed: int) -> State:
@@ -126,16 +145,37 @@ class State:
 
     def choices(self) -> Iterator[Choice]:
         """What may run now, in the order of the queue."""
-        for task, frames in enumerate(self.tasks):
-            frame = frames[-1]
-            for ticket in frame.ready:
-                yield task, ticket % len(frame.waiting)
-            if not frame.ready and frame.opener is not None:
-                yield task, RESUME
+        for offset in range(0 if self.done else len(self.tasks)):
+            task = (self.turn + offset) % len(self.tasks)
+            frame = self.tasks[task][-1]
+            if task in self.traffic.woken:
+                yield task, frame.plan.indices[self.traffic.woken[task][0].name]
+            elif task not in self.traffic.blocked:
+                yield from ((task, ticket % len(frame.waiting)) for ticket in frame.ready)
+                if not frame.ready and len(self.tasks[task]) > 1:
+                    yield task, RESUME
 
     def first_choice(self) -> Choice:
-        frame = self.tasks[0][-1]
-        return 0, frame.ready[0] % len(frame.waiting) if frame.ready else RESUME
+        if len(self.tasks) == 1 and not self.traffic.blocked:
+            frame = self.tasks[0][-1]
+            return 0, frame.ready[0] % len(frame.waiting) if frame.ready else RESUME
+        if choice := next(self.choices(), None):
+            return choice
+        raise Deadlock(f"Deadlock: {self.unfinished()}.", self.traffic.blocked[0].op)
+
+    def unfinished(self) -> str:
+        """What each task that has not finished is doing."""
+        blocked = self.traffic.blocked
+        doing = [
+            f"in {self.task_name(task)}, {blocked[task]}" if task in blocked else f"{self.task_name(task)} could go on"
+            for task, frames in enumerate(self.tasks)
+            if len(frames) > 1 or frames[0].ready
+        ]
+        return "; ".join(doing[:8]) + (f"; and {len(doing) - 8:,} more tasks" if len(doing) > 8 else "")
+
+    def task_name(self, task: int) -> str:
+        opener = self.tasks[task][0].opener
+        return "the main task" if opener is None else f"task {task} ({opener.op})"
 
     def op_of(self, choice: Choice) -> Op:
         frame = self.tasks[choice[0]][-1]
@@ -167,25 +207,37 @@ class State:
 
     def apply(self, step: Step) -> None:
         frames = self.tasks[step.task]
+        if len(self.tasks) > 1:
+            self.turn = step.task + (step.left is not None)
+        self.position += 1
+        if step.effect is not None and not self._apply_effect(step, step.effect):
+            return
         if step.left is None:
             ready = frames[-1].ready
             del ready[bisect_left(ready, step.ticket)]
             if step.entered is None:
                 self._finish(frames[-1], step)
             else:
-                frames.append(self._new_frame(step, None))
+                frames.append(self._new_frame(step, step.entered, step.opener, None))
         else:
             gathered = self._close(frames, last=step.entered is None)
             if step.entered is None:
                 self._finish(frames[-1], step)
             else:
-                frames.append(self._new_frame(step, gathered))
-        self.position += 1
+                frames.append(self._new_frame(step, step.entered, step.opener, gathered))
 
     def revert(self, step: Step) -> None:
         frames = self.tasks[step.task]
         for ref in step.outputs:
             self.live.pop(ref.key, None)
+        self.turn = step.turn
+        self.position -= 1
+        if step.effect is not None:
+            self.traffic = step.effect.before
+            if step.op.blocks:
+                self.tasks.pop()
+            if step.effect.outcome is None:
+                return
         if step.entered is not None:
             frames.pop()
         else:
@@ -194,7 +246,21 @@ class State:
             frames.append(step.left.copy())
         else:
             insort(frames[-1].ready, step.ticket)
-        self.position -= 1
+
+    def _apply_effect(self, step: Step, effect: Effect) -> bool:
+        """Whether the op has finished."""
+        self.traffic = effect.after
+        if step.op.blocks:
+            body = step.op.blocks["body"]
+            self.tasks.append(
+                [self._new_frame(step, body, Opener(step.op, Call(body), step.ticket, step.position), None)]
+            )
+            self.turn = len(self.tasks) - 1
+            return True
+        offered = step.outputs[0 if effect.outcome is None else len(step.op.outputs) :]
+        for key in effect.before.messages().union(ref.key for ref in offered) - effect.after.messages():
+            self.live.pop(key, None)
+        return effect.outcome is not None
 
     def _finish(self, frame: Frame, step: Step) -> None:
         plan, refs, waiting, live = frame.plan, frame.refs, frame.waiting, self.live
@@ -202,7 +268,7 @@ class State:
         waiting[index] = DONE
         for ref in step.overwritten:
             live.pop(ref.key, None)
-        for ref in step.outputs:
+        for ref in step.outputs if step.effect is None else step.outputs[: len(step.op.outputs)]:
             if ref.name:
                 refs[ref.name] = ref
         priority = (step.position + 1) * len(waiting) if self.fifo else 0
@@ -224,8 +290,8 @@ class State:
         waiting = frame.waiting
         index = step.ticket % len(waiting)
         waiting[index] = 0
-        for ref in step.outputs:
-            frame.refs.pop(ref.name, None)
+        for name in frame.plan.writes[index]:
+            frame.refs.pop(name, None)
         for ref in step.overwritten:
             frame.refs[ref.name] = ref
         priority = (step.position + 1) * len(waiting) if self.fifo else 0
@@ -234,18 +300,17 @@ class State:
                 del frame.ready[bisect_left(frame.ready, priority + successor)]
             waiting[successor] += 1
 
-    def _new_frame(self, step: Step, gathered: Gathered) -> Frame:
-        assert step.entered is not None
-        plan = plan_of(step.entered)
+    def _new_frame(self, step: Step, block: Block, opener: Opener | None, gathered: Gathered) -> Frame:
+        plan = plan_of(block)
         iteration = 0 if step.left is None else step.left.iteration + 1
         return Frame(
-            step.entered,
+            block,
             plan,
             {ref.name: ref for ref in step.outputs},
             plan.counts.copy(),
             plan.sources.copy(),
             (*step.occurrence, iteration),
-            step.opener,
+            opener,
             iteration,
             gathered,
         )

@@ -8,11 +8,12 @@ from types import MappingProxyType
 from opstep.runtime.backends.base import Backend, Result
 from opstep.runtime.device import HOST
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.plan import column, plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
 from opstep.runtime.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
 
-Fetch = str | Sequence[str] | None
+Fetch = str | Op | Sequence[str | Op] | None
 
 
 def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> Program:
@@ -21,19 +22,33 @@ def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> P
     With `fetch`, those are the outputs, and only the ops that they need remain. A weight that the model lets a feed
     replace becomes an input if its name is in `fed`.
     """
-    names = (fetch,) if isinstance(fetch, str) else fetch
-    if names is not None and not (isinstance(names, Collection) and names and all(isinstance(n, str) for n in names)):
-        raise UsageError(f"fetch must be a variable's name or a list of names, not {fetch!r}.")
     overridden = tuple(variable for variable in program._overridable if variable.name in fed)
     # Planning takes time in proportion to the program, so the last few copies are kept with it.
     cache = vars(program).setdefault("wired", {})
-    key = None if names is None else tuple(dict.fromkeys(names)), overridden
+    key = None if fetch is None else _names(program, fetch), overridden
     if key not in cache:
         if len(cache) >= 4:
             cache.clear()
         cache[key] = _wire(program, *key)
     copy: Program = cache[key]
     return copy
+
+
+def _names(program: Program, fetch: str | Op | Sequence[str | Op]) -> tuple[str, ...]:
+    """An op stands for its outputs, and so does its name where no variable has that name."""
+    items = (fetch,) if isinstance(fetch, str | Op) else fetch
+    if not (isinstance(items, Collection) and items and all(isinstance(item, str | Op) for item in items)):
+        raise UsageError(f"fetch must be a variable's name, an op or a list of those, not {fetch!r}.")
+    names: list[str] = []
+    for item in items:
+        if isinstance(item, str) and (item in program.block.variables or item not in program._ops_by_name):
+            names.append(item)
+            continue
+        op = program.op(item) if isinstance(item, str) else item
+        if not any(op.outputs):
+            raise UsageError(f"{op} has no output to fetch.")
+        names += filter(None, op.outputs)
+    return tuple(dict.fromkeys(names))
 
 
 def ports(block: Block, op_type: str) -> list[Op]:
@@ -51,7 +66,7 @@ def transfer(op: Op, value: Value, backend: Backend) -> Result:
 def _to_host(value: Value) -> Value:
     if isinstance(value, tuple):
         return tuple(map(_to_host, value))
-    if isinstance(value, Tensor) and device_of(value) is not HOST:
+    if isinstance(value, Tensor) and (device_of(value) is not HOST or value.layout != PLAIN):
         return with_lod(wrap(value.numpy()), lod_of(value))
     return value
 
@@ -75,7 +90,8 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
     op_names = Names([op.name for _, op in replace(block, ops=tuple(body)).walk()])
 
     def port(op_type: str, col: int, name: str, inputs: str, outputs: str) -> Op:
-        attrs = MappingProxyType({"col": col})
+        layout = block.variables[name].layout
+        attrs = MappingProxyType({"col": col} if layout == PLAIN else {"col": col, "layout": layout})
         return Op(op_names.claim(f"{op_type}:{name}"), op_type, (inputs,), (outputs,), attrs, OWN_DOMAIN)
 
     ops = (
@@ -88,10 +104,10 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
     weights = {name: weight for name, weight in block.weights.items() if all(name != v.name for v in overridden)}
     written = {name for op in body for name in op.outputs}
     variables = {
-        **{name: replace(variable, name=name) for name, variable in inputs.items()},
+        **{name: replace(variable, name=name, layout=PLAIN) for name, variable in inputs.items()},
         **{name: variable for name, variable in block.variables.items() if name in written or name in weights},
         **{variable.name: variable for variable in feeds},
-        **{name: replace(variable, name=name) for name, variable in outputs.items()},
+        **{name: replace(variable, name=name, layout=PLAIN) for name, variable in outputs.items()},
     }
     copy = Block(block.name, ops, (*inputs,), (*outputs,), MappingProxyType(variables), MappingProxyType(weights))
     return replace(program, block=copy, feeds=feeds, fetches=fetches)
@@ -121,19 +137,21 @@ def _fetchable(program: Program, name: str) -> Variable:
     for _, op in program.block.walk():
         if any(name in block.variables for block in op.blocks.values()):
             raise UsageError(f'"{name}" exists only inside {op}, so it cannot be fetched. Step into that op to see it.')
-        if op.name == name:
-            raise UnknownName(f'"{name}" is an op. To fetch its result, ask for {listed(op.outputs)}.')
     raise UnknownName(f'There is no variable "{name}" to fetch.{did_you_mean(name, variables)}')
 
 
 def _needed(block: Block, body: list[Op], fetch: Sequence[str]) -> tuple[list[Op], set[str]]:
     """The ops that the fetched variables depend on, and the names that they use."""
     plan = plan_of(block)
-    names, pending, kept = set(fetch), list(fetch), set()
-    for name in pending:
-        for index in plan.writers.get(name, ()):
+    names, kept, effects = set(fetch), set(), set(plan.effects)
+    pending = [index for name in fetch for index in plan.writers.get(name, ())]
+    for index in pending:
+        if block.ops[index] not in kept:
             kept.add(block.ops[index])
             fresh = set(plan.uses[index]) - names
             names |= fresh
-            pending += fresh
+            pending += [writer for name in fresh for writer in plan.writers.get(name, ())]
+            if index in effects:  # Any of them may be what fills a channel that is read.
+                pending += effects
+                effects = set()
     return [op for op in body if op in kept], names

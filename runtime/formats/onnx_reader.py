@@ -176,9 +176,9 @@ class _Reader:
             case AttributeProto.FLOATS:
                 return tuple(attribute.floats)
             case AttributeProto.STRING:
-                return text(attribute.s)
+                return attribute.s.decode(errors="surrogateescape")  # It may be binary, for a custom op.
             case AttributeProto.STRINGS:
-                return tuple(map(text, attribute.strings))
+                return tuple(item.decode(errors="surrogateescape") for item in attribute.strings)
             case AttributeProto.TENSOR:
                 return self._tensors.read(attribute.t, owner).numpy()
             case AttributeProto.TENSORS:

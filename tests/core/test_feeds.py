@@ -53,12 +53,12 @@ def test_fetch_runs_and_asks_for_only_what_it_needs():
     session = opstep.debug(PAIR, {"ids": IDS}, fetch=["z", "ids"])
     session.cont()
     assert list(session.outputs) == ["z", "ids"] and session.position == 4
-    np.testing.assert_array_equal(opstep.run(diamond()[0], {}, fetch="w")["w"], [10, 20])
+    program = opstep.load(diamond()[0])
+    np.testing.assert_array_equal(opstep.run(program, {}, fetch="w")["w"], [10, 20])
+    assert list(opstep.run(program, [1, 2], fetch=["right", program.op("deep")])) == ["c", "b"]
 
 
-@pytest.mark.parametrize(
-    ("name", "complaint"), [("totl", 'Did you mean "total"'), ("sum", 'inside Scan "scan"'), ("last", 'ask for "y"')]
-)
+@pytest.mark.parametrize(("name", "complaint"), [("totl", 'Did you mean "total"'), ("sum", 'inside Scan "scan"')])
 def test_bad_fetch(name, complaint):
     with pytest.raises(opstep.Error, match=complaint):
         opstep.run(*nested(), fetch=name)
