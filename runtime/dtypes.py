@@ -27,6 +27,13 @@ def dtype_name(dtype: DType) -> str:
 
 
 @functools.cache
+def limits(dtype: DType) -> Any:
+    """The `iinfo` or `finfo` of an integer or float dtype, the narrow ones included."""
+    info: Any = ml_dtypes.iinfo if dtype in INTS else ml_dtypes.finfo
+    return info(dtype)
+
+
+@functools.cache
 def onnx_dtype(code: int) -> DType:
     """The dtype that an attribute such as Cast's `to` names by its number."""
     from onnx.helper import tensor_dtype_to_np_dtype

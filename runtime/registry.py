@@ -32,8 +32,6 @@ class Kernel:
     """The parameters that steer the op (shapes, axes, pads). They arrive as NumPy arrays on every backend."""
     host_only: bool = False
     """The kernel is written for NumPy alone."""
-    wide_outputs: tuple[int, ...] = ()
-    """The outputs that stay float32 when the inputs are narrow floats. Ops of the standard need not say."""
     user: bool = False
     """The function is a user's, so it is trusted neither to leave its inputs alone nor to repeat itself."""
     signature: Signature | None = None

@@ -48,7 +48,7 @@ def _call_widened(
     wide = [astype(a, np.float32) if hasattr(a, "dtype") and dtype_of(a) in NARROW_FLOATS else a for a in arguments]
     results = list(call_kernel(op, kernel, wide, occurrence))
     for position, result in enumerate(results):
-        target = None if position in kernel.wide_outputs else roundings[min(position, len(roundings) - 1)]
+        target = roundings[min(position, len(roundings) - 1)]
         if target is not None and hasattr(result, "dtype") and dtype_of(result) == np.float32:
             results[position] = astype(result, target)
     return tuple(results)

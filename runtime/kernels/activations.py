@@ -5,7 +5,7 @@ from functools import singledispatch
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, namespace, scalar
+from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, is_host, namespace, scalar
 from opstep.runtime.kernels.buffers import empty, is_large, pooled
 from opstep.runtime.registry import kernel
 
@@ -42,7 +42,7 @@ def sigmoid(x: Array) -> Array:
 
 @kernel("Relu")
 def relu(x: Array) -> Array:
-    return _clamp(x, 0, None)
+    return np.maximum(x, 0) if is_host(x) and not is_large(x) else _clamp(x, 0, None)
 
 
 @kernel("Clip")

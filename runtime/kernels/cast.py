@@ -6,23 +6,42 @@ import ml_dtypes
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.dtypes import FLOATS, INTS, NARROW_FLOATS, NARROW_INTS, DType, dtype_name, onnx_dtype
+from opstep.runtime.dtypes import FLOATS, INTS, NARROW_FLOATS, NARROW_INTS, DType, dtype_name, limits, onnx_dtype
 from opstep.runtime.kernels.arrays import astype, choose, dtype_of, is_host, native_dtype
 from opstep.runtime.registry import kernel
 
 _POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
+_WITHOUT_SIGNED_ZERO = frozenset(map(np.dtype, (ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz)))
 _TINY_FLOATS = frozenset(dtype for dtype in NARROW_FLOATS if dtype.itemsize == 1)
 _UNUSUAL = _TINY_FLOATS | NARROW_INTS | {np.dtype(object), np.dtype(ml_dtypes.bfloat16)}
 
 
-@kernel("Cast", raw=True)
+@kernel("Cast", since=24, raw=True)
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, onnx_dtype(to), saturate, round_mode)
 
 
-@kernel("CastLike", raw=True)
+@kernel("CastLike", since=24, raw=True)
 def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtype_of(like), saturate, round_mode)
+
+
+@kernel("Cast", raw=True)
+def cast_before_24(x: Array, *, to: int, saturate: int = 1) -> Array:
+    return _convert_before_24(x, onnx_dtype(to), saturate)
+
+
+@kernel("CastLike", raw=True)
+def cast_like_before_24(x: Array, like: Array, *, saturate: int = 1) -> Array:
+    return _convert_before_24(x, dtype_of(like), saturate)
+
+
+def _convert_before_24(x: Array, dtype: DType, saturate: int) -> Array:
+    """Infinity did not saturate in the two "fnuz" types, but became NaN."""
+    y = convert(x, dtype, saturate)
+    if dtype in _WITHOUT_SIGNED_ZERO and x.dtype in FLOATS:
+        return np.where(np.isinf(x), np.array(np.nan, dtype), y)
+    return y
 
 
 @kernel("BitCast", raw=True)
@@ -34,8 +53,7 @@ def bit_cast(x: Array, *, to: int) -> Array:
 
 
 def _bits(dtype: DType) -> int:
-    limits = ml_dtypes.iinfo if dtype in INTS else ml_dtypes.finfo if dtype in FLOATS else None
-    return 8 * dtype.itemsize if limits is None else int(limits(dtype).bits)
+    return int(limits(dtype).bits) if dtype in INTS or dtype in FLOATS else 8 * dtype.itemsize
 
 
 def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Array:
@@ -51,7 +69,7 @@ def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -
     if dtype == _POWERS_OF_TWO:
         return _to_power_of_two(x, saturate, round_mode)
     if dtype in _TINY_FLOATS and saturate:
-        limit = float(ml_dtypes.finfo(dtype).max)
+        limit = float(limits(dtype).max)
         x = (x if x.dtype == np.float64 else x.astype(np.float32, copy=False)).clip(-limit, limit)
     return x.astype(dtype)
 
@@ -75,7 +93,7 @@ def _parse(x: HostArray, dtype: DType) -> HostArray:
     return np.array([parse(text) for text in x.flat], np.uint64 if dtype in INTS else np.float64).reshape(x.shape)
 
 
-def _to_power_of_two(x: HostArray, saturate: int, round_mode: str) -> HostArray:
+def _to_power_of_two(x: HostArray, saturate: int, round_mode: str) -> Array:
     """To float8e8m0, which is an exponent with a bias of 127, and 255 for NaN."""
     magnitude = np.abs(x.astype(np.float64))
     lowest, highest = 2.0**-127, 2.0**127

@@ -27,9 +27,7 @@ def range_(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Array:
     start, limit, delta = scalar(start, "start").item(), scalar(limit, "limit").item(), scalar(delta, "delta").item()
     if delta == 0 or not math.isfinite((limit - start) / delta):
         raise ValueError(f"there is no finite range from {start} to {limit} in steps of {delta}")
-    count = max(
-        -((start - limit) // delta) if dtype in INTS else math.ceil(float(dtype.type(limit - start)) / delta), 0
-    )
+    count = max(-((start - limit) // delta) if dtype in INTS else math.ceil((limit - start) / delta), 0)
     check_fits(None, (count,), np.int64)
     y = np.arange(count, dtype=np.int64 if dtype in INTS else np.float64)
     y *= delta

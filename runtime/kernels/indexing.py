@@ -69,6 +69,8 @@ def true_positions(mask: Array) -> Array:
 def checked(indices: Array, axis: int, length: int, component: Sequence[int] = ()) -> Array:
     """Indices into an axis of this length, as int64 and counted from the front."""
     indices = astype(indices, "int64")
+    if is_host(indices) and indices.size and indices.view(np.uint64).max() < length:
+        return indices  # Seen as unsigned, a negative index is huge, so one pass rules out both.
     outside = (indices < -length) | (indices >= length)
     if any_true(outside):
         position = first_true(outside)
@@ -113,7 +115,7 @@ def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array, tupl
     check_fits(x, shape)
     batches = arange(indices, math.prod(x.shape[:batch_dims]))
     batches = batches.reshape((*x.shape[:batch_dims], *[1] * (indices.ndim - 1 - batch_dims)))
-    row = namespace(x).broadcast_to(batches, indices.shape[:-1])
+    row = batches if indices.shape[-1] else namespace(x).broadcast_to(batches, indices.shape[:-1])
     for component, axis in enumerate(range(batch_dims, depth)):
         row = row * x.shape[axis] + checked(indices[..., component], axis, x.shape[axis], [component])
     return x.reshape((math.prod(x.shape[:depth]), math.prod(x.shape[depth:]))), row.reshape(-1), shape

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opstep.runtime.device import HostArray
+from opstep.runtime.device import Array, HostArray
 from opstep.runtime.dtypes import onnx_dtype
 from opstep.runtime.kernels.arrays import check_fits, choose, optional_module
 from opstep.runtime.kernels.shape import counts
@@ -16,7 +16,7 @@ def _scale(blocks: HostArray, dtype: str) -> HostArray:
     return blocks[:, : np.dtype(dtype).itemsize].copy().view(dtype).astype(np.float32)
 
 
-def _codes(blocks: HostArray, bits: int) -> HostArray:
+def _codes(blocks: HostArray, bits: int) -> Array:
     """The codes that follow a float16 scale, lowest bits first."""
     shifted = blocks[:, 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
     return (shifted & (2**bits - 1)).reshape(len(blocks), -1).astype(np.float32)

@@ -6,17 +6,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import (
-    along,
-    arange,
-    check_fits,
-    choose,
-    full,
-    ints,
-    namespace,
-    normal_axes,
-    scalar,
-)
+from opstep.runtime.kernels.arrays import along, arange, check_fits, choose, full, ints, namespace, normal_axes, scalar
 from opstep.runtime.kernels.indexing import take
 from opstep.runtime.kernels.shape import zero_of
 from opstep.runtime.registry import kernel

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.dtypes import INTS, NARROW_FLOATS, DType, onnx_dtype
+from opstep.runtime.dtypes import INTS, NARROW_FLOATS, DType, limits, onnx_dtype
 from opstep.runtime.kernels.activations import clamp_in_place
 from opstep.runtime.kernels.arrays import arange, astype, dtype_of, full, namespace, normal_axis, on_axis, size
 from opstep.runtime.kernels.cast import convert
@@ -40,8 +39,8 @@ def _rounded(x: Array, precision: DType) -> Array:
 def _to_integers(ratio: Array, zero: Array, dtype: DType) -> Array:
     y = namespace(ratio).round(ratio)
     y += zero
-    limits = ml_dtypes.iinfo(dtype)
-    return convert(clamp_in_place(y, int(limits.min), int(limits.max)), dtype)
+    ends = limits(dtype)
+    return convert(clamp_in_place(y, int(ends.min), int(ends.max)), dtype)
 
 
 @kernel("QuantizeLinear", raw=True)

@@ -60,7 +60,7 @@ def _in_floats(reducer: Reducer) -> Reducer:
 
 @reduction("ReduceSum")
 def total(x: Array, axes: Axes) -> Array:
-    return namespace(x).sum(x, axis=axes, dtype=x.dtype, keepdims=True) if axes else x
+    return x.sum(axis=axes, dtype=x.dtype, keepdims=True) if axes else x
 
 
 @reduction("ReduceProd")

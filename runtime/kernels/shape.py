@@ -121,10 +121,18 @@ def concat(first: Array, *rest: Array, axis: int) -> Array:
     before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
     for part in rest:
         if part.ndim != first.ndim or part.shape[:axis] != before or part.shape[axis + 1 :] != after:
-            raise ValueError(f"shapes must agree on every axis but {axis}")
+            return _concat_filled((first, *rest), axis)
         length += part.shape[axis]
     check_fits(first, (*before, length, *after))
     return namespace(first).concat((first, *rest), axis=axis)
+
+
+def _concat_filled(parts: Sequence[Array], axis: int) -> Array:
+    """ONNX Runtime overlooks the sizes of a part that is empty along the axis, and models with a cache rely on it."""
+    filled = [part for part in parts if part.ndim != parts[0].ndim or part.shape[axis]]
+    if not 0 < len(filled) < len(parts) or filled[0].ndim != parts[0].ndim:
+        raise ValueError(f"shapes must agree on every axis but {axis}")
+    return concat(*filled, axis=axis)
 
 
 @kernel("Split", raw=True, host_inputs=("split",))

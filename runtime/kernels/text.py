@@ -19,7 +19,8 @@ def concatenate(x: HostArray, y: HostArray) -> HostArray:
 
 @kernel("StringSplit", host_only=True)
 def split(x: HostArray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[HostArray, HostArray]:
-    rows = [(text if delimiter else text.strip()).split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    texts: list[str] = x.ravel().tolist()
+    rows = [(text if delimiter else text.strip()).split(delimiter or None, maxsplit) if text else [] for text in texts]
     width = max(map(len, rows), default=0)
     parts = np.array([row + [""] * (width - len(row)) for row in rows], object)
     return parts.reshape((*x.shape, width)), np.array([len(row) for row in rows], np.int64).reshape(x.shape)
@@ -94,5 +95,5 @@ def count_ngrams(
         found = (found.clip(None, 1) if mode == "IDF" else found) * np.array(weights or 1, np.float32)
     width = max(ngram_indexes) + 1
     y = full(found, (len(rows), width), 0)
-    np.add.at(y, (slice(None), list(ngram_indexes)), found)
+    np.add.at(y.T, list(ngram_indexes), found.T)
     return np.asarray(y if x.ndim == 2 else y[0])

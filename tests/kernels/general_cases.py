@@ -144,8 +144,12 @@ def cast(d):
 @generates("ReduceLogSum ReduceLogSumExp")
 def reduce(d):
     x = d.tensor(d.shape(empty=False))
+    if (
+        d.op_type.startswith("ReduceLog") and x.dtype.kind != "f"
+    ):  # Opset 28 drops integers, which had no clear meaning.
+        x = x.astype("float32")
     if d.op_type == "ReduceLogSum":
-        x = abs(x.astype("int32" if d.dtype == "uint32" else d.dtype)) + 1
+        x = abs(x) + 1
     if d.op_type == "ReduceProd":
         x = x.clip(-1, 1)
     axes = d.maybe(d.axes(x.ndim)) if x.ndim else None
