@@ -19,6 +19,10 @@ class Runner:
         self._pausing: set[threading.Thread] = set()
         self._threads: set[threading.Thread] = set()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._threads)
+
     def start(self, session: Session, move: Callable[[], None]) -> None:
         """Start a move, and wait a moment: a short one is then drawn once, when it is over."""
 

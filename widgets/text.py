@@ -23,7 +23,9 @@ def number(value: float | None, digits: int = 5) -> str:
 
 
 def dimensions(shape: Sequence[int | str | None]) -> str:
-    return "×".join("?" if size is None else shortened(str(size), 8) for size in shape) or "scalar"
+    """Where room is short, a long symbol for a size becomes "?"."""
+    sizes = ("?" if size is None or (isinstance(size, str) and len(size) > 5) else str(size) for size in shape)
+    return "×".join(sizes) or "scalar"
 
 
 def byte_size(count: int) -> str:

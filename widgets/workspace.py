@@ -1,5 +1,6 @@
 """What all the panels of one session share: the selection, the last refusal, and the moves under way."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -51,6 +52,9 @@ class Workspace:
             yield
         except Error as error:
             self.refusal = str(error)
+        except Exception as error:
+            logging.getLogger("opstep.widgets").debug("A click failed", exc_info=True)
+            self.refusal = f"That failed: {error!r}"
 
     def pairs(self, seen: Inspector) -> dict[str, str]:
         """Which output is fed back into which input."""
@@ -70,7 +74,7 @@ class Workspace:
         chosen = self.chosen(seen) or Selection()
         if chosen.variable is not None:
             return chosen
-        alarming = seen.stop.op if seen.stop.reason in ALARMS else None
+        alarming = next(iter(seen.failed_ops()), seen.stop.op) if seen.stop.reason in ALARMS else None
         op = chosen.op or alarming or seen.last_op() or seen.next_op()
         if op is None or (block := seen.block_of(op)) is None:
             return Selection()
@@ -79,6 +83,7 @@ class Workspace:
             [Named(seen.owner(block, name), name) for name in names[plan.indices[op.name]] if name]
             for names in (plan.reads, plan.writes)
         )
+        reads.sort(key=lambda variable: variable.name in variable.block.weights)
         wants_output = seen.status(op) == "done" or (chosen.op is not None and op is not alarming)
         return Selection(op, next(iter(writes + reads if wants_output else reads + writes), None))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from opstep.runtime.plan import Plan, plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block
@@ -15,6 +15,7 @@ MAX_NODES = 130
 _MAX_CHILDREN = 80
 _SLICE = 40
 _MAX_DEPTH = 24
+_LANDMARKS = 8
 _TINY = 3
 _OVERVIEW = 24
 
@@ -53,21 +54,21 @@ class Tree:
             if isinstance(child, Group):
                 self._shape(child)
         if len(group.children) > (MAX_NODES if group is self.top else _MAX_CHILDREN):
-            # A model's few inputs and outputs stay in sight.
-            feeds, fetches = self._ports(group, "feed"), self._ports(group, "fetch")
-            body = [child for child in group.children if child not in feeds and child not in fetches]
-            while len(body) > _SLICE:
-                body = list(self._slices(body))
-            group.children = [*feeds, *body, *fetches]
+            group.children = self._sliced(group.children)
 
-    def _ports(self, group: Group, op_type: str) -> list[Group | int]:
+    def _sliced(self, children: list[Group | int]) -> list[Group | int]:
+        """Slices, between the landmarks that people steer by: a few large modules, feeds and fetches."""
         ops = self._block.ops
-        ports: list[Group | int] = [
-            child
-            for child in group.children
-            if isinstance(child, int) and ops[child].domain == OWN_DOMAIN and ops[child].type == op_type
-        ]
-        return ports if len(ports) <= 8 else []
+        modules = [child for child in children if _is_module(child) and len(ops_of(child)) >= _SLICE]
+        ports = [child for child in children if isinstance(child, int) and ops[child].domain == OWN_DOMAIN]
+        landmarks = {child for kind in (modules, ports) if len(kind) <= _LANDMARKS for child in kind}
+        sliced: list[Group | int] = []
+        for is_landmark, members in groupby(children, landmarks.__contains__):
+            run = list(members)
+            if not is_landmark and len(run) > _TINY:
+                run = list(self._slices(run))
+            sliced += run
+        return sliced if len(sliced) <= _MAX_CHILDREN else self._sliced(sliced)
 
     def _slices(self, children: list[Group | int]) -> Iterator[Group]:
         """Runs of consecutive children, cut where the fewest edges cross."""
@@ -78,7 +79,10 @@ class Tree:
                 cuts = range(min(start + _SLICE * 5 // 4, stop - _SLICE // 4), start + _SLICE * 3 // 4, -1)
                 stop = min(cuts, key=lambda cut: self._crossings[ops_of(children[cut])[0]])
             ops = sorted(index for child in children[start:stop] for index in ops_of(child))
-            yield Group(f"ops {ops[0] + 1:,}–{ops[-1] + 1:,}", children[start:stop], ops, is_slice=True)
+            names = [child.label for child in children[start:stop] if isinstance(child, Group) and not child.is_slice]
+            mostly_modules = 2 * len(names) > stop - start
+            label = f"{names[0]} … {names[-1]}" if mostly_modules else f"ops {ops[0] + 1:,}–{ops[-1] + 1:,}"
+            yield Group(label, children[start:stop], ops, is_slice=True)
             start = stop
 
     def _link(self, group: Group) -> None:
@@ -178,6 +182,10 @@ def _by_module(block: Block) -> Group:
             group.ops.append(index)
         group.children.append(index)
     return top
+
+
+def _is_module(child: Group | int) -> bool:
+    return isinstance(child, Group) and not child.is_slice
 
 
 def _simplified(child: Group | int) -> Group | int:

@@ -36,7 +36,7 @@ class Node:
     def size(self) -> tuple[int, int]:
         """Room for the text in a typical font. The browser shortens what does not fit."""
         title = 7.2 * len(self.title) + (64 if self.kind == "group" else 42)
-        width = max([title, *(5.9 * (len(left) + len(right)) + 24 for left, right in self.rows)])
+        width = max([title, *(5.8 * (len(left) + len(right)) + 28 for left, right in self.rows)])
         return round(min(max(width, 76), 230)), _HEAD + _ROW * len(self.rows) + (6 if self.rows else 0)
 
 

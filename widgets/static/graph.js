@@ -39,7 +39,13 @@ export function graph(link) {
 
   function update(look, drawing) {
     redraw(crumbs, look.crumbs, (items) =>
-      items.map(({ label, to }) => html("button.crumb", { title: label, onclick: () => link.send("go", to) }, label)),
+      items.map(({ label, to }) =>
+        html(
+          "button.crumb",
+          { title: label, "data-short": label.length <= 8, onclick: () => link.send("go", to) },
+          label,
+        ),
+      ),
     );
     put(remark, look.remark);
     if (!drawing.nodes || look.drawing !== drawing.serial) return;

@@ -75,7 +75,7 @@ export function heatmap(pick) {
     const scale = colorScale(values, clip);
     const size = rows.count * columns.count;
     const flat = rows.axis === null;
-    const aspect = flat ? 3.5 : Math.min(Math.max((columns.count * columns.step) / (rows.count * rows.step), 0.5), 6);
+    const aspect = flat ? 3.5 : Math.min(Math.max((columns.count * columns.step) / (rows.count * rows.step), 0.8), 6);
     const across = Math.min(Math.max(Math.round(Math.sqrt((1.45 * tiles.count) / aspect)), 1), tiles.count);
     picture.style.setProperty("--os-aspect", aspect);
     picture.style.setProperty("--os-across", across);
@@ -112,6 +112,7 @@ export function heatmap(pick) {
     const [, rows, columns] = heat.parts;
     marker.style.left = `${(100 * (column + 0.5)) / columns.count}%`;
     marker.style.top = `${(100 * (row + 0.5)) / rows.count}%`;
+    marker.hidden = !cursor.some(Boolean);
     marker.dataset.flat = rows.axis === null;
     picture.children[tile]?.append(marker);
   }

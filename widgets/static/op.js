@@ -4,7 +4,7 @@ import { SIGNS, button, field, html, nameLink, redraw, tail } from "./dom.js";
 
 function section(title, ...rows) {
   const filled = rows.flat().filter(Boolean);
-  return filled.length > 0 && [html("dt", {}, title), html("dd", {}, filled)];
+  return filled.length > 0 && [html("div.term", {}, title), html("div.detail-rows", {}, filled)];
 }
 
 function describe(link, op) {
@@ -46,7 +46,7 @@ function describe(link, op) {
     ),
     html("div.full-name", {}, tail(name)),
     html(
-      "dl.facts",
+      "div.facts",
       {},
       section("Waits for", op.waits.map(other), more(op.moreWaits)),
       section("Inputs", op.inputs.map(operand), more(op.moreInputs)),

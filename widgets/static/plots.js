@@ -45,9 +45,9 @@ export function linePlot(lines) {
 
 /**
  * Heights go with the square root of the count, so that a thin tail can still be seen.
- * @param {{edges: number[], counts: number[]}} data
+ * @param {{edges: number[], counts: number[], ends: string[]}} data
  */
-export function histogram({ edges, counts }) {
+export function histogram({ edges, counts, ends }) {
   const most = Math.max(...counts);
   const bars = counts.map((amount, i) => {
     const height = amount && Math.max(HEIGHT * Math.sqrt(amount / most), 3);
@@ -67,7 +67,7 @@ export function histogram({ edges, counts }) {
     html(
       "div.ends",
       {},
-      [brief(edges[0], 3), "√count", brief(edges.at(-1), 3)].map((text) => html("span", {}, text)),
+      [ends[0], "√count", ends[1]].map((text) => html("span", {}, text)),
     ),
   );
 }

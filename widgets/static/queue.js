@@ -7,7 +7,7 @@ import { list, listRow } from "./list.js";
 export function queue(link) {
   return list(link, {
     label: "Ready queue",
-    columns: "16px minmax(70px, 150px) minmax(0, 1fr) auto",
+    columns: "16px minmax(70px, 24%) minmax(0, 1fr) auto",
     row: ({ name, type, state, remark }) =>
       listRow(
         { "data-state": state, title: "Click to run this op now" },

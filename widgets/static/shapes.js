@@ -4,7 +4,7 @@ import { svg } from "./dom.js";
 
 const HEAD = 26;
 const ROW = 16;
-const FONT = 'system-ui, -apple-system, "Segoe UI", "Liberation Sans", Arial, sans-serif';
+const FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", "Liberation Sans", Arial, sans-serif';
 const ruler = document.createElement("canvas").getContext("2d");
 
 /** @param {string} font a weight and a size */

@@ -34,9 +34,10 @@ function heading(link, { name, type, about, wrote, awaited, items, item, iterabl
 }
 
 function summary(link, { figures, bins, firstBad }) {
-  const figure = ([label, text, bad]) => html("div", { "data-bad": bad }, html("dt", {}, label), html("dd", {}, text));
+  const figure = ([label, text, bad]) =>
+    html("div", { "data-bad": bad }, html("span.muted", {}, label), html("span.mono", {}, text));
   return [
-    html("dl.figures", {}, figures.map(figure)),
+    html("div.figures", {}, figures.map(figure)),
     bins && histogram(bins),
     firstBad &&
       button(`Show the first that is not finite, at [${firstBad.join(", ")}]`, () =>

@@ -31,7 +31,10 @@ export function timeline(link) {
       place();
     };
     follow(down);
-    drag(down, follow, () => (held = null));
+    drag(down, follow, () => {
+      held = null;
+      setTimeout(place, 500); // The session may have stopped short of where the thumb was let go.
+    });
   }
 
   function onkeydown(event) {

@@ -19,6 +19,7 @@ from opstep.widgets.workspace import Selection
 _PATIENCE = 0.3
 """A layout that takes longer than this is drawn when it comes, and holds nothing else up."""
 
+_GROUP_CRUMBS = 5
 _serials = count(1)
 
 
@@ -147,7 +148,7 @@ class GraphView(View):
         if seen.running and self._block is not None:
             return
         frame, stop = seen.frames[-1], seen.stop
-        op = stop.op or seen.last_op()
+        op = next(iter(seen.failed_ops()), None) or stop.op or seen.last_op()
         if (moment := (seen.position, frame.block, op)) != self._moment:
             self._moment = moment
             if op is not None and (op.name in frame.plan.indices or stop.reason in ("watch", "error")):
@@ -195,9 +196,12 @@ class GraphView(View):
             crumbs.append({"label": shortened(label, 60), "to": {"level": level, "group": 0}})
         folding = self._folding
         path = folding.root.path() if self._focus is None else folding.tree.home[self._focus].path()
-        for group in (path if folding.root in path else folding.root.path())[1:]:
-            if group in folding.unfolded or group in folding.root.path():
-                crumbs.append({"label": shortened(group.label, 60), "to": {"level": level, "group": group.id}})
+        around = folding.root.path()
+        groups = [group for group in path if group in folding.unfolded or group in around]
+        groups = (groups if folding.root in groups else around)[1:]
+        for group in groups[-_GROUP_CRUMBS:]:
+            label = "…" if len(groups) > _GROUP_CRUMBS and group is groups[-_GROUP_CRUMBS] else group.label
+            crumbs.append({"label": shortened(label, 60), "to": {"level": level, "group": group.id}})
         return crumbs
 
     def _remark(self, sheet: _Sheet) -> str:

@@ -53,7 +53,7 @@ class Look:
             return {"states": ["waiting"] * len(nodes), "progress": {}}
         waiting = np.array(seen.frames[depth].waiting, int)
         done, ready = self._count(waiting == DONE), self._count(waiting == 0)
-        notable = [seen.next_op(), *(frame.opener.op for frame in seen.frames if frame.opener), seen.stop.op]
+        notable = [seen.next_op(), *(frame.opener.op for frame in seen.frames if frame.opener), *seen.failed_ops()]
         special = {
             node: status
             for status in ("running", "next", "failed")

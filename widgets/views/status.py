@@ -10,7 +10,9 @@ class StatusView(View):
 
     def render(self) -> Data:
         stop = self.seen.stop
-        reason, message = ("running", "Running…") if self.seen.running else (stop.reason, stop.message)
+        # While a cell runs, the kernel does not hear the Pause button.
+        running = "Running…" if self.workspace.runner.busy else "Running… Interrupt the kernel to pause."
+        reason, message = ("running", running) if self.seen.running else (stop.reason, stop.message)
         notes = [shortened(note, 600) for note in self.session.notes if note not in self._hidden]
         return {
             "reason": reason,

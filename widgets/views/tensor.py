@@ -162,8 +162,11 @@ def _summary(tensor: Tensor, measured: statistics.Statistics) -> Data | None:
         ["size", f"{measured.size:,}", False],
     ]
     bins = statistics.histogram(tensor, 40)
+    ends = [number(measured.min, 3), number(measured.max, 3)]
     return {
         "figures": figures,
-        "bins": {"edges": bins.edges.tolist(), "counts": bins.counts.tolist()} if len(bins.counts) > 1 else None,
+        "bins": {"edges": bins.edges.tolist(), "counts": bins.counts.tolist(), "ends": ends}
+        if len(bins.counts) > 1
+        else None,
         "firstBad": None if measured.first_non_finite is None else list(measured.first_non_finite),
     }

@@ -1,0 +1,223 @@
+"""Real clicks in JupyterLab. The tests share one server, one page and one kernel."""
+
+import os
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.widgets import lab, models
+
+
+@pytest.fixture(scope="module")
+def shared_notebook():
+    if lab.chromium() is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("The browser tests need Chromium on PATH.")
+    with lab.notebook() as notebook:
+        notebook.start("import opstep.widgets; from tests.widgets import models")
+        yield notebook
+
+
+@pytest.fixture
+def notebook(shared_notebook):
+    shared_notebook.errors.clear()
+    yield shared_notebook
+    assert shared_notebook.page.locator(".os-failure:not(:empty)").all_inner_texts() == []
+    assert shared_notebook.errors == []
+
+
+def press(widget, name):
+    widget.get_by_role("button", name=name, exact=True).click()
+
+
+def node(widget, name):
+    return widget.locator(f'.os-node[data-name="{name}"]')
+
+
+def status(widget):
+    return widget.get_by_role("status")
+
+
+def values(widget):
+    return widget.get_by_role("grid", name="Values").locator("td")
+
+
+def test_step_an_op_an_edge_a_queue_entry_and_continue(notebook):
+    widget = notebook.show("s = models.diamond(); s")
+    press(widget, "Step")
+    expect(node(widget, "left")).to_have_attribute("data-state", "next")
+    expect(widget.locator(".os-sign")).to_have_text(["✓", "▶", "▷", "", "", ""])
+
+    node(widget, "join").locator(".os-body").click()
+    expect(widget.get_by_role("region", name="Op")).to_contain_text(re.compile("Mul.*Waits for.*left.*right"))
+
+    widget.get_by_role("table", name="Ready queue").get_by_role("row").filter(has_text="right").click()
+    expect(node(widget, "right")).to_have_attribute("data-state", "done")
+    expect(node(widget, "left")).to_have_attribute("data-state", "next")
+    expect(values(widget)).to_have_text(["-0", "-1", "-2", "-3", "-4", "-5"])
+
+    press(widget, "Continue")
+    expect(status(widget)).to_have_text("Finished.")
+    expect(widget.locator('.os-node[data-state="done"]')).to_have_count(6)
+    expect(values(widget)).to_have_text(["0", "3", "10", "12", "24", "40"])
+
+    widget.locator('.os-edge[data-name="a"] .os-arrow').click()
+    expect(values(widget)).to_have_text(["1", "3", "5", "4", "6", "8"])
+    pixel = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data]"
+    least, greatest = (widget.locator("canvas").evaluate(pixel, place) for place in ([0, 0], [2, 1]))
+    assert sum(least[:3]) < 200 < 500 < sum(greatest[:3])
+
+
+def test_a_call_in_a_cell_updates_the_view(notebook):
+    widget = notebook.show("s = models.diamond(); s")
+    notebook.start("s.run_to('root');", cell=1)
+    expect(node(widget, "root")).to_have_attribute("data-state", "next")
+
+
+def wait_for_progress(widget):
+    expect(status(widget)).to_contain_text("Running")
+    timeline = widget.get_by_role("slider", name="Timeline")
+    expect(timeline).not_to_have_attribute("aria-valuenow", timeline.get_attribute("aria-valuenow"))
+
+
+@pytest.mark.parametrize(("start", "stop"), [("button", "button"), ("button", "interrupt"), ("cell", "interrupt")])
+def test_a_long_run_is_stopped_and_goes_on(notebook, start, stop):
+    widget = notebook.show("s = models.endless(); s")
+    if start == "button":
+        press(widget, "Continue")
+    else:
+        notebook.start("reason = s.cont().reason", cell=1)
+    wait_for_progress(widget)
+    if stop == "button":
+        press(widget, "Pause")
+    else:
+        notebook.command("notebook:interrupt-kernel")
+    expect(status(widget)).to_contain_text("Paused")
+    assert notebook.value("s.stop.reason" if start == "button" else "reason") == "paused"
+    position = notebook.value("s.position")
+    press(widget, "Step")
+    expect(widget.get_by_role("slider", name="Timeline")).to_have_attribute("aria-valuenow", str(position + 1))
+
+
+def test_a_breakpoint_the_timeline_and_an_edit(notebook):
+    widget = notebook.show("s = models.diamond(); s")
+    press(widget, "Breakpoint on root")
+    expect(node(widget, "root")).to_have_attribute("data-breakpoint", "on")
+    press(widget, "Continue")
+    expect(status(widget)).to_have_text('Breakpoint before Abs "root".')
+    widget.get_by_role("tab", name="Breakpoints").click()
+    widget.get_by_label('Enable "root"').uncheck()
+    expect(node(widget, "root")).to_have_attribute("data-breakpoint", "off")
+
+    track, mouse = widget.get_by_role("slider", name="Timeline").bounding_box(), notebook.page.mouse
+    mouse.move(track["x"] + track["width"] * 4 / 6, track["y"] + 14)
+    mouse.down()
+    mouse.move(track["x"] + track["width"] * 2 / 6, track["y"] + 14, steps=8)
+    mouse.up()
+    expect(node(widget, "right")).to_have_attribute("data-state", "next")
+    expect(values(widget)).to_have_text(["1", "3", "5", "4", "6", "8"])
+
+    def type_in_last_cell(text):
+        values(widget).last.dblclick()
+        widget.get_by_label("Value at [1, 2]").fill(text)
+        notebook.page.keyboard.press("Enter")
+
+    type_in_last_cell("many")
+    expect(widget.locator(".os-refusal")).to_contain_text('"many" is not a value that float32 can hold')
+    type_in_last_cell("100")
+    expect(node(widget, "left").locator(".os-badge")).to_have_text("edited")
+    expect(widget.get_by_label("Edit at step 2")).to_be_visible()
+    press(widget, "Continue")
+    expect(status(widget)).to_have_text("Finished.")
+    assert notebook.value("s.outputs['y'].tolist()") == [[0, 3, 10], [12, 24, 500]]
+    press(widget, "Undo edit")
+    expect(values(widget).last).to_have_text("8")
+
+
+def test_a_bad_feed_is_corrected(notebook):
+    widget = notebook.show("s = models.diamond({'x': [1, 2]}); s")
+    expect(widget.locator(".os-port[data-bad]")).to_contain_text("the rank is 1, not 2")
+    widget.get_by_label("New value for x").fill("[[1, 1, 1], [2, 2, 2]]")
+    press(widget, "Set")
+    expect(widget.locator(".os-port[data-bad]")).to_have_count(0)
+    press(widget, "Continue")
+    expect(values(widget)).to_have_text(["2", "3", "4", "6", "8", "10"])
+
+
+def test_a_loop_its_iterations_and_a_switch_of_backend(notebook):
+    widget = notebook.show("s = models.doubling(); s.run_to('double'); s")
+    widget.get_by_label("Iteration", exact=True).fill("3")
+    notebook.page.keyboard.press("Enter")
+    expect(status(widget)).to_contain_text("Iteration 3")
+    press(widget, "Backend")
+    widget.get_by_role("menuitemradio", name="onnxruntime", exact=True).click()
+    press(widget, "Step")
+    expect(values(widget)).to_have_text(["16", "48"])
+    expect(widget.get_by_role("region", name="Op")).to_contain_text("on onnxruntime")
+    press(widget, "Plot iterations")
+    expect(widget.locator(".os-course")).to_contain_text("4 recorded")
+    widget.locator(".os-course .os-plot").click(position={"x": 20, "y": 50})
+    expect(values(widget)).to_have_text(["2", "6"])
+
+
+def test_folding_panning_and_zooming(notebook):
+    widget = notebook.show("opstep.widgets.Graph(models.layers())")
+    folded = node(widget, "net/layer.1").bounding_box()
+    press(widget, "Unfold net/layer.1")
+    first = node(widget, "/net/layer.1/n0")
+    expect(first).to_be_in_viewport()
+    before, mouse = first.bounding_box(), notebook.page.mouse
+    assert abs(before["y"] - folded["y"]) < 60
+    mouse.move(before["x"] + 40, before["y"] + 20)
+    mouse.down()
+    mouse.move(before["x"] + 140, before["y"] + 20, steps=4)
+    mouse.up()
+    assert first.bounding_box()["x"] == pytest.approx(before["x"] + 100, abs=2)
+    press(widget, "Zoom in")
+    assert first.bounding_box()["width"] == pytest.approx(before["width"] * 1.25, abs=2)
+    expect(first).to_have_attribute("data-selected", "false")
+    press(widget, "Fold layer.1")
+    expect(first).to_have_count(0)
+
+
+def test_a_long_queue_draws_only_the_rows_in_view(notebook):
+    widget = notebook.show("s = models.fan(10_000); s.step(); opstep.widgets.Queue(s)")
+    queue = widget.get_by_role("table", name="Ready queue")
+    queue.evaluate("list => list.scrollTo(0, list.scrollHeight)")
+    expect(queue.get_by_text("n9999")).to_be_in_viewport()
+    assert queue.get_by_role("row").count() < 40
+
+
+def test_hostile_names_stay_text(notebook):
+    widget = notebook.show("s = models.hostile(); s.break_at(s.program.ops[2]); s.seek(4); s")
+    for tab in ("Ready queue", "Scope", "Breakpoints", "Profile"):
+        widget.get_by_role("tab", name=tab).click()
+        expect(widget.get_by_role("tabpanel", name=tab)).to_contain_text(models.HOSTILE[1][:20])
+    press(widget, "Step")
+    press(widget, "Step")
+    expect(widget.get_by_role("region", name="Tensor")).to_contain_text(models.HOSTILE[-1])
+    assert widget.locator("img").count() == 0 and notebook.page.evaluate("window.hacked") is None
+    assert widget.evaluate("root => root.scrollWidth <= root.clientWidth")
+
+
+def test_each_panel_works_alone(notebook):
+    code = "s = models.diamond(); display(*(getattr(opstep.widgets, name)(s) for name in opstep.widgets.__all__))"
+    notebook.show(code)
+    page = notebook.page
+    expect(page.locator(".opstep")).to_have_count(9)
+    press(page.locator('.opstep[data-kind="toolbar"]'), "Step")
+    expect(page.get_by_role("status")).to_have_text(['Next: Add "left".'] * 9)
+
+
+def test_a_reloaded_page_shows_the_same_view_and_still_works(notebook):
+    widget = notebook.show("s = models.diamond(); s.seek(3); s")
+    widget.get_by_role("tab", name="Scope").click()
+    node(widget, "left").locator(".os-body").click()
+    expect(values(widget).last).to_have_text("8")
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    notebook.page.reload()
+    notebook.wait_for_kernel()
+    expect(widget.get_by_role("tab", name="Scope")).to_have_attribute("aria-selected", "true")
+    expect(values(widget).last).to_have_text("8")
+    press(widget, "Step")
+    expect(node(widget, "join")).to_have_attribute("data-state", "done")

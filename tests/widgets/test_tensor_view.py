@@ -1,0 +1,100 @@
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import opstep
+from opstep.widgets import Inspector
+from opstep.widgets.slicing import MAX_CELLS, Slicing, heatmap, page, parse
+from tests.widgets import models
+
+
+def drawn_values(heat):
+    values = np.frombuffer(heat["values"], "<f8" if heat["wide"] else "<f4")
+    return values.reshape([part["count"] for part in heat["parts"]])
+
+
+@pytest.mark.parametrize(("tiles", "rows", "columns"), list(itertools.permutations(range(4), 3)))
+def test_each_drawn_number_is_the_element_at_its_index(tiles, rows, columns):
+    array = np.random.default_rng(0).normal(size=(3, 8, 7, 9)).astype(np.float32)
+    slicing = Slicing(array.shape, (2, 7, 1, 6), rows, columns, tiles)
+    (fixed,) = {0, 1, 2, 3} - {tiles, rows, columns}
+    expected = array.transpose(fixed, tiles, rows, columns)[slicing.cursor[fixed]]
+    np.testing.assert_array_equal(drawn_values(heatmap(opstep.Tensor(array), slicing)), expected)
+    cells = [cell for row in page(opstep.Tensor(array), slicing)["cells"] for cell in row]
+    assert list(slicing.cursor) in [cell["index"] for cell in cells]
+    assert all(np.float32(cell["exact"]) == array[tuple(cell["index"])] for cell in cells)
+
+
+@pytest.mark.parametrize("shape", [(3000, 2000), (5_000_000,), (1, 700, 90, 90)])
+def test_a_large_tensor_is_thinned_to_a_bounded_picture(shape):
+    array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    slicing = Slicing.of(shape).using(1, "tiles").at([0, 650, 0, 0]) if len(shape) == 4 else Slicing.of(shape)
+    heat = heatmap(opstep.Tensor(array), slicing)
+    index = [0] * len(shape)
+    for part in heat["parts"]:
+        if part["axis"] is not None:
+            index[part["axis"]] = part["start"] + part["step"] * (part["count"] - 1)
+    assert drawn_values(heat).size <= MAX_CELLS
+    assert drawn_values(heat)[-1, -1, -1] == array[tuple(index)]
+
+
+def test_attention_heads_show_side_by_side_at_first():
+    slicing = Slicing.of((1, 12, 128, 128))
+    assert (slicing.tiles, slicing.rows, slicing.columns) == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("array", "texts"),
+    [
+        (np.array([2**62 + 1, -1]), [["4611686018427387905", "-1"]]),
+        (np.array([True, False]), [["True", "False"]]),
+        (np.array([1.5, np.inf], ml_dtypes.bfloat16), [["1.5", "Inf"]]),
+        (np.array([-8, 7], ml_dtypes.int4), [["-8", "7"]]),
+        (np.array([1e308, -1e308]), [["1e+308", "-1e+308"]]),
+        (np.array([np.nan, np.nan], np.float16), [["NaN", "NaN"]]),
+        (np.array([1j, 2], np.complex64), [["1j", "(2+0j)"]]),
+        (np.array(["<b>", "é"], object), [["<b>", "é"]]),
+        (np.array(0.25, np.float32), [["0.25"]]),
+    ],
+)
+def test_every_dtype_shows_and_can_be_edited(show, array, texts):
+    session = models.identity(array)
+    user = show(session, Inspector)
+    assert user.values() == texts
+    first, *_, last = [*user.see("tensor")["slice"]["page"]["cells"][0]] * 2
+    user.do("tensor", "edit", name="x", index=first["index"], text=last["exact"])
+    assert user.values()[0][0] == texts[0][-1]
+    assert "edited" in user.see("tensor")["heading"]["about"]
+
+
+def test_an_empty_tensor_says_so(show):
+    assert show(models.identity(np.zeros((0, 3), np.float32))).see("tensor")["text"] == "It has no elements."
+
+
+def test_a_sequence_shows_one_item_at_a_time(show):
+    model = models.parse("g (float[2] x) => (seq(float[2]) y) { n = Neg(x)\n y = SequenceConstruct(x, n) }")
+    session = opstep.debug(model, [1, 2])
+    session.cont()
+    user = show(session)
+    user.do("tensor", "item", item=1)
+    assert user.values() == [["-1", "-2"]]
+    assert not user.see("tensor")["slice"]["editable"]
+
+
+def test_the_summary_counts_what_is_not_finite_and_points_to_the_first(show):
+    summary = show(models.identity(np.float32([[1, 0, 5], [np.nan, -np.inf, np.nan]]))).see("tensor")["summary"]
+    figures = {label: text for label, text, _ in summary["figures"]}
+    assert figures.items() >= {"min": "0", "max": "5", "mean": "2", "NaN": "2", "Inf": "1", "zeros": "1"}.items()
+    assert summary["firstBad"] == [1, 0]
+    assert sum(summary["bins"]["counts"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [("300", "uint8"), ("-1", "uint64"), ("1.5", "int32"), ("7e4", "float16"), ("", "float32"), ("maybe", "bool")],
+)
+def test_text_that_the_dtype_cannot_hold_is_refused(text, dtype):
+    with pytest.raises(opstep.Error, match=f"not a value that {dtype} can hold"):
+        parse(text, np.dtype(dtype))
