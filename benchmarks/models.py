@@ -1,11 +1,13 @@
 """Real models, stepped to the end with history on, against ONNX Runtime running each whole and unoptimised.
 
-python -m benchmarks.models [MODEL ...] [--rounds N]
+python -m benchmarks.models [MODEL ...] [--rounds N] [--profile BACKEND]
 """
 
 import argparse
 import functools
 import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -76,15 +78,37 @@ def load_row(name: str, rounds: int) -> list[str]:
     return [name, f"{theirs * 1000:.0f} ms", f"{ours * 1000:.0f} ms", f"{ours / theirs:.2f}×"]
 
 
+def profile_row(name: str, backend: str, rounds: int) -> list[str]:
+    """Where the quickest of some runs spent its time. A session times its ops by the clock, so this does too."""
+    feed, program, runs = model_feed(name), opstep.load(model_path(name)), []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        session = finished(program, feed, backend)
+        runs.append((time.perf_counter() - start, session.profile().ops))
+        del session
+    total, ops = min(runs, key=lambda run: run[0])
+    by_type: dict[str, float] = defaultdict(float)
+    for op in ops:
+        by_type[op.type] += op.seconds / total
+    heaviest, kernels = max(by_type, key=by_type.__getitem__), sum(by_type.values())
+    shares = [f"{heaviest} {by_type[heaviest]:.0%}", f"{kernels - by_type[heaviest]:.0%}", f"{1 - kernels:.0%}"]
+    return [name, f"{sum(op.steps for op in ops):,}", f"{sum(op.bytes for op in ops) / 2**20:.0f} MiB", *shares]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--profile", choices=BACKENDS, help="show where this backend's time goes instead")
     arguments = parser.parse_args()
     names = arguments.models or DEFAULT_MODELS
     if unknown := set(names) - MODELS.keys():
         parser.error(f"there is no model {', '.join(sorted(unknown))}")
     use_one_thread()
+    if arguments.profile:
+        header = ["Model", "Steps", "Results", "Heaviest op type", "Other kernels", "Outside kernels"]
+        print_table(header, (profile_row(name, arguments.profile, arguments.rounds) for name in names))
+        return
     print_table(["Model", "ONNX Runtime, whole", *BACKENDS, REFERENCE], run_rows(names, arguments.rounds))
     header = ["Model", "Creating an ONNX Runtime session", "`load` to first step", "Ratio"]
     print_table(header, (load_row(name, arguments.rounds) for name in names))

@@ -25,7 +25,8 @@ def convolve(x: Array, w: Array, bias: Array | None, window: Window, group: int)
     y = empty((x.shape[0], w.shape[0], *window.output), x.dtype)
     method = _by_shifts if _suits_shifts(w, window, group) else _by_columns
     for image, out in zip(window.pad(x), y, strict=True):
-        method(*(v.reshape(group, -1, *v.shape[1:]) for v in (image, w, out)), window)
+        inputs, weights, outputs = (v.reshape(group, -1, *v.shape[1:]) for v in (image, w, out))
+        method(inputs, weights, outputs, window)
     if bias is not None:
         y += on_axis(bias, 1, y.ndim)
     return y

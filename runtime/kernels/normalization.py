@@ -80,25 +80,16 @@ def batch_norm(
 
 @kernel("BatchNormalization", since=7, raw=True)
 def batch_norm_7(
-    x: Array,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    var: Array,
-    *,
-    epsilon: float = EPSILON,
-    momentum: float = MOMENTUM,
-    spatial: int = 1,
-    n_outputs: int = 1,
+    x: Array, *given: Array, epsilon: float = EPSILON, momentum: float = MOMENTUM, spatial: int = 1, n_outputs: int = 1
 ) -> tuple[Array, ...]:
     # Before opset 14, asking for more than one output is what turns training on.
-    data, vectors = x, [scale, bias, mean, var]
+    data, vectors = x, list(given)
     if not spatial:
         data, vectors = x.reshape(x.shape[0], math.prod(x.shape[1:])), [v.reshape(-1) for v in vectors]
     y, *statistics = batch_norm(data, *vectors, epsilon=epsilon, momentum=momentum, training_mode=n_outputs > 1)
     if n_outputs > 3:
         statistics += batch_norm(data, *vectors, momentum=0, training_mode=1)[1:]
-    return y.reshape(x.shape), *(v.reshape(mean.shape) for v in statistics)
+    return y.reshape(x.shape), *(v.reshape(given[0].shape) for v in statistics)
 
 
 def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, per_group: bool, epsilon: float) -> Array:

@@ -41,7 +41,7 @@ class Stretch:
     def ratio(self) -> float:
         return self.output / self.size if self.scale is None else self.scale
 
-    def divide(self, places: HostArray) -> HostArray:
+    def divide(self, places: HostArray) -> Array:
         if self.scale is None:
             return places * self.size / self.output
         # A scale such as 0.6 is stored a little off. Dividing in its own precision gives 3 / 0.6 = 5 again.
@@ -70,7 +70,7 @@ class Method:
             choose("nearest_mode", self.nearest_mode, ROUNDINGS)
 
 
-def _sources(stretch: Stretch, transformation: str) -> HostArray:
+def _sources(stretch: Stretch, transformation: str) -> Array:
     """Where in the input each output element lies."""
     places, last = np.arange(stretch.output, dtype=np.float64), stretch.size - 1
     length = stretch.output

@@ -5,7 +5,7 @@ import pytest
 
 import opstep
 from tests.backends import BACKENDS, Recording
-from tests.kernels.harness import assert_matches, one_op, run_onnxruntime
+from tests.kernels.harness import assert_matches, one_op, run_onnxruntime, run_op
 from tests.kernels.nn_cases import Draw
 
 
@@ -69,3 +69,15 @@ def test_matches_onnxruntime_without_falling_back(op_type):
             got = list(opstep.run(model, feed, backend=recording).values())
             assert_matches(got, expected, context=f"{backend}, seed {seed}, {options}")
             assert not recording.fallbacks
+
+
+@pytest.mark.parametrize("op_type", ["FusedMatMul", "MatMulNBits", "Gelu", "BiasGelu", "FastGelu", "QuickGelu"])
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+def test_float16_is_the_float32_result_rounded(op_type, backend):
+    def as_dtype(arrays, dtype):
+        return [x.astype(dtype) if x is not None and x.dtype.kind == "f" else x for x in arrays]
+
+    inputs, options = GENERATORS[op_type](Draw(1))
+    inputs, options = as_dtype(inputs, "float16"), {"domain": "com.microsoft", **options}
+    (expected,) = run_onnxruntime(*one_op(op_type, as_dtype(inputs, "float32"), **options))
+    assert_matches(run_op(op_type, *inputs, backend=backend, **options), expected.astype("float16"))

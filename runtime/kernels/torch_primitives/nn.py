@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from opstep.runtime.device import Array
 from opstep.runtime.kernels import convolve, gaussian, matmul, normalization, pooling, resize, softmax
 from opstep.runtime.kernels.arrays import NeedsHost
 from opstep.runtime.kernels.sliding import Sizes, Window, fold, unfold
@@ -15,7 +16,7 @@ MAX_POOL = {2: torch.max_pool2d, 3: torch.max_pool3d}
 AVERAGE_POOL = {2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
 
-def _within(y: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+def _within(y: Array, sizes: Sizes) -> Array:
     return y if y.shape[2:] == sizes else y[(..., *map(slice, sizes))]
 
 
@@ -28,7 +29,7 @@ def _padded(x: torch.Tensor, window: Window, fill: float, most: Sizes | None) ->
 
 
 @convolve.convolve.register
-def _convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, window: Window, group: int) -> torch.Tensor:
+def _convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, window: Window, group: int) -> Array:
     if len(window.size) not in CONVOLVE:
         weights = w.reshape(group, w.shape[0] // group, -1)
         y = weights @ unfold(x, window).reshape(x.shape[0], group, weights.shape[2], -1)
@@ -40,7 +41,7 @@ def _convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, windo
 
 
 @convolve.convolve_transposed.register
-def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group: int) -> torch.Tensor:
+def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group: int) -> Array:
     if len(window.size) not in CONVOLVE_TRANSPOSED:
         return fold(convolve.spread(x, w, window, group), window)
     y = CONVOLVE_TRANSPOSED[len(window.size)](x, w, None, window.strides, 0, 0, group, window.dilations)
@@ -51,30 +52,30 @@ def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group
 
 
 @pooling.window_max.register
-def _window_max(x: torch.Tensor, window: Window) -> torch.Tensor:
+def _window_max(x: torch.Tensor, window: Window) -> Array:
     if len(window.size) not in MAX_POOL or not x.is_floating_point() or not x.numel():
-        return pooling.window_max.dispatch(object)(x, window)  # type: ignore[no-any-return]
+        return pooling.window_max.dispatch(object)(x, window)
     x, padding = _padded(x, window, -torch.inf, window.kernel)
     return _within(MAX_POOL[len(padding)](x, window.kernel, window.strides, padding, window.dilations), window.output)
 
 
 @pooling.window_sum.register
-def _window_sum(x: torch.Tensor, window: Window) -> torch.Tensor:
+def _window_sum(x: torch.Tensor, window: Window) -> Array:
     if len(window.size) not in AVERAGE_POOL or max(window.dilations) > 1 or not x.numel():
-        return pooling.window_sum.dispatch(object)(x, window)  # type: ignore[no-any-return]
+        return pooling.window_sum.dispatch(object)(x, window)
     y = AVERAGE_POOL[len(window.size)](window.pad(x), window.kernel, window.strides, divisor_override=1)
     return _within(y, window.output)
 
 
 @resize.resample.register
-def _resample(x: torch.Tensor, stretches: Sequence[resize.Stretch], method: resize.Method) -> torch.Tensor:
+def _resample(x: torch.Tensor, stretches: Sequence[resize.Stretch], method: resize.Method) -> Array:
     # Torch's linear and cubic modes turn Inf into NaN through taps of weight 0, and its coordinates are float32.
     # So it takes only the commonest case, repeating pixels, where neither matters.
     factors = resize.repeats(stretches, method)
     if factors and 3 <= x.ndim <= 5 and min(factors) >= 2 and x.is_floating_point():
         shape = [x.shape[axis] * factors.get(axis, 1) for axis in range(2, x.ndim)]
-        return functional.interpolate(x, shape, mode="nearest-exact")  # type: ignore[no-any-return]
-    return resize.resample.dispatch(object)(x, stretches, method)  # type: ignore[no-any-return]
+        return functional.interpolate(x, shape, mode="nearest-exact")
+    return resize.resample.dispatch(object)(x, stretches, method)
 
 
 def _floats_only(x: torch.Tensor) -> None:
@@ -83,34 +84,34 @@ def _floats_only(x: torch.Tensor) -> None:
 
 
 @matmul.product.register
-def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _product(a: torch.Tensor, b: torch.Tensor) -> Array:
     _floats_only(a)
     return a @ b
 
 
 @matmul.contract.register
-def _contract(first: torch.Tensor, others: Sequence[torch.Tensor], equation: str) -> torch.Tensor:
+def _contract(first: torch.Tensor, others: Sequence[torch.Tensor], equation: str) -> Array:
     if others:
         _floats_only(first)
     return torch.einsum(equation, first, *others).to(first.dtype)
 
 
 @normalization.standardize.register
-def _standardize(rows: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _standardize(rows: torch.Tensor, epsilon: float) -> Array:
     if not rows.numel():
-        return normalization.standardize.dispatch(object)(rows, epsilon)  # type: ignore[no-any-return]
+        return normalization.standardize.dispatch(object)(rows, epsilon)
     return torch.native_layer_norm(rows, rows.shape[1:], None, None, epsilon)
 
 
 @normalization.normalize_channels.register
 def _normalize_channels(
     x: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor, mean: torch.Tensor, var: torch.Tensor, epsilon: float
-) -> torch.Tensor:
+) -> Array:
     return torch.batch_norm(x, scale, bias, mean, var, False, 0.0, epsilon, False)
 
 
 @gaussian.error_function.register
-def _error_function(x: torch.Tensor) -> torch.Tensor:
+def _error_function(x: torch.Tensor) -> Array:
     return torch.erf(x).to(x.dtype)
 
 
