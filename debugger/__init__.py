@@ -5,15 +5,20 @@ The names listed here are the public interface, with `opstep.examples` and `opst
 
 from opstep import examples
 from opstep.analysis.comparing.comparison import compare
+from opstep.analysis.diagnosing.diagnosis import diagnose
+from opstep.analysis.diagnosing.mixed_precision import keep_float32
+from opstep.analysis.diagnosing.sweeping import sweep
 from opstep.breakpoints import Breakpoint
 from opstep.profile import Profile
 from opstep.runtime.building.builder import Builder
 from opstep.runtime.errors import Error
+from opstep.runtime.gradients.backward import append_backward
 from opstep.runtime.launch import run
 from opstep.runtime.loading import load
 from opstep.runtime.program import Op, Program
 from opstep.runtime.tensor import Tensor
 from opstep.runtime.user_kernels import kernel, load_op_library
+from opstep.saving import restore
 from opstep.scope import Scope
 from opstep.session import Session, debug
 from opstep.stop import Stop
@@ -31,11 +36,16 @@ __all__ = [
     "Stop",
     "Tensor",
     "Watch",
+    "append_backward",
     "compare",
     "debug",
+    "diagnose",
     "examples",
+    "keep_float32",
     "kernel",
     "load",
     "load_op_library",
+    "restore",
     "run",
+    "sweep",
 ]

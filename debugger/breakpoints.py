@@ -73,6 +73,7 @@ class Breakpoint(Trap):
         if not any(map(self._selects, ops)):
             raise UsageError(f"No op matches all of {self}.")
         self._when, self._hit = when, hit
+        self._globs = {"name": name, "type": op_type, "module": module}
         self._hits: list[int] = []
         """The positions of the first hits, up to the one that stops."""
         self._counted_to = 0

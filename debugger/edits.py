@@ -14,7 +14,7 @@ from opstep.runtime.program import OWN_DOMAIN, Op, Variable
 from opstep.runtime.ref import Ref
 from opstep.runtime.registry import built_in
 from opstep.runtime.state import Override, State
-from opstep.runtime.tensor import Tensor, Value, host_copy, wrap
+from opstep.runtime.tensor import Tensor, Value, host_copy, lod_of, with_lod, wrap
 from opstep.runtime.user_kernels import from_user, user_kernels
 
 
@@ -79,7 +79,7 @@ def replacement(data: Any, like: Variable) -> Given:
     if like.kind == "tensor" and like.dtype in FLOATS and hasattr(data, "dtype"):
         array = host_copy(data)
         if array.dtype in FLOATS and (converted := converted_to(array, like.dtype)) is not None:
-            data = converted
+            data = with_lod(wrap(converted), lod_of(data))
     given = fit(data, like)
     if given.problem:
         raise FeedError(f"Cannot set {mismatch(given)}")
@@ -105,7 +105,7 @@ def with_part(name: str, value: Value, index: Any, data: Any) -> Tensor:
         array[index] = part.numpy()[()]
     except (IndexError, ValueError, TypeError) as error:
         raise UsageError(f'Cannot set "{name}" at {index!r}: {error}.') from error
-    return wrap(array)
+    return with_lod(wrap(array), lod_of(value))
 
 
 def override(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -336,6 +337,15 @@ class Session:
         from opstep.analysis.diagnosing.explanation import explain
 
         return explain(self, name, index)
+
+    def save(self, path: str | os.PathLike[str], *, embed_weights: bool = True) -> None:
+        """Write a file from which `opstep.restore` opens this session at the same step.
+
+        Python functions (predicates, kernels) are left out, with a warning that names them.
+        """
+        from opstep.saving import save_session
+
+        save_session(self, path, embed_weights)
 
     def profile(self) -> Profile:
         """The time and bytes of the steps so far, by op and by module."""

@@ -42,6 +42,13 @@ class Watch(Trap):
         patterns: list[Any] = [] if on is None else list(on) if isinstance(on, list | tuple) else [on]
         self._patterns = [matcher(pattern, names, "the name of any variable") for pattern in patterns]
         super().__init__(f"{label} on {listed(patterns)}" if patterns else label)
+        self._arguments = {
+            "condition": condition,
+            "on": tuple(patterns) or None,
+            "share": share,
+            "low": low,
+            "high": high,
+        }
         self._shapes: dict[tuple[str, str], list[tuple[int, tuple[int, ...]]]] = {}
         """For the shape watch, by op and variable: the positions at which the shape changed, and to what."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -155,6 +156,14 @@ class Program:
         """For each tensor that the program is fed, one with its dtype and shape but no storage, to fill and feed."""
         tensors = [variable for variable in self.feeds if variable.kind == "tensor"]
         return {v.name: Tensor.empty(v.dtype or "float32", (None,) if v.shape is None else v.shape) for v in tensors}
+
+    def save(self, path: str | os.PathLike[str], *, embed_weights: bool = True) -> None:
+        """Write a file that `opstep.load` reads. Without `embed_weights`, it refers to weights in files beside it."""
+        from opstep.runtime.formats.archive import writing
+        from opstep.runtime.formats.saved_program import write_program
+
+        with writing(path, embed_weights) as writer:
+            write_program(writer, self)
 
     def op(self, name: str) -> Op:
         """The op with this name, in any block."""

@@ -12,13 +12,19 @@ Breakpoint: enabled
 Breakpoint.remove()
 Builder:
 Builder.build()
+Builder.channel(element, capacity=0, *, name=None)
+Builder.close(channel, *, name=None)
 Builder.cond(condition, then, otherwise=None, *, name=None)
 Builder.constant(value, dtype=None)
-Builder.feed(name, dtype, shape=None)
-Builder.fetch(value, name=None)
+Builder.feed(name, dtype, shape=None, *, layout='NCHW')
+Builder.fetch(value, name=None, *, layout=None)
+Builder.go(*, name=None)
 Builder.name_scope(name)
 Builder.op(op_type, /, *inputs, name=None, outputs=None, domain='', **attrs)
 Builder.parameter(name, value, dtype=None)
+Builder.recv(channel, *, name=None)
+Builder.select(cases, *, default=False, name=None)
+Builder.send(channel, value, *, name=None)
 Builder.split(x, num=None, sections=None, axis=0, *, name=None)
 Builder.while_loop(condition, body, initial=(), *, max_iterations=None, name=None)
 Error:
@@ -26,18 +32,22 @@ Op: attrs blocks domain forward inputs module name outputs slots source type ver
 Profile:
 Profile.save_trace(path)
 Program: block feeds fetches name notes ops
+Program.input_templates()
 Program.op(name)
+Program.save(path, *, embed_weights=True)
 Scope: parent
 Session: backend breakpoints done notes outputs position program ready scope stop watches
 Session.back()
 Session.break_at(name=None, type=None, when=None, *, module=None, hit=None)
 Session.cont()
+Session.explain(name, index=None)
 Session.fork()
 Session.pause()
 Session.profile()
 Session.restart(feed=None, *, carry=False)
 Session.reverse_cont()
 Session.run_to(op)
+Session.save(path, *, embed_weights=True)
 Session.seek(position)
 Session.seek_iteration(iteration, loop=None)
 Session.seek_writer(name)
@@ -50,17 +60,27 @@ Session.undo()
 Session.watch(condition, on=None, *, share=None, low=None, high=None)
 Session.writes(name, summary=None)
 Stop: error message op reason
-Tensor: dtype lod nbytes place shape size
+Tensor: dtype layout lod nbytes place shape size
+Tensor.empty(dtype, shape)
+Tensor.mutable_data(place='cpu', shape=None)
 Tensor.numpy()
+Tensor.reshape(*shape)
+Tensor.stored()
 Watch: enabled
 Watch.remove()
+append_backward(source, loss, wrt)
+compare(session, reference, tolerance=None)
 debug(source, feed=None, *, fetch=None, backend='numpy', precision=None, float32_ops=(), order='program', history_bytes=2147483648, seed=0)
+diagnose(source, feed=None, **debug_options)
 examples.newton()
 examples.shapes(shape='circle')
+keep_float32(source, feed=None, *, tolerance=0.01, precision='float16', **debug_options)
 kernel(op_type, *, domain='')
 load(source)
 load_op_library(path)
+restore(path, *, backend=None)
 run(source, feed=None, *, fetch=None, backend='numpy')
+sweep(source, feeds, *, executor=None, **debug_options)
 """
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -151,7 +151,7 @@ class _Reader:
             version,
             *origin(node, given),
             MappingProxyType(blocks) if blocks else EMPTY,
-            _expand if has_definition(domain, op_type, version) else None,
+            expander(domain, op_type, version),
         )
 
     def _constant(self, node: onnx.NodeProto, context: _Context) -> Tensor:
@@ -211,6 +211,11 @@ def _domain(domain: str) -> str:
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def expander(domain: str, op_type: str, version: int) -> Callable[[Op, Sequence[Value]], Block | None] | None:
+    """What an op of this type has as `Op._expand`."""
+    return _expand if has_definition(domain, op_type, version) else None
 
 
 def _expand(op: Op, inputs: Sequence[Value]) -> Block | None:

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.errors import ModelError
-from opstep.runtime.formats.weight_file import WeightFile
+from opstep.runtime.formats.weight_file import WeightFile, inside_folder
 from opstep.runtime.kernels.arrays import check_fits
 from opstep.runtime.program import Variable
 from opstep.runtime.tensor import Tensor, array_of, deferred, format_shape, wrap
@@ -60,6 +60,7 @@ class TensorReader:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._files: dict[Path, WeightFile] = {}
+        self._places: dict[str, Path] = {}
 
     def read(self, proto: onnx.TensorProto, name: str, span: tuple[int, int] | None = None) -> Tensor:
         """`span` is where the data lies in the model's own file, if it was left there."""
@@ -115,16 +116,13 @@ class TensorReader:
             raise ModelError(f'The data of "{name}" is in the file "{location}": pass the model\'s path instead.')
         try:
             offset, length = int(entries.get("offset", 0)), int(entries["length"]) if "length" in entries else None
-            folder = self._path.parent.resolve()
-            # The file itself may be a link to anywhere, as in the Hugging Face cache. The way to it may not.
-            path = (folder / location).parent.resolve() / Path(location).name
+            if location not in self._places:
+                self._places[location] = inside_folder(self._path, location)
+        except ModelError:
+            raise
         except ValueError as error:
             raise ModelError(f'The model gives no valid place for the data of "{name}".') from error
-        if not path.parent.is_relative_to(folder) or path.name == "..":
-            raise ModelError(f'The weights file "{location}" is outside the model\'s folder, so it is not read.')
-        if path not in self._files and not path.is_file():
-            raise ModelError(f'The weights file "{location}" is missing: it belongs beside the model, in "{folder}".')
-        return self._open(path), offset, length
+        return self._open(self._places[location]), offset, length
 
     def _open(self, path: Path) -> WeightFile:
         if path not in self._files:

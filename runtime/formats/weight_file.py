@@ -1,6 +1,7 @@
 """Files of weights, which are mapped or read only when an op first needs one."""
 
 import contextlib
+import hashlib
 import mmap
 import os
 import threading
@@ -15,13 +16,26 @@ from opstep.runtime.errors import ModelError
 from opstep.runtime.kernels.arrays import check_fits
 
 _ALIGNMENT = 8
+_PIECE = 1 << 20
+
+
+def inside_folder(model: Path, location: str) -> Path:
+    """The weights file that `model` names, which must lie in its folder or below."""
+    folder = model.parent.resolve()
+    # The file itself may be a link to anywhere, as in the Hugging Face cache. The way to it may not.
+    path = (folder / location).parent.resolve() / Path(location).name
+    if not path.parent.is_relative_to(folder) or path.name == "..":
+        raise ModelError(f'The weights file "{location}" is outside the model\'s folder, so it is not read.')
+    if not path.is_file():
+        raise ModelError(f'The weights file "{location}" is missing: it belongs beside the model, in "{folder}".')
+    return path
 
 
 class WeightFile:
     """An open file. It stays readable if it is deleted or replaced, and notices if it is rewritten in place."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
         self._stamp = self._current_stamp()
@@ -29,23 +43,26 @@ class WeightFile:
         self._map: mmap.mmap | None = None
         self._lock = threading.Lock()
 
-    def loader(self, offset: int, length: int, decode: Callable[[HostArray], HostArray]) -> Callable[[], HostArray]:
-        """A function that gives `decode` of these bytes, doing the work once."""
-        array: HostArray | None = None
-        mapped = False
+    def loader(self, offset: int, length: int, decode: Callable[[HostArray], HostArray]) -> "Extent":
+        return Extent(self, offset, length, decode)
 
-        def load() -> HostArray:
-            nonlocal array, mapped
-            if (array is None or mapped) and self._current_stamp() != self._stamp:
-                raise ModelError(f'"{self.path}" has changed since the model was loaded: load the model again.')
-            if array is None:
-                with self._lock:
-                    # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
-                    mapped = offset % _ALIGNMENT == 0 and self._mapped()
-                    array = decode(self._bytes(offset, length, mapped))
-            return array
+    def digest(self, offset: int, length: int) -> bytes:
+        """The SHA-256 of these bytes, read a piece at a time."""
+        self._check_unchanged()
+        digest = hashlib.sha256()
+        with self._lock:
+            self._file.seek(offset)
+            for start in range(0, length, _PIECE):
+                digest.update(self._file.read(min(_PIECE, length - start)))
+        return digest.digest()
 
-        return load
+    def is_in_place(self) -> bool:
+        """Whether `path` still leads to this file."""
+        return self.path.is_file() and os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+
+    def _check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise ModelError(f'"{self.path}" has changed since the model was loaded: load the model again.')
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -64,3 +81,24 @@ class WeightFile:
         check_fits(None, (length,), np.uint8)
         self._file.seek(offset)
         return np.fromfile(self._file, np.uint8, length)
+
+
+class Extent:
+    """Some bytes of a file. Calling it gives `decode` of them, and does the work once."""
+
+    def __init__(self, file: WeightFile, offset: int, length: int, decode: Callable[[HostArray], HostArray]) -> None:
+        self.file, self.offset, self.length = file, offset, length
+        self._decode = decode
+        self._array: HostArray | None = None
+        self._mapped = False
+
+    def __call__(self) -> HostArray:
+        file = self.file
+        if self._array is None or self._mapped:
+            file._check_unchanged()
+        if self._array is None:
+            with file._lock:
+                # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
+                self._mapped = self.offset % _ALIGNMENT == 0 and file._mapped()
+                self._array = self._decode(file._bytes(self.offset, self.length, self._mapped))
+        return self._array
