@@ -60,7 +60,7 @@ def export_t5(folder):
     class Encoder(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.encoder = T5EncoderModel.from_pretrained(T5).encoder
+            self.encoder = T5EncoderModel.from_pretrained(T5, attn_implementation="eager").encoder
 
         def forward(self, input_ids, attention_mask):
             return self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state

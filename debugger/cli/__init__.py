@@ -12,6 +12,7 @@ from opstep.runtime.errors import Error
 _COMMANDS = {
     "lab": "open a model in JupyterLab (the default)",
     "run": "run a model and print its outputs",
+    "diagnose": "name the op that fails, or makes a NaN or an overflow",
 }
 
 

@@ -1,0 +1,1 @@
+"""Finding the op at which one run goes wrong, from its own values."""

@@ -1,0 +1,48 @@
+"""Whether a value holds anything that float16 cannot: a NaN, an infinity or a large number."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opstep import statistics
+from opstep.runtime.device import HOST
+from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
+
+FLOAT16_LIMIT = 65520.0
+"""The least number that rounds to infinity."""
+
+_LIMIT_BITS = {"float16": 0x7C00, "bfloat16": 0x4780}
+
+
+class Health(NamedTuple):
+    nan: bool
+    inf: bool
+    peak: float
+    """The greatest magnitude."""
+
+
+def health(value: Value) -> Health | None:
+    """None for an ordinary value, which takes one quick pass to tell."""
+    if type(value) is Tensor and _is_ordinary(value):
+        return None
+    odd = [tensor for tensor in tensors_in(value) if not _is_ordinary(tensor)]
+    peak = max((abs(end) for tensor in odd for end in statistics.value_range(tensor) or ()), default=0.0)
+    nan = any(map(statistics.has_nan, odd))
+    return Health(nan, peak == np.inf, peak) if nan or peak >= FLOAT16_LIMIT else None
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    if tensor.dtype not in FLOATS or 0 in tensor.shape:
+        return True
+    array, width = array_of(tensor), tensor.dtype.itemsize
+    if width == 1:
+        return False
+    if device_of(tensor) is not HOST:
+        return float(device_of(tensor).download(abs(array).max())) < FLOAT16_LIMIT
+    if width == 2:  # NumPy has no arithmetic of this width, but the bits are in the order of the numbers.
+        limit = _LIMIT_BITS[tensor.dtype.name]
+        return bool(array.view(np.int16).max() < limit and array.view(np.uint16).max() < 0x8000 + limit)
+    if array.flags.c_contiguous and np.vdot(array, array) < FLOAT16_LIMIT**2:
+        return True
+    return bool(array.max() < FLOAT16_LIMIT and array.min() > -FLOAT16_LIMIT)
