@@ -13,6 +13,7 @@ from opstep.runtime.errors import UsageError
 from opstep.session import Session
 from opstep.widgets import assets
 from opstep.widgets.presenter import Presenter
+from opstep.widgets.runner import when_idle
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.feed_fetch import FeedFetchView
 from opstep.widgets.views.graph import GraphView
@@ -160,5 +161,6 @@ def display_of(session: Session) -> Debugger:
     if session not in _displays:
         debugger = _displays[session] = Debugger(session)
         debugger._lets_go = True
-        weakref.finalize(session, debugger.close).atexit = False
+        # The collector may strike in the middle of another widget's message.
+        weakref.finalize(session, lambda: when_idle(debugger.close) or debugger.close()).atexit = False
     return _displays[session]

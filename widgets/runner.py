@@ -33,13 +33,13 @@ class Runner:
                 del _moving[thread]
                 self._threads.discard(thread)
                 self._pausing.discard(thread)
-                _on_main_thread(_update_interrupt_handler)
+                when_idle(_update_interrupt_handler)
 
         thread = threading.Thread(target=run, name="opstep-run", daemon=True)
         self._threads.add(thread)
         _moving[thread] = lambda: self.pause(session)
         thread.start()
-        _on_main_thread(_update_interrupt_handler)
+        when_idle(_update_interrupt_handler)
         thread.join(_PATIENCE)
 
     def pause(self, session: Session) -> None:
@@ -58,7 +58,10 @@ def _interrupted(number: int, frame: FrameType | None) -> None:
 
 
 def _update_interrupt_handler() -> None:
-    """An idle kernel ignores interrupts. While a move is under way, they pause it."""
+    """An idle kernel ignores interrupts. While a move is under way, they pause it.
+
+    This must run between messages: ipykernel swaps the handler for the time of each one.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if _moving and handler == signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupted)
@@ -66,8 +69,9 @@ def _update_interrupt_handler() -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _on_main_thread(action: Callable[[], None]) -> None:
-    """Only the main thread may set a signal's handler, and ipykernel puts its own back after each message."""
+def when_idle(action: Callable[[], None]) -> bool:
+    """Have the kernel's main thread call `action` between two messages. False where there is no kernel."""
     shell = get_ipython()
     if loop := getattr(getattr(shell, "kernel", None), "io_loop", None):
         loop.add_callback(action)
+    return loop is not None

@@ -44,17 +44,20 @@ class Notebook:
             f"window.jupyterapp && {_KERNEL}?.connectionStatus == 'connected' && {_KERNEL}.status == 'idle'"
         )
 
-    def start(self, code, cell=0):
-        """Put code in a cell and run it, without waiting for the end."""
+    def prepare(self, code, cell=0):
         self.page.evaluate(
             """([code, cell]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
                 notebook.activeCellIndex = cell;
                 notebook.activeCell.model.sharedModel.setSource(code);
-                jupyterapp.commands.execute('notebook:run-cell');
             }""",
             [code, cell],
         )
+
+    def start(self, code, cell=0):
+        """Put code in a cell and run it, without waiting for the end."""
+        self.prepare(code, cell)
+        self.command("notebook:run-cell")
 
     def show(self, code):
         """Run code in the first cell, and give the widget that it displays once that is drawn."""

@@ -92,7 +92,7 @@ def test_the_scope_lists_the_chain_with_unwritten_variables_and_a_filter(show):
     session.run_to("keep")
     user = show(session, widgets.Scope)
     rows = {row.get("name") or row["heading"]: row for row in user.see("scope")["rows"]}
-    assert list(rows)[:2] == ['Loop "loop", iteration 0 · 5', "twice"]
+    assert list(rows)[:2] == ['Loop "loop", iteration 0 (5)', "twice"]
     assert rows["twice"].items() >= {"type": "float32[2]", "place": "cpu", "bytes": "8 B", "range": "2 … 6"}.items()
     assert rows["again"]["range"] == "not written yet"
     user.do("scope", "filter", text="GO")
@@ -204,6 +204,16 @@ def test_any_iteration_is_reached_and_a_variable_is_plotted_across_them(show):
     user.do("tensor", "seek", position=course["positions"][1])
     assert user.values() == [["4", "12"]]
     assert "has 5 iterations" in user.attempt("toolbar", "iteration", name="loop", iteration=9)
+
+
+def test_an_edit_in_a_loop_shows_only_in_its_own_iteration(show):
+    session = models.doubling()
+    session.seek_iteration(1, "loop")
+    session.set("v", [0, 0])
+    user = show(session)
+    assert user.see("graph")["badges"] == {user.node("v")["id"]: "edited"}
+    session.seek_iteration(2)
+    assert user.see("graph")["badges"] == {}
 
 
 def test_outputs_are_fed_back(show):

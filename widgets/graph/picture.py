@@ -55,8 +55,14 @@ class Cluster:
 
 
 class Picture:
-    def __init__(self, block: Block, folding: Folding) -> None:
+    def __init__(self, block: Block, folding: Folding, around: Sequence[Block] = ()) -> None:
+        """`around` are the blocks that this one is in, outermost first. Their weights, too, sit inside the ops."""
         self.block = block
+        self._weights = dict(block.weights)
+        for name in plan_of(block).captures:
+            owner = next((outer for outer in reversed(around) if name in outer.variables), block)
+            if name in owner.weights:
+                self._weights[name] = owner.weights[name]
         self.nodes: list[Node] = []
         self.owners = np.full(len(block.ops), len(folding.nodes()))
         """For each op, the index of the node that shows it, or `len(self.members)` if it is out of sight."""
@@ -77,7 +83,11 @@ class Picture:
                 members.append(self._cluster(folding, child))
                 continue
             self.owners[ops_of(child)] = len(self.nodes)
-            node = _group_node(self.block, child) if isinstance(child, Group) else _op_node(self.block, child)
+            node = (
+                _group_node(self.block, child)
+                if isinstance(child, Group)
+                else _op_node(self.block, child, self._weights)
+            )
             self.nodes.append(node)
             self.members.append(child)
             members.append(node)
@@ -109,7 +119,7 @@ class Picture:
                 if writers := plan.writers.get(name):
                     source = node_of[writers[max(bisect_left(writers, index) - 1, 0)]]
                     connect(source or port("i", name), node_of[index], name)
-                elif name and name not in block.weights:
+                elif name and name not in self._weights:
                     connect(port("i", name), node_of[index], name)
             for name in () if _is_port(op, "fetch") else plan.writes[index]:
                 if name in block.outputs or not all(node_of[reader] for reader in plan.readers.get(name, ())):
@@ -130,13 +140,13 @@ def _is_port(op: Op, op_type: str) -> bool:
     return op.domain == OWN_DOMAIN and op.type == op_type
 
 
-def _op_node(block: Block, index: int) -> Node:
+def _op_node(block: Block, index: int, weights: Mapping[str, Tensor]) -> Node:
     op = block.ops[index]
     if _is_port(op, "feed") or _is_port(op, "fetch"):
         variable = (op.outputs if op.type == "feed" else op.inputs)[0]
         rows = [(shortened(variable, 26), f"col {op.attrs['col']}")]
     else:
-        rows = _weight_rows(op.inputs, block.weights) + [
+        rows = _weight_rows(op.inputs, weights) + [
             (role, f"{len(inner.ops):,} ops") for role, inner in list(op.blocks.items())[:_MAX_ROWS]
         ]
     return Node(f"o{index}", "op", shortened(op.type, 28), op.name, rows, family_of(op))

@@ -82,7 +82,8 @@ export function nodeShape(node, act) {
     "g.node",
     { transform: `translate(${x} ${y})`, "data-kind": kind, "data-family": node.family, "data-name": name },
     body,
-    kind !== "port" && [dot, badge],
+    kind !== "port" && dot,
+    badge,
   );
   return { element, body, sign, progress, badge, dot };
 }

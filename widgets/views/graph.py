@@ -178,7 +178,7 @@ class GraphView(View):
         if self._wanted is None or self._wanted.key != key:
             if self._wanted is not None:
                 self._wanted.layout.cancel()
-            picture = Picture(self._block, folding)
+            picture = Picture(self._block, folding, [block for _, block in self.seen.chain(self._block)[:-1]])
             self._wanted = _Sheet(key, picture, request_layout(picture))
             if wait([self._wanted.layout], _PATIENCE).not_done:
                 self._wanted.layout.add_done_callback(lambda _: self.draw_soon())

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from opstep.breakpoints import Breakpoint
-from opstep.edits import OpEdit
+from opstep.edits import Edit, OpEdit
 from opstep.inspection import Inspector
 from opstep.runtime.plan import plan_of
 from opstep.runtime.state import DONE
@@ -104,16 +104,22 @@ class Look:
         return marked
 
     def _badges(self, seen: Inspector) -> dict[str, str]:
-        """An edited variable shows on the op that wrote it, and an edited weight on the ops that hold it."""
-        plan = self._plan
         badges = dict.fromkeys(self._nodes_of(op.name for op in seen.non_finite_origins()), "NaN/Inf")
         for edit in seen.edits:
             if edit.position > seen.position:
                 continue
-            if isinstance(edit, OpEdit):
-                nodes = self._nodes_of([edit.name])
-            else:
-                nodes = self._nodes(plan.writers.get(edit.name) or plan.readers.get(edit.name, ()))
-            for node in nodes:
+            for node in self._edited_nodes(seen, edit):
                 badges[node] = "NaN/Inf, edited" if badges.get(node, "").startswith("NaN") else "edited"
         return badges
+
+    def _edited_nodes(self, seen: Inspector, edit: Edit) -> Iterable[str]:
+        """An edited variable shows where it comes from, and an edited weight on the ops that hold it."""
+        if isinstance(edit, OpEdit):
+            return self._nodes_of([edit.name])
+        name = edit.after.name
+        if seen.ref_in(seen.owner(self._block, name), name) is not edit.after:  # As in a later iteration.
+            return ()
+        if writers := self._plan.writers.get(edit.name):
+            return self._nodes(writers)
+        ports = [node.id for node in self._picture.nodes if node.kind == "port" and node.name == name]
+        return ports or self._nodes(self._plan.readers.get(name, ()))

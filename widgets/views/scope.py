@@ -18,7 +18,7 @@ class ScopeView(ListView):
         entries: list[tuple[int, str] | str] = []
         for depth in range(len(self.seen.frames) - 1, ROOT - 1, -1):
             if names := [name for name in self.seen.names(depth) if wanted in name.lower()]:
-                entries += [f"{self._title(depth)} · {len(names):,}", *((depth, name) for name in names)]
+                entries += [f"{self._title(depth)} ({len(names):,})", *((depth, name) for name in names)]
         return {**self.window(entries, self._row, "No variable matches."), "filter": self._filter}
 
     def on_filter(self, text: str) -> None:
