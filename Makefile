@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: gpu-check lab test test-slow lint lint-js types
+.PHONY: paddle-check gpu-check lab test test-slow lint lint-js types
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-first-steps.ipynb
@@ -32,6 +32,10 @@ gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.dev)
 	@rm -rf build/gpu-check && mkdir -p build/gpu-check/opstep
 	@ln -s $(abspath $(wildcard debugger/*) runtime widgets) build/gpu-check/opstep/
 	PYTHONPATH=build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) -m tests.gpu_check $(BACKEND)
+
+# Installs Paddle 2 and 3 in the cache, each in an environment of its own. MODELS picks some, by glob.
+paddle-check: $(VENV)/.dev
+	$(BIN)/python -m tests.paddle.check $(MODELS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opstep.runtime.backends.base import Backend, Occurrence, Result
+from opstep.runtime.backends.base import Occurrence, Result
 from opstep.runtime.backends.dispatch import call_kernel
 from opstep.runtime.backends.fallback import kernel_decorator
 from opstep.runtime.errors import listed
@@ -44,7 +44,10 @@ class Signature:
     """The kernel only hands values on. It gets them as they are, on whatever device and with their offsets."""
 
 
-def run_by_slots(op: Op, kernel: Kernel | None, backend: Backend, inputs: Sequence[Value], seed: Occurrence) -> Result:
+def run_by_slots(
+    run: Callable[..., Result], op: Op, kernel: Kernel | None, inputs: Sequence[Value], seed: Occurrence
+) -> Result:
+    """`run` is a backend's, or stands in for it."""
     assert op.slots is not None
     if kernel is None:
         raise NotImplementedError(
@@ -52,14 +55,14 @@ def run_by_slots(op: Op, kernel: Kernel | None, backend: Backend, inputs: Sequen
         )
     signature = kernel.signature
     if signature is None:  # A user's kernel takes the inputs by position, and is taken to keep the first one's rows.
-        outputs, note, seconds = backend.run(op, kernel, inputs, seed)
+        outputs, note, seconds = run(op, kernel, inputs, seed)
         return [_offset(value, lod_of(inputs[0]) if inputs else ()) for value in outputs], note, seconds
     places = _places(signature, op.slots.inputs, tuple(map(bool, op.inputs)))
     arguments = [_argument(op, inputs, *pair) for pair in zip(signature.parameters, places, strict=True)]
     if signature.moves:
         start = perf_counter()
         return call_kernel(op, kernel, arguments, seed), "", perf_counter() - start
-    outputs, note, seconds = backend.run(op, kernel, arguments, seed)
+    outputs, note, seconds = run(op, kernel, arguments, seed)
     if signature.lod is not None and (lod := signature.lod(op.attrs, *arguments)):
         chosen = signature.outputs[: signature.lod_outputs]
         outputs = [_offset(v, lod) if slot in chosen else v for v, slot in zip(outputs, op.slots.outputs, strict=True)]
