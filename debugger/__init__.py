@@ -5,6 +5,7 @@ The names listed here are the public interface, with `opstep.examples` and `opst
 
 from opstep import examples
 from opstep.analysis.comparing.comparison import compare
+from opstep.analysis.comparing.optimized import check_optimized
 from opstep.analysis.diagnosing.diagnosis import diagnose
 from opstep.analysis.diagnosing.mixed_precision import keep_float32
 from opstep.analysis.diagnosing.sweeping import sweep
@@ -37,6 +38,7 @@ __all__ = [
     "Tensor",
     "Watch",
     "append_backward",
+    "check_optimized",
     "compare",
     "debug",
     "diagnose",

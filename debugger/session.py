@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from opstep.watches import Watch
 
 if TYPE_CHECKING:
     from opstep.analysis.diagnosing.explanation import Explanation
+    from opstep.analysis.extracting.extraction import Extraction
 
 
 def debug(
@@ -352,6 +354,15 @@ class Session:
         with self._stepper.gate:
             history = self._stepper.history
             return Profile(history.journal[: history.state.position - history.journal_start])
+
+    def extract(self, op: Op | str | Iterable[Op | str], folder: str | os.PathLike[str]) -> Extraction:
+        """Write a small ONNX model of an op, with its real inputs and a script that needs no opstep, and try it.
+
+        Several ops, such as `(first, last)`, are taken with all that lies between them. The session does not move.
+        """
+        from opstep.analysis.extracting.extraction import extract
+
+        return extract(self, op, folder)
 
     def __repr__(self) -> str:
         return f'<Session of "{self.program.name}" at step {self.position:,}. {self.stop.message}>'

@@ -9,7 +9,7 @@ from opstep.runtime.errors import FeedError, OpError
 from opstep.runtime.executor import commit, compute
 from opstep.runtime.program import OWN_DOMAIN, Op
 from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
+from opstep.runtime.state import State, Step
 from opstep.runtime.tensor import Value
 
 if TYPE_CHECKING:
@@ -48,11 +48,21 @@ class Trace:
         if isinstance(stop.error, FeedError):
             raise stop.error
         self.failure = None if stop.reason == "done" else stop
-        self.feed = self._stepper.feed
+        self.feed, self.precision = self._stepper.feed, self._stepper.setup.precision
         self.steps = [step for step, _ in self._stepper.recaller.steps(0, history.horizon)]
+
+    def close(self) -> None:
+        """Free the values now, since a session is full of cycles that wait for the garbage collector."""
+        self._stepper.history.free_memory()
 
     def value(self, ref: Ref) -> Value:
         return ref.pinned if ref.key < 0 else self._stepper.recaller.value(ref)
+
+    def state_at(self, position: int) -> State:
+        """A copy of the executor's state before that step."""
+        if self._stepper.command(lambda: self._stepper.seek(position)).reason == "paused":
+            raise KeyboardInterrupt
+        return self._stepper.state.copy()
 
     def writer(self, ref: Ref) -> Step:
         assert ref.position is not None
@@ -86,13 +96,8 @@ class Trace:
 
         Branches and loops follow the changed values. Raises OpError if an op then fails or a loop does not end.
         """
-        history, recall = self._stepper.history, self._stepper.recaller.values
-        script = history.script
-        start = min(self.writer(ref).position for ref in changes)
-        self._stepper.command(lambda: self._stepper.seek(start))
-        if history.state.position != start:
-            raise KeyboardInterrupt
-        state = history.state.copy()
+        script, recall = self._stepper.history.script, self._stepper.recaller.values
+        state = self.state_at(min(self.writer(ref).position for ref in changes))
         waiting = {(site(self.writer(ref)), ref.name): change for ref, change in changes.items()}
         places = [(site(self.writer(ref)), ref.name) for ref in wanted]
         found = dict(zip(places, map(self.value, wanted), strict=True))

@@ -13,6 +13,7 @@ _COMMANDS = {
     "lab": "open a model in JupyterLab (the default)",
     "run": "run a model and print its outputs",
     "diagnose": "name the op that fails, or makes a NaN or an overflow",
+    "compare": "name the op that makes a model differ from a reference",
 }
 
 

@@ -26,7 +26,7 @@ class OrtBackend(Backend):
     """Tensors are on the host between steps, whichever provider computes them."""
 
     def __init__(self, provider: str = CPU) -> None:
-        self.name = _backend_name(provider)
+        self.name, self.provider = _backend_name(provider), provider
         self.repeatable = provider == CPU
         self._providers = tuple(dict.fromkeys([provider, CPU]))
         self._host = NumpyBackend()

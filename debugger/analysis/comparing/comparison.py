@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -20,6 +21,7 @@ from opstep.analysis.comparing.reference import Reference, from_run, from_tensor
 from opstep.analysis.comparing.result import Comparison, Row
 from opstep.analysis.comparing.torch_module import from_module
 from opstep.analysis.comparing.wording import Evidence, describe_amplifier, describe_row, describe_targets
+from opstep.analysis.diagnosing.report import ranked
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.trace import Trace
@@ -43,20 +45,36 @@ def compare(session: Session, reference: Any, tolerance: float | None = None) ->
     if not isinstance(session, Session):
         raise UsageError(f"compare takes a session from opstep.debug first, not a {type(session).__name__}.")
     check_tolerance(tolerance)
-    search = None
     with Progress("Comparing") as progress:
-        trace = Trace(session)
-        search = _Search(trace, _reference(trace, reference), tolerance, progress)
-        search.run()
-    if search is None or not search.compared:
-        summary = "Interrupted before the outputs were compared."
-        rows = [] if search is None else search.ranked()
-        return Comparison(None, False, math.nan, tolerance or math.nan, rows, [], session, summary, True)
-    result = search.result(session, progress.interrupted)
-    with session._stepper.gate:
-        session._stepper.findings = result.findings
-        session._stepper.notify()
-    return result
+        result = compare_with(session, reference, tolerance, progress)
+        show(result)
+    return interrupted(session, tolerance) if progress.interrupted else result
+
+
+def compare_with(session: Session, source: Any, tolerance: float | None, progress: Progress) -> Comparison:
+    """An interrupt is raised only if it comes before the outputs have been compared."""
+    with closing(Trace(session)) as trace, closing(_reference(trace, source)) as reference:
+        search = _Search(trace, reference, tolerance, progress)
+        try:
+            search.rank()
+        except KeyboardInterrupt:
+            return search.result(session, interrupted=True)
+        return search.result(session, interrupted=False)
+
+
+def interrupted(session: Session, tolerance: float | None) -> Comparison:
+    summary = "Interrupted before the outputs were compared."
+    return Comparison(
+        None, False, math.nan, math.nan if tolerance is None else tolerance, [], [], session, summary, True
+    )
+
+
+def show(result: Comparison) -> None:
+    """Put the findings in the session's panels."""
+    stepper = result.session._stepper
+    with stepper.gate:
+        stepper.findings = result.findings
+        stepper.notify()
 
 
 def check_tolerance(tolerance: object) -> None:
@@ -99,23 +117,21 @@ class _Entry:
 
 
 class _Search:
-    """`run` may be interrupted at any point. `result` computes nothing, and reports what is known by then."""
+    """`rank` may be interrupted at any point. `result` computes nothing, and reports what is known by then."""
 
     def __init__(self, trace: Trace, reference: Reference, tolerance: float | None, progress: Progress) -> None:
         self._trace, self._reference, self._progress = trace, reference, progress
         self._run = GuidedRun(trace)
         self._judge = Judge(self._run, reference)
         self._entries: list[_Entry] = []
-        self._targets: list[Pair] = []
         self._joint: float | None = None
-        self._error, self._tolerance = math.inf, tolerance or 0.0
-        self._chooses_tolerance = tolerance is None
-        self.compared = False
+        Pairer(self._run, reference).pair_all(lambda at: progress.advance(f"step {at:,} of {len(trace.steps):,}"))
+        self._targets = self._find_targets()
+        self._error = math.inf if trace.failure else max(pair.error for pair in self._targets)
+        dtypes = {*(ref.dtype for step in trace.steps for ref in step.outputs), *(i.dtype for i in reference.items)}
+        self._tolerance = default_tolerance(coarsest(dtypes)) if tolerance is None else float(tolerance)
 
-    def run(self) -> None:
-        steps = len(self._trace.steps)
-        Pairer(self._run, self._reference).pair_all(lambda at: self._progress.advance(f"step {at:,} of {steps:,}"))
-        self._compare_outputs()
+    def rank(self) -> None:
         by_op: dict[str, list[Pair]] = {}
         for pair in sorted(self._run.pairs.values(), key=lambda pair: pair.ref.key):
             by_op.setdefault(pair.step.op.name, []).append(pair)
@@ -127,9 +143,6 @@ class _Search:
         for entry in self._ranked()[:_DESCRIBED]:
             self._gather_evidence(entry)
 
-    def ranked(self) -> list[Row]:
-        return [entry.row for entry in self._ranked()]
-
     def result(self, session: Session, interrupted: bool) -> Comparison:
         ok = self._error <= self._tolerance
         entries = self._ranked()
@@ -140,28 +153,25 @@ class _Search:
         culprit = blamed.row.op if blamed else failure.op if failure else None
         findings = self._findings(entries, blamed, interrupted)
         summary = describe_targets(self._targets, self._trace, self._error, self._tolerance)
+        if culprit:
+            summary += f" The culprit is {culprit}."
         if interrupted:
             summary += " Interrupted, so the ranking is incomplete."
         rows = [entry.row for entry in entries]
         return Comparison(culprit, ok, self._error, self._tolerance, rows, findings, session, summary, interrupted)
 
-    def _compare_outputs(self) -> None:
+    def _find_targets(self) -> list[Pair]:
+        """The outputs or, if the reference has none of them, the last values that can be compared."""
         pairs, trace = self._run.pairs, self._trace
         if not pairs and not trace.failure:
             names = listed(item.name for item in self._reference.items) or "nothing"
             raise UsageError(f"No tensor of the session has a counterpart in the reference, which holds {names}.")
-        self._targets = [pairs[ref.key] for ref in trace.outputs.values() if ref.key in pairs]
-        if not self._targets:  # The last values that can be compared stand for the outputs.
-            used = {ref.key for s in trace.behind((p.step for p in pairs.values()), lambda _: True) for ref in s.inputs}
-            self._targets = [pair for key, pair in pairs.items() if key not in used]
-        elif alone := [name for name, ref in trace.outputs.items() if ref.key not in pairs]:
-            self._reference.notes.append(f"The reference has nothing to compare with the output {listed(alone)}.")
-        if not trace.failure:
-            self._error = max(pair.error for pair in self._targets)
-        if self._chooses_tolerance:
-            ours = (ref.dtype for step in trace.steps for ref in step.outputs)
-            self._tolerance = default_tolerance(coarsest({*ours, *(item.dtype for item in self._reference.items)}))
-        self.compared = True
+        if targets := [pairs[ref.key] for ref in trace.outputs.values() if ref.key in pairs]:
+            if alone := [name for name, ref in trace.outputs.items() if ref.key not in pairs]:
+                self._reference.notes.append(f"The reference has nothing to compare with the output {listed(alone)}.")
+            return targets
+        used = {ref.key for s in trace.behind((p.step for p in pairs.values()), lambda _: True) for ref in s.inputs}
+        return [pair for key, pair in pairs.items() if key not in used]
 
     def _entry(self, pairs: list[Pair]) -> _Entry:
         pairs = sorted(pairs, key=lambda pair: (-(pair.introduced or 0), -pair.error))
@@ -276,4 +286,4 @@ class _Search:
             message = f"Of the {len(differing):,} ops that differ, the first to run is {first.op}."
             findings.append(Finding("note", "first", first.op, message, first.position, first.variable))
         findings += [Finding("note", "reference", None, note) for note in self._reference.notes]
-        return sorted(findings, key=lambda finding: ("fault", "warning", "note").index(finding.severity))
+        return ranked(findings)

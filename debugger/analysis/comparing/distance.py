@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping
 
-import ml_dtypes
 import numpy as np
 
 from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS, DType
+from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS, DType, limits
 from opstep.runtime.tensor import Tensor, Value
 
 _MASK = 1e30
@@ -66,7 +65,7 @@ def coarsest(dtypes: Iterable[DType | None]) -> DType:
 
 
 def epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(limits(dtype).eps)
 
 
 def rounding(dtype: DType) -> float:

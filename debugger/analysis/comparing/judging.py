@@ -1,6 +1,7 @@
 """Whether the error that an op introduces is a fault or only rounding, and the evidence either way."""
 
 import reprlib
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -22,6 +23,7 @@ from opstep.runtime.tensor import Tensor, Value, describe, lod_of, with_lod, wra
 Verdict = Literal["same", "rounding", "precision", "differs"]
 """With "precision", the op is sound but rounds to another float type than the reference's."""
 
+_USER_KERNEL = "a user's function runs it"
 _SMALL = 8
 """A constant of up to so many elements is a setting, like an attribute, rather than a weight."""
 
@@ -29,6 +31,7 @@ _SMALL = 8
 class Judge:
     def __init__(self, run: GuidedRun, reference: Reference) -> None:
         self._run, self._reference = run, reference
+        self._counts = Counter(step.op.type for step in run.trace.steps)
         self._sums: dict[Tensor, float] = {}
 
     def verdict(self, pair: Pair) -> Verdict:
@@ -60,10 +63,9 @@ class Judge:
             for name in {**a, **b}
             if not np.array_equal(a.get(name, ""), b.get(name, ""))
         ]
-        if (ours.kernel and ours.kernel.user, theirs.kernel and theirs.kernel.user) != (False, False):
-            users = [step.kernel for step in (ours, theirs) if step.kernel and step.kernel.user]
-            if users and ours.kernel is not theirs.kernel:
-                changes.append(f"a user's function runs it{' in the reference' * (ours.kernel not in users)}")
+        users = [step.kernel for step in (ours, theirs) if step.kernel and step.kernel.user]
+        if users and ours.kernel is not theirs.kernel:
+            changes.append(_USER_KERNEL + " in the reference" * (ours.kernel not in users))
         for ref, other in zip(ours.inputs, theirs.inputs, strict=False):
             if ref.key < 0 and other.key < 0:
                 changes += _constant_change(ref, other)
@@ -76,7 +78,7 @@ class Judge:
         step, other = pair.step, pair.item.step
         if step.opener or is_port(step.op) or len(self._run.region(step)) > 1:
             return None
-        if other and (other.op.type != step.op.type or any("function" not in c for c in self.changes(pair))):
+        if other and (other.op.type != step.op.type or any(_USER_KERNEL not in c for c in self.changes(pair))):
             return None
         if (kernel := built_in(step.op.domain, step.op.type, step.op.version)) is None:
             return None
@@ -92,14 +94,16 @@ class Judge:
     def likeliest(self, region: Sequence[Step]) -> Step:
         """Of the ops that share one counterpart, the likeliest to be at fault.
 
-        That is the one with the largest weight that the reference lacks, else one whose like is right nowhere else.
+        That is the one with the largest weight that the reference lacks, else one whose like is right nowhere else,
+        else the one of the rarest type, which is the Erf of a GELU rather than its Mul.
         """
 
-        def suspicion(step: Step) -> tuple[int, bool, bool, int]:
+        def suspicion(step: Step) -> tuple[int, bool, bool, int, int]:
             weights = [ref.pinned for ref in step.inputs if isinstance(ref.pinned, Tensor)]
             foreign = [w.size for w in weights if w.size > _SMALL and not is_port(step.op) and self._is_foreign(w)]
             computes = any(ref.dtype in FLOATS for ref in step.outputs)
-            return max(foreign, default=0), _signature(step) not in self._cleared, computes, step.position
+            unproven = _signature(step) not in self._cleared
+            return max(foreign, default=0), unproven, computes, -self._counts[step.op.type], step.position
 
         return region[0] if len(region) == 1 else max(region, key=suspicion)
 
@@ -131,11 +135,7 @@ class Judge:
             return value if ref.key < 0 and getattr(value, "size", 0) <= _SMALL else _shaken(value, rng)
 
         for step in region:
-            if step.opener:
-                outputs = self._run.rerun(step, lambda ref: values[ref.key] if ref.key in values else read(ref))
-            else:
-                outputs = self._run.rerun(step, read)
-            if outputs is None:
+            if (outputs := self._run.rerun(step, read)) is None:
                 return 0.0
             values.update((ref.key, value) for ref, value in zip(step.outputs, outputs, strict=False))
         moved = distance(values[pair.ref.key], self._run.output(pair))

@@ -87,11 +87,11 @@ class Pairer:
             return hint
         if item := self._equal_item(step, ref, value):
             return Hint(item, "value")
+        if hint is None or hint.how != "name" or hint.item in self._claimed:
+            return None
         # Exporters number their names, so in two models one name may mean two things.
-        if hint and hint.how == "name" and hint.item not in self._claimed:
-            if distance(value, reshaped(hint.item.load(), ref.shape)) < _CLOSE or self._follows(step, hint.item):
-                return hint
-        return None
+        close = distance(value, reshaped(hint.item.load(), ref.shape)) < _CLOSE
+        return hint if close or self._follows(step, hint.item) else None
 
     def _pair(self, step: Step, ref: Ref, hint: Hint, values: Sequence[Value] | None) -> None:
         self._run.pair(step, ref, hint.item, hint.how, values)

@@ -49,6 +49,10 @@ class Reference:
     weights: Sequence[Tensor] = ()
     notes: list[str] = field(default_factory=list)
 
+    def close(self) -> None:
+        if self.trace:
+            self.trace.close()
+
 
 def from_run(trace: Trace, other: Trace) -> Reference:
     items = {

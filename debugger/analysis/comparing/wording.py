@@ -81,7 +81,7 @@ def describe_row(row: Row, evidence: Evidence | None) -> str:
     sentences = [f"{lead}{effect}."]
     if len(row.ops) > 1:
         others = [op for op in row.ops if op is not row.op]
-        sentences.append(f"No counterpart separates it from {_ops(others)}, so the error may be theirs.")
+        sentences.append(f"The reference has no value between it and {_ops(others)}, so the error may arise there.")
     return " ".join([*sentences, *(evidence.sentences if evidence else ())])
 
 
@@ -98,7 +98,7 @@ def describe_amplifier(rows: Sequence[Row]) -> Finding:
     )
     largest, jump, place = 0.0, 10.0, None
     for row in sorted(rows, key=lambda row: row.position):
-        if largest and row.error > jump * largest and not row.introduced == row.error:
+        if largest and row.error > jump * largest and row.introduced != row.error:
             jump, place = row.error / largest, row
         largest = max(largest, row.error if row.verdict != "differs" else 0)
     if place is None:

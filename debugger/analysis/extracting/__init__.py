@@ -1,0 +1,1 @@
+"""Cutting a few ops out of a run, as a case that anyone can reproduce."""
