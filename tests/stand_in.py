@@ -134,6 +134,9 @@ def dispatch(func, args, kwargs):
         raise
     if target not in (None, WHERE):
         return result
+    if torch.Tag.inplace_view in func.tags:  # As in a vector times a matrix: the wrapper's shape has to follow.
+        with torch._C._DisableTorchDispatch():
+            func(*args, **kwargs)
 
     def wrapped(data):
         for tensor in tensors:
