@@ -1,0 +1,1 @@
+"""Backward passes, written as ordinary ops."""
