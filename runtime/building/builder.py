@@ -7,15 +7,16 @@ from typing import Any
 
 from onnx import defs
 
-from opstep.runtime.building import control
+from opstep.runtime.building import channels, control
 from opstep.runtime.building.control import BOOL, Function, as_list, single
 from opstep.runtime.building.graph import Graph, checked_name
 from opstep.runtime.building.inference import schema_of
 from opstep.runtime.building.literals import as_dtype, as_int, as_shape, as_tensor
 from opstep.runtime.building.split import split
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.errors import UsageError, did_you_mean
-from opstep.runtime.program import Program, Variable
+from opstep.runtime.errors import UsageError, did_you_mean, listed
+from opstep.runtime.layouts import LAYOUTS, PLAIN
+from opstep.runtime.program import OWN_DOMAIN, Program, Variable
 from opstep.runtime.soundness import check_program
 from opstep.runtime.user_kernels import user_kernels
 
@@ -33,10 +34,17 @@ class Builder:
             raise UsageError(f"opset must be from {_OLDEST_OPSET} to {defs.onnx_opset_version()}, not {opset}.")
         self._graph = Graph(checked_name(name), int(opset))
 
-    def feed(self, name: str, dtype: Any, shape: Sequence[int | str | None] | None = None) -> Symbol:
-        """An input. A size is a number, a name or None; without `shape`, any rank will do."""
+    def feed(
+        self, name: str, dtype: Any, shape: Sequence[int | str | None] | None = None, *, layout: str = PLAIN
+    ) -> Symbol:
+        """An input. A size is a number, a name or None; without `shape`, any rank will do.
+
+        `layout` is the order in which the feed op stores it: "NCHW", "NHWC" or "NC4HW4". Callers always give NCHW.
+        """
         graph = self._at_top("feed")
-        symbol = graph.symbol(Variable("", as_dtype(dtype), as_shape(shape)), checked_name(name), chosen=True)
+        variable = _laid_out(Variable(checked_name(name), as_dtype(dtype), as_shape(shape)), layout)
+        symbol = graph.symbol(variable, name, chosen=True)
+        symbol._variable = variable
         graph.root.inputs.append(symbol)
         return symbol
 
@@ -127,6 +135,46 @@ class Builder:
             last = control.add_loop(graph, [max_iterations, condition(*values), *values], {"body": iterate}, name)
         return tuple(last) if isinstance(initial, tuple | list) else _unpacked(last)
 
+    def channel(self, element: Any, capacity: int = 0, *, name: str | None = None) -> Symbol:
+        """A channel that buffers `capacity` elements. With none, a send and a receive must meet.
+
+        `element` is a dtype, for a tensor of any shape; a dtype with a shape, such as `("float32", [None, 3])`; a
+        tuple of elements; or a channel or other variable, whose type it then takes.
+        """
+        return channels.create(self._graph, element, capacity, name)
+
+    def send(self, channel: Symbol, value: Any, *, name: str | None = None) -> None:
+        """Put a value on a channel, waiting for room or for a receiver. Give a tuple as a Python tuple."""
+        with self._graph.atomic():
+            channels.send(self._graph, channel, value, name)
+
+    def recv(self, channel: Symbol, *, name: str | None = None) -> channels.Received:
+        """Wait for a value. Returns it and `ok`, which is false, beside zeros, once the channel is closed and empty."""
+        return channels.receive(self._graph, channel, name)
+
+    def close(self, channel: Symbol, *, name: str | None = None) -> None:
+        """End a channel's sends. What it buffers can still be received."""
+        channels.close(self._graph, channel, name)
+
+    def select(
+        self, cases: Sequence[tuple[Any, ...]], *, default: bool = False, name: str | None = None
+    ) -> tuple[Symbol, list[channels.Received | None]]:
+        """Wait until one of the cases can go ahead: `("recv", channel)` or `("send", channel, value)`.
+
+        Returns the index of that case, and a list with `(value, ok)` for each receive and None for each send.
+        With `default` it does not wait, and the index is `len(cases)` if no case is ready.
+        """
+        with self._graph.atomic():
+            return channels.select(self._graph, cases, default, name)
+
+    @contextmanager
+    def go(self, *, name: str | None = None) -> Iterator[None]:
+        """The ops that are added inside the `with` run as a task of their own."""
+        with self._graph.atomic():
+            with self._graph.block("body") as body:
+                yield
+            self._graph.add("go", [], outputs=[], name=name, domain=OWN_DOMAIN, blocks={"body": body})
+
     @contextmanager
     def name_scope(self, name: str) -> Iterator[None]:
         """Put ops and parameters in a module: their names start with "NAME/", and the graph folds them."""
@@ -137,15 +185,27 @@ class Builder:
         finally:
             self._graph.module = outer
 
-    def fetch(self, value: Any, name: str | None = None) -> Symbol:
-        """Make a value an output, under `name` or the name that it has."""
+    def fetch(self, value: Any, name: str | None = None, *, layout: str | None = None) -> Symbol:
+        """Make a value an output, under `name` or the name that it has.
+
+        `layout` is the order in which it is stored until the fetch op converts it. Callers always get NCHW.
+        """
         graph = self._at_top("fetch")
         with graph.atomic():
             symbol = graph.operand(value)
             name = symbol.name if name is None else checked_name(name)
             if any(name == other.name for other in graph.root.outputs):
                 raise UsageError(f'"{name}" is fetched already.')
+            if symbol._variable.kind == "channel":
+                raise UsageError(f'"{symbol.name}" is a channel, which cannot be fetched. Fetch what recv gives.')
+            stored = None if layout is None else _laid_out(symbol._variable, layout)
+            if stored is not None and stored != symbol._variable and graph.is_given(symbol):
+                if name == symbol.name and symbol._named:
+                    raise UsageError(f'"{name}" is an input or a weight. To change its layout, give it another name.')
+                symbol = graph.copy(symbol)
             symbol = graph.rename(symbol, name)
+            if stored is not None:
+                symbol._variable = replace(stored, name=name)
         graph.root.outputs.append(symbol)
         return symbol
 
@@ -168,6 +228,14 @@ class Builder:
 
 def _unpacked(symbols: Sequence[Symbol]) -> Any:
     return tuple(symbols) if len(symbols) > 1 else symbols[0] if symbols else None
+
+
+def _laid_out(variable: Variable, layout: str) -> Variable:
+    if layout not in LAYOUTS:
+        raise UsageError(f"layout must be one of {listed(LAYOUTS)}, not {layout!r}.")
+    if layout != PLAIN and (variable.kind != "tensor" or (variable.shape is not None and len(variable.shape) != 4)):
+        raise UsageError(f'The layout {layout} needs rank 4, but "{variable.name}" is {variable}.')
+    return replace(variable, layout=layout)
 
 
 def _version(op_type: str, domain: str, opset: int) -> int:
@@ -202,4 +270,4 @@ def _constant(graph: Graph, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> 
     if inputs or len(kinds) != 1 or kinds[0] not in dtypes:
         raise UsageError("Constant takes no input and one attribute, such as value.")
     dtype = dtypes[kinds[0]]
-    return graph.constant(*attrs.values(), None if dtype is None else as_dtype(dtype))
+    return graph.constant(next(iter(attrs.values())), None if dtype is None else as_dtype(dtype))

@@ -11,6 +11,7 @@ from opstep.runtime.building.inference import either
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.program import Variable
 
 Function = Callable[..., Any]
@@ -40,14 +41,13 @@ def trace(
 def give_back(graph: Graph, symbol: Symbol) -> None:
     """Make a value the open block's next output. ONNX wants each to be a separate variable of that block."""
     draft = graph.open[-1]
-    if symbol._draft is not draft or any(symbol is other for other in draft.outputs):
-        symbol = graph.add("Identity", [symbol], outputs=[symbol._variable])[0]
-    draft.outputs.append(symbol)
+    shared = symbol._draft is not draft or any(symbol is other for other in draft.outputs)
+    draft.outputs.append(graph.copy(symbol) if shared and symbol._variable.kind != "channel" else symbol)
 
 
 def single(graph: Graph, value: Any, kind: Variable, what: str) -> Symbol:
     symbol = graph.operand(value, kind.dtype)
-    wrong_dtype = symbol.dtype is not None and symbol.dtype != kind.dtype
+    wrong_dtype = symbol._variable.kind != "tensor" or (symbol.dtype is not None and symbol.dtype != kind.dtype)
     if wrong_dtype or any(isinstance(size, int) and size != 1 for size in symbol.shape or ()):
         raise UsageError(f'{what} must be a single {kind.dtype}, but "{symbol.name}" is {symbol._variable}.')
     return symbol
@@ -143,7 +143,8 @@ def _trace_loop(
 
 
 def _states(symbols: Sequence[Symbol]) -> list[Variable]:
-    return [replace(s._variable, name=f"{s.name.rpartition('/')[2]}@loop" if s._named else "carried") for s in symbols]
+    names = [f"{symbol.name.rpartition('/')[2]}@loop" if symbol._named else "carried" for symbol in symbols]
+    return [replace(symbol._variable, name=name, layout=PLAIN) for symbol, name in zip(symbols, names, strict=True)]
 
 
 def _stacked(row: Variable, axis: int, length: int | str | None) -> Variable:

@@ -17,6 +17,7 @@ from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError
 from opstep.runtime.formats.onnx_functions import has_definition
 from opstep.runtime.formats.onnx_reader import _expand
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.program import EMPTY, MAX_DEPTH, Block, Op, Source, Variable
 from opstep.runtime.tensor import Tensor
 
@@ -134,7 +135,7 @@ class Graph:
     def symbol(self, variable: Variable, name: str, *, chosen: bool = False, draft: Draft | None = None) -> Symbol:
         """A new variable of this type. A name that the user has chosen is not changed to make it unique."""
         name = self.variable_names.take(name, "a variable") if chosen else self.variable_names.fresh(name)
-        symbol = Symbol(self, draft or self.open[-1], replace(variable, name=name))
+        symbol = Symbol(self, draft or self.open[-1], replace(variable, name=name, layout=PLAIN))
         symbol._named = chosen
         return symbol
 
@@ -170,10 +171,19 @@ class Graph:
             return symbol
         with self.atomic():
             if symbol._named or symbol._draft is not self.open[-1]:
-                symbol = self.add("Identity", [symbol], outputs=[symbol._variable])[0]
+                symbol = self.copy(symbol)
             symbol._variable = replace(symbol._variable, name=self.variable_names.take(name, "a variable"))
             symbol._named = True
         return symbol
+
+    def copy(self, symbol: Symbol) -> Symbol:
+        if symbol._variable.kind == "channel":
+            raise UsageError(f'The channel "{symbol.name}" has to keep its name.')
+        return self.add("Identity", [symbol], outputs=[symbol._variable])[0]
+
+    def is_given(self, symbol: Symbol) -> bool:
+        """Whether it is a feed or a weight, which no op writes."""
+        return any(symbol is other for other in (*self.root.inputs, *(weight for weight, _ in self.root.weights)))
 
     def scoped(self, name: str) -> str:
         return "/".join((*self.module, checked_name(name)))

@@ -37,6 +37,8 @@ def infer(op: Op, inputs: Sequence[Variable | None], constants: Sequence[Tensor 
     unknown = [Variable("")] * len(op.outputs)
     if op.blocks or schema_of(op.domain, op.type, op.version) is None:
         return unknown
+    if any(variable and variable.kind == "channel" for variable in inputs):
+        raise ValueError("a channel is not a tensor, so receive from it first")
     names = tuple("" if variable is None else f"#{index}" for index, variable in enumerate(inputs))
     outputs = tuple(name and f"output {index}" for index, name in enumerate(op.outputs))
     context = checker.C.CheckerContext()
@@ -98,7 +100,8 @@ def _with_rank(variable: Variable, sizes: Variable | None) -> Variable:
 def either(first: Variable, second: Variable) -> Variable:
     """The type of a value that is one of two. Raises ValueError if they differ in more than shape."""
     dtypes = {first.dtype, second.dtype}
-    if None not in dtypes and (len(dtypes) > 1 or first.kind != second.kind):
+    other_channel = "channel" in (first.kind, second.kind) and str(first) != str(second)
+    if other_channel or (None not in dtypes and (len(dtypes) > 1 or first.kind != second.kind)):
         raise ValueError(f"{first} and {second}")
     shape = None
     if first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape):
