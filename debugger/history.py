@@ -125,8 +125,8 @@ class History:
     def keep(self, step: Step, values: Sequence[Value]) -> None:
         repeatable = step.setup.backend.repeatable and not (step.kernel and step.kernel.user)
         cache = self.cache
-        for ref, value in zip(step.outputs, values, strict=False):
-            cache.put(ref, value, repeatable)
+        for index, ref in enumerate(step.outputs):
+            cache.put(ref, values[index], repeatable)
         room = self.budget - self._journal_bytes - self.checkpoints.nbytes
         if cache.nbytes > room:
             cache.shrink_to(room)
@@ -187,8 +187,9 @@ def _reader(state: State, step: Step, values: Sequence[Value], recall: Recall) -
 
 def _size(step: Step) -> int:
     """What Python needs to hold a record, as measured with tracemalloc."""
-    frame = 0 if step.left is None else 700 + 40 * len(step.left.refs) + 8 * len(step.left.waiting)
-    traffic = (
-        0 if step.effect is None else 1000 + sum(40 + 8 * len(held) for held in step.effect.after.buffers.values())
-    )
-    return traffic + 400 + 8 * len(step.inputs) + 200 * len(step.outputs) + frame
+    size = 400 + 8 * len(step.inputs) + 200 * len(step.outputs)
+    if step.left is not None:
+        size += 700 + 40 * len(step.left.refs) + 8 * len(step.left.waiting)
+    if step.effect is not None:
+        size += 1000 + sum(40 + 8 * len(held) for held in step.effect.after.buffers.values())
+    return size

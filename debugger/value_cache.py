@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from opstep.runtime.device import HOST
 from opstep.runtime.ref import Ref
 from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
 
-ENTRY_BYTES = 600
+ENTRY_BYTES = 400
 """What Python needs to hold a tensor in the cache, beside its data."""
+
+_SMALL = 1024
+"""An array of fewer bytes is counted by itself. That it may be counted again for a view is not worth finding out."""
 
 
 class ValueCache:
@@ -17,51 +22,57 @@ class ValueCache:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._entries: OrderedDict[int, tuple[Value, Ref | None]] = OrderedDict()
+        self._values: OrderedDict[int, Value] = OrderedDict()
         self._holders: dict[Hashable, int] = {}
+        self._unrepeatable: dict[int, Ref] = {}
 
     def __contains__(self, key: int) -> bool:
-        return key in self._entries
+        return key in self._values
 
     def __getitem__(self, key: int) -> Value:
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
+        self._values.move_to_end(key)
+        return self._values[key]
 
     def put(self, ref: Ref, value: Value, repeatable: bool) -> None:
         """A value that might come out differently the next time leaves its fingerprint when it is evicted."""
-        if ref.key not in self._entries:
-            self._entries[ref.key] = value, None if repeatable else ref
+        if ref.key not in self._values:
+            self._values[ref.key] = value
             self._count(value, 1)
+            if not repeatable:
+                self._unrepeatable[ref.key] = ref
 
     def shrink_to(self, limit: int) -> None:
-        while self.nbytes > limit and self._entries:
-            _, (value, ref) = self._entries.popitem(last=False)
+        while self.nbytes > limit and self._values:
+            key, value = self._values.popitem(last=False)
             self._count(value, -1)
-            if ref is not None and ref.known("fingerprint") is None:
+            if (ref := self._unrepeatable.pop(key, None)) and ref.known("fingerprint") is None:
                 ref.remember("fingerprint", fingerprint(value))
 
     def drop_from(self, first_key: int) -> None:
-        for key in [key for key in self._entries if key >= first_key]:
-            self._count(self._entries.pop(key)[0], -1)
+        for key in [key for key in self._values if key >= first_key]:
+            self._count(self._values.pop(key), -1)
+            self._unrepeatable.pop(key, None)
 
     def copy(self) -> ValueCache:
-        twin = ValueCache()
-        twin.nbytes, twin._entries, twin._holders = self.nbytes, self._entries.copy(), self._holders.copy()
+        twin = copy.copy(self)
+        twin._values, twin._holders = self._values.copy(), self._holders.copy()
+        twin._unrepeatable = self._unrepeatable.copy()
         return twin
 
     def _count(self, value: Value, change: int) -> None:
+        size = 0
         if type(value) is not Tensor:
-            self.nbytes += change * ENTRY_BYTES
             for tensor in tensors_in(value):
                 self._count(tensor, change)
-        elif value._array is None:  # A weight that an op passed on as it was. Its program holds it anyway.
-            self.nbytes += change * ENTRY_BYTES
-        else:
-            allocation, size = value._device.allocation(value._array)
+        elif (array := value._array) is None:
+            pass  # A weight that an op passed on as it was. Its program holds it anyway.
+        elif value._device is not HOST or array.base is not None or (size := array.nbytes) >= _SMALL:
+            allocation, size = value._device.allocation(array)
             before = self._holders.pop(allocation, 0)
             if after := before + change:
                 self._holders[allocation] = after
-            self.nbytes += change * (ENTRY_BYTES if before and after else ENTRY_BYTES + size)
+                size = 0 if before else size
+        self.nbytes += change * (ENTRY_BYTES + size)
 
 
 def fingerprint(value: Value) -> tuple[int, ...]:

@@ -31,12 +31,19 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
     op, kernel = frame.block.ops[index], None
     if op.name in state.overrides:
         op, kernel = state.overrides[op.name]
-    ticket = next(t for t in frame.ready if t % len(frame.waiting) == index) if state.fifo else index
+    ticket = frame.ticket_of(index) if state.fifo else index
     refs: list[Ref] = []
     try:
-        local = frame.refs
-        refs = [local[name] if name in local else state.find(frames, name) for name in frame.plan.reads[index]]
-        inputs = _read(state, refs, recall)
+        local, live, inputs = frame.refs, state.live, []
+        for name in frame.plan.reads[index]:
+            ref = local[name] if name in local else state.find(frames, name)
+            refs.append(ref)
+            if ref.key < 0:
+                inputs.append(ref.pinned)
+            elif ref.key in live:
+                inputs.append(live[ref.key])
+        if len(inputs) < len(refs):
+            inputs = _read(state, refs, recall)
         kernel = kernel or setup.kernels.get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
         step = Step(state.position, task, ticket, op, refs, (), setup, kernel, frame.occurrence, 0.0, "")
         step.turn = state.turn
@@ -55,9 +62,9 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
 
 def commit(state: State, step: Step, values: Sequence[Value]) -> None:
     live = state.live
-    for ref, value in zip(step.outputs, values, strict=False):
+    for index, ref in enumerate(step.outputs):
         if ref.name:
-            live[ref.key] = value
+            live[ref.key] = values[index]
     state.apply(step)
 
 

@@ -55,11 +55,13 @@ class Plan:
         self.counts = [len(before) for before in self.predecessors]
         self.sources = [index for index, count in enumerate(self.counts) if not count]
 
-        kept = set(block.outputs)
-        self.temporaries: dict[str, list[int]] = {
-            name: self.readers.get(name, [])[::-1] for name in (*block.inputs, *self.writers) if name not in kept
-        }
-        """The names that can be freed once their readers are done. The last reader, likeliest to lag, is first."""
+        self.releases: list[list[tuple[str, list[int]]]] = [[] for _ in block.ops]
+        """The names that may be freed after an op, if their readers are done. The likeliest to lag is listed first."""
+        for name in {*block.inputs, *self.writers}.difference(block.outputs):
+            readers, writers = self.readers.get(name, []), self.writers.get(name, ())
+            release = name, readers[::-1]
+            for index in readers if readers and len(writers) < 2 else (*readers, *writers):
+                self.releases[index].append(release)
 
     @cached_property
     def indices(self) -> dict[str, int]:

@@ -64,8 +64,12 @@ class Frame:
     iteration: int = 0
     gathered: Gathered = None
 
+    def ticket_of(self, index: int) -> int:
+        return next(ticket for ticket in self.ready if ticket % len(self.waiting) == index)
+
     def copy(self) -> Frame:
-        return replace(self, refs=self.refs.copy(), waiting=self.waiting.copy(), ready=self.ready.copy())
+        scope, queue = self.refs.copy(), (self.waiting.copy(), self.ready.copy())
+        return Frame(self.block, self.plan, scope, *queue, self.occurrence, self.opener, self.iteration, self.gathered)
 
 
 class Opener(NamedTuple):
@@ -276,15 +280,13 @@ class State:
             waiting[successor] -= 1
             if not waiting[successor]:
                 insort(frame.ready, priority + successor)
-        temporaries = plan.temporaries
-        for name in plan.uses[index] + plan.writes[index]:
-            if name in temporaries:
-                for reader in temporaries[name]:
-                    if waiting[reader] != DONE:
-                        break
-                else:
-                    if name in refs:
-                        live.pop(refs[name].key, None)
+        for name, readers in plan.releases[index]:
+            for reader in readers:
+                if waiting[reader] != DONE:
+                    break
+            else:
+                if name in refs:
+                    live.pop(refs[name].key, None)
 
     def _unfinish(self, frame: Frame, step: Step) -> None:
         waiting = frame.waiting

@@ -13,7 +13,7 @@ from opstep.runtime.device import HOST
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, host_copy, to_python, wrap
+from opstep.runtime.tensor import Tensor, Value, host_copy, to_python, wrap
 
 
 class NumpyBackend(Backend):
@@ -25,11 +25,17 @@ class NumpyBackend(Backend):
             return run_without_kernel(op, inputs)
         if kernel.user:
             return _run_for_user(op, kernel, inputs, occurrence)
-        call = caller(op, kernel, inputs)
-        arguments = [array_of(v) if type(v) is Tensor and device_of(v) is HOST else to_python(v) for v in inputs]
+        call, arguments = caller(op, kernel, inputs), []
+        for value in inputs:
+            if type(value) is Tensor and value._device is HOST:
+                arguments.append(value._array if value._load is None else value._load())
+            else:
+                arguments.append(to_python(value))
         start = perf_counter()
         results = call(op, kernel, arguments, occurrence)
         seconds = perf_counter() - start
+        if len(results) == 1 and type(results[0]) is np.ndarray:
+            return (wrap(results[0]),), "", seconds
         return list(map(_value, results)), "", seconds
 
 
