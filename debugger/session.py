@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
 from opstep.runtime.feed_sources import named_feed
 from opstep.runtime.feeds import Feed
 from opstep.runtime.launch import fetched, first_state, prepare
-from opstep.runtime.loading import Model, load
+from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.precision import choose_precision
 from opstep.runtime.program import Block, Op, Program
 from opstep.runtime.soundness import misdeclared
@@ -51,6 +50,8 @@ def debug(
 ) -> Session:
     """Open a model, stopped before its first op. As the value of a notebook cell, the session shows the debugger.
 
+    `source` may also be a torch module, which is exported with `feed` as its example inputs.
+
     Without `feed`, seeded example inputs are made. A feed that does not fit gives a warning and a session that
     `set` can repair. `fetch` names the variables to compute in place of the model's outputs. `order` is "program"
     or "fifo". History keeps at most `history_bytes`, and recomputes whatever else is asked for.
@@ -61,9 +62,8 @@ def debug(
     if order not in ("program", "fifo"):
         raise UsageError(f'order must be "program" or "fifo", not {order!r}.')
     runner = get_backend(backend)
-    options = _Options(
-        load(source), fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed")
-    )
+    loaded, feed = load_with_feed(source, feed)
+    options = _Options(loaded, fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed"))
     program, checked = prepare(options.program, feed, fetch, options.seed)
     _warn(checked)
     stepper = Stepper(program, checked, options.history(program, checked), runner)

@@ -13,7 +13,7 @@ from opstep.runtime.example_feed import example_feed
 from opstep.runtime.executor import commit, compute
 from opstep.runtime.feed_sources import named_feed
 from opstep.runtime.feeds import Feed, check_feed
-from opstep.runtime.loading import Model, load
+from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.program import Program
 from opstep.runtime.ref import Ref, pinned
 from opstep.runtime.state import Setup, State
@@ -52,7 +52,7 @@ def fetched(program: Program, values: Sequence[Value]) -> dict[str, Any]:
 def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = "numpy") -> dict[str, Any]:
     """Run a model to its end, freeing each value after its last use. Returns NumPy arrays by name, in fetch order."""
     setup = Setup(get_backend(backend), user_kernels())
-    program, checked = prepare(load(source), feed, fetch, seed=0)
+    program, checked = prepare(*load_with_feed(source, feed), fetch, seed=0)
     if checked.problems:
         raise FeedError(checked.problems)
     for note in checked.notes:

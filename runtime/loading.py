@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -11,6 +11,7 @@ from opstep.runtime.formats.archive import Archive, is_archive
 from opstep.runtime.formats.onnx_reader import read_onnx
 from opstep.runtime.formats.paddle_files import checkpoint_in, content_of, paddle_files, programs_in, with_prefix
 from opstep.runtime.formats.saved_program import read_program
+from opstep.runtime.formats.torch_module import export, is_module
 from opstep.runtime.program import Program
 
 Model: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Program"
@@ -26,6 +27,8 @@ def load(source: Model) -> Program:
         return source
     if isinstance(source, onnx.ModelProto):
         return read_onnx(source)
+    if is_module(source):
+        raise UsageError("A torch module needs example inputs, so open it with opstep.debug(module, inputs).")
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"A model is a path, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
     try:
@@ -36,6 +39,11 @@ def load(source: Model) -> Program:
         return read_onnx(path) if files is None else _read_paddle(*files)
     except OSError as error:
         raise ModelError(f'"{error.filename or source}" cannot be read: {error.strerror}.') from error
+
+
+def load_with_feed(source: Any, feed: Any) -> tuple[Program, Any]:
+    """As `load`, but a torch module will do too, with its example inputs as the feed."""
+    return export(source, feed) if is_module(source) else (load(source), feed)
 
 
 def _read_paddle(program: Path, weights: Path | None) -> Program:

@@ -50,7 +50,7 @@ def check_outputs(model, feed, backend="numpy"):
 
 
 def check_op_by_op(model, feed, backend="numpy"):
-    """Compare what each step writes with ONNX Runtime's result for the file's own node. Returns how many ops that was."""
+    """Compare what each step writes with ONNX Runtime's result for the file's own node. Returns the count."""
     proto = model if isinstance(model, onnx.ModelProto) else onnx.load(model, load_external_data=False)
     nodes = {tuple(node.output): node for node in _nodes(proto.graph)}
     session = opstep.debug(model, feed, backend=backend)

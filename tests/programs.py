@@ -32,7 +32,8 @@ def nested(noise=False):
                 [keep] more = Identity(go)
                 [count] step = Cast<to = 1>(i)
                 [scan] folded, rows = Scan<num_scan_inputs = 2, scan_input_directions = [0, 1],
-                        body = scan_body (float[2] state, float[2] row, float[2] other) => (float[2] next, float[2] out) {{
+                        body = scan_body (float[2] state, float[2] row, float[2] other)
+                            => (float[2] next, float[2] out) {{
                     [sum] sum = ReduceSum<keepdims = 0>(state)
                     [wobble] wobble = {jitter}(other)
                     [sign] positive = Greater(sum, zero)

@@ -1,4 +1,4 @@
-"""The message classes of the .proto files here. They are built on first use, so no generated code ties us to one protobuf."""
+"""The message classes of the .proto files here, built on first use so that no generated code ties us to a protobuf."""
 
 import functools
 import re

@@ -68,7 +68,8 @@ def test_one_message_lists_every_mismatch():
     with pytest.raises(opstep.Error) as caught:
         opstep.run(PAIR, {"ids": np.zeros((1, 4), np.float32), "masks": MASK})
     assert str(caught.value).splitlines()[1:] == [
-        '- "ids": expected int64[batch,3], given float32[1,4] (axis 1 has size 4, not 3; the dtype is float32, not int64).',
+        '- "ids": expected int64[batch,3], given float32[1,4] '
+        "(axis 1 has size 4, not 3; the dtype is float32, not int64).",
         '- "mask": expected float32[batch,3], given nothing (it is missing; the nearest name given is "masks").',
     ]
 

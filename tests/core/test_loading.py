@@ -170,9 +170,8 @@ def test_limits():
         inner = "t = local.F{0}(a) b = local.F{0}(t)" if calls == 2 else "b = local.F{0}(a)"
         header = '<domain: "local", opset_import: ["": 21, "local": 1]>'
         bodies = "".join(f"{header} F{i} (a) => (b) {{ {inner.format(i + 1)} }}" for i in range(count))
-        return parse(
-            f"g (float[2] x) => (float[2] y) {{ y = local.F0(x) }} {bodies} {header} F{count} (a) => (b) {{ b = Neg(a) }}"
-        )
+        last = f"{header} F{count} (a) => (b) {{ b = Neg(a) }}"
+        return parse(f"g (float[2] x) => (float[2] y) {{ y = local.F0(x) }} {bodies} {last}")
 
     with pytest.raises(opstep.Error, match="1,000,000 ops"):
         opstep.load(functions(40, calls=2))

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+
+import opstep
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(torch.nn.Linear(40, 30), torch.nn.Tanh())
+
+    def forward(self, x, gate, twice=False):
+        return self.body(x) * torch.sigmoid(gate) * (2 if twice else 1)
+
+
+torch.manual_seed(0)
+MODULE, X, GATE = Gated().eval(), torch.randn(2, 40), torch.randn(2, 30)
+
+
+@pytest.mark.parametrize(
+    "inputs", [(X, GATE.numpy(), True), {"gate": GATE, "twice": True, "x": X}], ids=["tuple", "dict"]
+)
+def test_a_module_opens_with_its_tree_and_source_lines(inputs):
+    session = opstep.debug(MODULE, inputs)
+    by_type = {op.type: op for op in session.program.ops}
+    assert by_type["Tanh"].module == ("body", "1")
+    assert by_type["Sigmoid"].source.file == __file__ and "torch.sigmoid(gate)" in by_type["Sigmoid"].source.code
+    session.cont()
+    np.testing.assert_allclose(*session.outputs.values(), MODULE(X, GATE, True).detach(), rtol=1e-5, atol=1e-6)
+
+
+def test_what_cannot_be_exported_is_named():
+    with pytest.raises(opstep.Error, match="example inputs"):
+        opstep.debug(MODULE)
+    with pytest.raises(opstep.Error, match="could not export the Gated"):
+        opstep.debug(MODULE, (GATE, X))
