@@ -70,7 +70,6 @@ Tensor.stored()
 Watch: enabled
 Watch.remove()
 append_backward(source, loss, wrt)
-compare(session, reference, tolerance=None)
 check_optimized(source, feed=None, *, session_options=None, tolerance=None, backend='onnxruntime')
 compare(session, reference, tolerance=None)
 debug(source, feed=None, *, fetch=None, backend='numpy', precision=None, float32_ops=(), order='program', history_bytes=2147483648, seed=0)

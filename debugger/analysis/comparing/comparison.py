@@ -180,7 +180,7 @@ class _Search:
         verdict = max(verdicts, key=_SEVERITY.__getitem__)
         pairs.insert(0, pair := pairs.pop(verdicts.index(verdict)))
         region = self._run.region(pair.step)
-        step = self._judge.likeliest(region) if verdict == "differs" else pair.step
+        step = self._judge.likeliest(pair, region) if verdict == "differs" else pair.step
         ops: dict[str, Op] = {each.op.name: self._own(each.op) for each in region}
         matched_by = "name" if pair.how == "module" else pair.how
         row = Row(

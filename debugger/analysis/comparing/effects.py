@@ -24,7 +24,7 @@ class Effects:
     """A reference that can run is given an op's error and nothing else. Otherwise the session is rid of that error."""
 
     def __init__(self, run: GuidedRun, reference: Reference, targets: Sequence[Pair]) -> None:
-        self._run, self._injects = run, reference.trace is not None
+        self._run, self._targets, self._injects = run, targets, reference.trace is not None
         self._trace = reference.trace or run.trace
         self._wanted = [self._ref(pair) for pair in targets]
         if reference.trace and run.trace.failure:
@@ -41,8 +41,11 @@ class Effects:
             return None
         except OpError:
             return math.inf
-        before = map(self._trace.value, self._wanted)
-        return max(map(distance, outputs, before) if self._injects else map(distance, before, outputs))
+        before = list(map(self._trace.value, self._wanted))
+        if self._injects:
+            return max(map(distance, outputs, before))
+        right = [pair.theirs() for pair in self._targets]
+        return max(map(distance, map(_shifted, right, outputs, before), right))
 
     def search(self, groups: Sequence[Sequence[Pair]], found: Callable[[int, float | None], None]) -> None:
         """Measure enough of `groups`, which are in order of suspicion, to find the one with the largest effect."""
@@ -89,5 +92,5 @@ def _shifted(value: Value, old: Value, new: Value) -> Value:
     if value.dtype not in FLOATS or not value.shape == old.shape == new.shape or not distance(value, old):
         return new
     here, before, after = (side.numpy().astype(np.float64) for side in (value, old, new))
-    shifted = (here - before) + after
-    return wrap(np.where(np.isfinite(shifted), shifted, np.where(before == after, here, after)))
+    shifted, same = (here - before) + after, (before == after) | (np.isnan(before) & np.isnan(after))
+    return wrap(np.where(np.isfinite(shifted), shifted, np.where(same, here, after)))

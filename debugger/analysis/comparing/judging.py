@@ -91,7 +91,7 @@ class Judge:
         truth = outputs[pair.ref.key - step.outputs[0].key]
         return distance(self._run.output(pair), truth), distance(pair.theirs(), truth)
 
-    def likeliest(self, region: Sequence[Step]) -> Step:
+    def likeliest(self, pair: Pair, region: Sequence[Step]) -> Step:
         """Of the ops that share one counterpart, the likeliest to be at fault.
 
         That is the one with the largest weight that the reference lacks, else one whose like is right nowhere else,
@@ -105,7 +105,9 @@ class Judge:
             unproven = _signature(step) not in self._cleared
             return max(foreign, default=0), unproven, computes, -self._counts[step.op.type], step.position
 
-        return region[0] if len(region) == 1 else max(region, key=suspicion)
+        if len(region) == 1 or (are_twins(pair.step, pair.item.step) and self.changes(pair)):
+            return pair.step
+        return max(region, key=suspicion)
 
     @cached_property
     def _cleared(self) -> set[Hashable]:

@@ -65,7 +65,7 @@ class Pairer:
         anchor = max(anchors, key=lambda item: item.order, default=None)
         depth = 1 + max((self._open.get(ref.key, 0) for ref in step.inputs), default=0)
         for index, ref in enumerate(step.outputs):
-            if not ref.name or ref.key in self._run.pairs:
+            if not ref.name or ref.key in self._run.pairs or ref.key in self._reference.astray:
                 continue
             value = self._trace.value(ref) if values is None else values[index]
             if anchor:
@@ -135,11 +135,18 @@ class Pairer:
         return [(step, ref) for step in kept for ref in step.outputs if ref.key in self._open]
 
     def _recover(self, suspects: list[tuple[Step, Ref]]) -> bool:
-        trials = ((step, ref, item) for step, ref in suspects for item in self._guesses(step, ref))
-        for _, (step, ref, item) in zip(range(_TRIALS), trials, strict=False):
-            if self._mends(step, ref, item):
-                self._adopt(step, ref, item)
-                return True
+        trials = 0
+        for step, ref in suspects:
+            # Several guesses may work, as before a Softmax. The right one makes the very next counterpart equal.
+            reach, best = _LOOKAHEAD, None
+            for item in self._guesses(step, ref):
+                trials += 1
+                if (steps := self._mends(step, ref, item, reach)) is not None:
+                    reach, best = steps, item
+            if best:
+                self._adopt(step, ref, best)
+            if best or trials >= _TRIALS:
+                return best is not None
         return False
 
     def _settle_for_close(self, suspects: list[tuple[Step, Ref]]) -> bool:
@@ -177,21 +184,21 @@ class Pairer:
         alike = self._nearest(ref, self._run.value(ref))[:1] + self._candidates(ref)[:2]
         return list(dict.fromkeys([*named, *alike, *following]))
 
-    def _mends(self, step: Step, ref: Ref, item: Item) -> bool:
-        """Whether, with the item in the place of `ref`, a value that is computed from it equals a later item."""
+    def _mends(self, step: Step, ref: Ref, item: Item, reach: int) -> int | None:
+        """With the item in the place of `ref`, how many steps pass before a value equals a later item, if one does."""
         values = {ref.key: in_place_of(self._trace.value(ref), reshaped(item.load(), ref.shape), strict=False)}
-        for later in self._unpaired_after(step)[:_LOOKAHEAD]:
+        for count, later in enumerate(self._unpaired_after(step)[:reach]):
             outputs = self._run.rerun(later, lambda r: values[r.key] if r.key in values else self._run.value(r))
             if outputs is None:
-                return False
+                return None
             for output, value in zip(later.outputs, outputs, strict=False):
                 values[output.key] = value
                 hint = self._reference.hints.get(output.key)
                 hinted = hint and _is_telling(output, value) and self._equal(later, value, hint.item)
                 match = hint.item if hint and hinted else self._equal_item(later, output, value)
                 if match and match is not item and (match.order > item.order or not self._reference.ordered):
-                    return True
-        return False
+                    return count
+        return None
 
     def _equal_item(self, step: Step, ref: Ref, value: Value) -> Item | None:
         if not self._candidates(ref) or not _is_telling(ref, value):

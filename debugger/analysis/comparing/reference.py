@@ -10,6 +10,7 @@ import numpy as np
 from opstep.analysis.comparing.distance import distance
 from opstep.analysis.trace import Trace, is_port, site
 from opstep.runtime.dtypes import FLOATS, DType
+from opstep.runtime.program import Op
 from opstep.runtime.ref import Ref
 from opstep.runtime.state import Step
 from opstep.runtime.tensor import Tensor, Value, wrap
@@ -47,6 +48,8 @@ class Reference:
     ordered: bool = False
     """The items are in the order in which they were computed."""
     weights: Sequence[Tensor] = ()
+    astray: set[int] = field(default_factory=set)
+    """The keys of the values from a branch or an iteration that the reference has but did not run."""
     notes: list[str] = field(default_factory=list)
 
     def close(self) -> None:
@@ -67,6 +70,8 @@ def from_run(trace: Trace, other: Trace) -> Reference:
         step = trace.writer(ref)
         if (item := by_site.get((site(step), ref.name))) and are_twins(step, item.step):
             reference.hints[ref.key] = Hint(item, "name", certain=True)
+        elif _is_same_op(step.op, other.program._ops_by_name.get(step.op.name)) and (site(step)[1] or step.entered):
+            reference.astray.add(ref.key)
         elif (item := by_name.get(name)) and is_like(ref, item):
             reference.hints[ref.key] = Hint(item, "name")
     hint_ends(reference, trace, _feeds(trace), {name: items[ref.key] for name, ref in _feeds(other).items()})
@@ -111,10 +116,11 @@ def written(trace: Trace) -> Iterator[tuple[Step, Ref]]:
 
 def are_twins(step: Step, other: Step | None) -> bool:
     """Whether two steps are the same op of the same model, though attributes and weights may have been changed."""
-    if other is None:
-        return False
-    a, b = step.op, other.op
-    return a is b or (a.name, a.type, a.inputs, a.outputs) == (b.name, b.type, b.inputs, b.outputs)
+    return other is not None and _is_same_op(step.op, other.op)
+
+
+def _is_same_op(a: Op, b: Op | None) -> bool:
+    return b is not None and (a.name, a.type, a.inputs, a.outputs) == (b.name, b.type, b.inputs, b.outputs)
 
 
 def is_like(ref: Ref, item: Item) -> bool:

@@ -41,7 +41,7 @@ class Extraction(Report):
     fault: str | None
     """What the ops do in the session: "error", "nan", "inf", or None if they do none of these."""
     reproduced: bool
-    """Whether the script, which was run, shows that same fault. Where there is none, whether it gives the same outputs."""
+    """Whether the script, which was run, shows that same fault or, where there is none, the same outputs."""
     findings: list[Finding]
     session: Session
     _summary: str
