@@ -176,7 +176,10 @@ class Stepper:
             except OpError as error:
                 stop = self._failed(error)
             except BaseException:
-                self.running = False
+                self.remarks = []
+                if self.running:  # The command was refused, but the run that it took over from has ended.
+                    self.running, self.stop = False, self.here("paused", "Paused.")
+                    self.notify()
                 raise
             finally:
                 self._commanders.discard(thread)

@@ -66,6 +66,10 @@ def test_a_command_ends_a_running_continue_but_a_breakpoint_joins_it():
         assert run.result(60).reason == "paused" and session.position == 10
         run = pool.submit(session.cont)
         wait_until_past(session, 100)
+        with pytest.raises(opstep.Error):
+            session.step("nothing")
+        assert run.result(60).reason == session.stop.reason == "paused"
+        run = pool.submit(session.cont)
         session.break_at("add")
         assert run.result(60).reason == "breakpoint"
 
