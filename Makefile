@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: paddle-check gpu-check lab test test-slow lint lint-js types
+BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
+
+.PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js types
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-first-steps.ipynb
@@ -12,6 +14,10 @@ test: lint lint-js types
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
+
+bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet -e ".[bench]"
+	set -e; for name in $(BENCHMARKS); do echo "## $$name"; $(BIN)/python -m benchmarks.$$name; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
