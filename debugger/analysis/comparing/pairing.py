@@ -89,6 +89,8 @@ class Pairer:
             return Hint(item, "value")
         if hint is None or hint.how != "name" or hint.item in self._claimed:
             return None
+        if hint.item.step and len(hint.item.step.inputs) > len(step.inputs):
+            return None  # A converter that fuses a later op, such as the adding of a bias, may keep this one's name.
         # Exporters number their names, so in two models one name may mean two things.
         close = distance(value, reshaped(hint.item.load(), ref.shape)) < _CLOSE
         return hint if close or self._follows(step, hint.item) else None
