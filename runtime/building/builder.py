@@ -16,7 +16,7 @@ from opstep.runtime.building.split import split
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.layouts import LAYOUTS, PLAIN
-from opstep.runtime.program import OWN_DOMAIN, Program, Variable
+from opstep.runtime.program import MAX_OPS, OWN_DOMAIN, Program, Variable
 from opstep.runtime.soundness import check_program
 from opstep.runtime.user_kernels import user_kernels
 
@@ -73,6 +73,7 @@ class Builder:
         An attribute that is a graph is given as a function, which takes the graph's inputs and returns its outputs.
         """
         graph = self._graph
+        domain = "" if isinstance(domain, str) and domain in ("", "ai.onnx") else checked_name(domain)
         version = _version(checked_name(op_type), domain, graph.opset)
         with graph.atomic():
             if not domain and op_type in control.CONTROL_OPS:
@@ -82,8 +83,8 @@ class Builder:
                 return constant if name is None else constant.named(name)
             if outputs is None:
                 outputs = _usual_outputs(schema_of(domain, op_type, version), inputs, attrs)
-            if as_int(outputs, "outputs") < 1:
-                raise UsageError(f"outputs must be at least 1, not {outputs}.")
+            if not 1 <= as_int(outputs, "outputs") <= MAX_OPS:
+                raise UsageError(f"outputs must be from 1 to {MAX_OPS:,}, not {outputs}.")
             return _unpacked(graph.add(op_type, inputs, attrs, int(outputs), name=name, domain=domain, version=version))
 
     def split(
@@ -103,7 +104,8 @@ class Builder:
         self, condition: Any, then: Function, otherwise: Function | None = None, *, name: str | None = None
     ) -> Any:
         """An If op. Each function takes nothing, adds the ops of its branch and returns the branch's values."""
-        return self.op("If", condition, then_branch=then, else_branch=otherwise or (lambda: None), name=name)
+        otherwise = (lambda: None) if otherwise is None else otherwise
+        return self.op("If", condition, then_branch=then, else_branch=otherwise, name=name)
 
     def while_loop(
         self,
@@ -231,7 +233,7 @@ def _unpacked(symbols: Sequence[Symbol]) -> Any:
 
 
 def _laid_out(variable: Variable, layout: str) -> Variable:
-    if layout not in LAYOUTS:
+    if not isinstance(layout, str) or layout not in LAYOUTS:
         raise UsageError(f"layout must be one of {listed(LAYOUTS)}, not {layout!r}.")
     if layout != PLAIN and (variable.kind != "tensor" or (variable.shape is not None and len(variable.shape) != 4)):
         raise UsageError(f'The layout {layout} needs rank 4, but "{variable.name}" is {variable}.')

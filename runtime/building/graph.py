@@ -89,6 +89,7 @@ class Graph:
         """The block that ops go to is last, after those around it."""
         self.module: tuple[str, ...] = ()
         self.variable_names, self.op_names = _Names(), _Names()
+        self._dropped: set[Symbol | None] = set()
 
     def op(self, op_type: str, /, *inputs: Any, **attrs: Any) -> Symbol:
         """Add a standard op that has one output."""
@@ -160,7 +161,7 @@ class Graph:
             raise UsageError(f'"{value.name}" belongs to another Builder.')
         if value._draft not in self.open:
             raise UsageError(f'"{value.name}" exists only inside the block "{value._draft.name}", which has ended.')
-        if value.name not in self.variable_names:
+        if value in self._dropped:
             raise UsageError(f'"{value.name}" was made in a call that failed, so it is not in the program.')
         return value
 
@@ -215,6 +216,8 @@ class Graph:
     def roll_back(self, mark: tuple[int, ...]) -> None:
         self.variable_names.shrink(mark[0])
         self.op_names.shrink(mark[1])
+        self._dropped.update(symbol for entry in self.open[-1].entries[mark[2] :] for symbol in entry.outputs)
+        self._dropped.update(symbol for symbol, _ in self.root.weights[mark[3] :])
         del self.open[-1].entries[mark[2] :], self.root.weights[mark[3] :]
 
     def _op_name(self, op_type: str, chosen: str | None) -> str:

@@ -109,8 +109,11 @@ def as_attribute(schema: Any, name: str, value: Any) -> Any:
         return int(helper.np_dtype_to_tensor_dtype(as_dtype(value)))
     if declared == "TENSOR" or (not declared and isinstance(value, np.ndarray | Tensor)):
         array = as_tensor(value).numpy()
-        return array.reshape(1) if schema is not None and schema.name == "ConstantOfShape" else array
-    if isinstance(value, list | tuple | range | np.ndarray):
+        return array.reshape(-1) if schema is not None and schema.name == "ConstantOfShape" else array
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list | tuple | range):
+        if declared and not declared.endswith("S"):
+            raise UsageError(f'The attribute "{name}" of {schema.name} takes one value, not {value!r}.')
         return tuple(_item(name, item, declared) for item in value)
     return _item(name, value, declared)
 

@@ -9,6 +9,7 @@ from opstep.runtime.building.graph import Graph
 from opstep.runtime.building.literals import as_int
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.errors import UsageError
+from opstep.runtime.program import MAX_OPS
 
 
 def split(graph: Graph, x: Symbol, num: Any, sections: Any, axis: int, name: str | None) -> list[Symbol]:
@@ -36,15 +37,16 @@ def split(graph: Graph, x: Symbol, num: Any, sections: Any, axis: int, name: str
 
 
 def _equal_parts(num: int, length: int | None, where: str) -> list[int | None]:
-    if num < 1:
-        raise UsageError(f"num must be at least 1, not {num}.")
+    if not 1 <= num <= MAX_OPS:
+        raise UsageError(f"num must be at least 1 and at most {MAX_OPS:,}, not {num}.")
     if length is not None and length % num:
         raise UsageError(f"There are no {num} equal parts of {where}. Give their sizes as sections.")
     return [None if length is None else length // num] * num
 
 
 def _sections(sections: Any, length: int | None, where: str) -> list[int | None]:
-    if not isinstance(sections, list | tuple | np.ndarray) or not np.ndim(sections) or not len(sections):
+    sections = sections.tolist() if isinstance(sections, np.ndarray) else sections
+    if not isinstance(sections, list | tuple) or not sections:
         raise UsageError(f"sections must be a list of sizes, not {sections!r}. For equal parts, give num.")
     sizes = [as_int(size, "A section") for size in sections]
     if min(sizes) < -1 or sizes.count(-1) > 1:

@@ -74,7 +74,7 @@ class _Walk:
             if reached.isdisjoint(op.outputs):
                 continue
             wanted = moving.intersection(self._uses(op))
-            if not wanted:
+            if not wanted or _is_flat(op):
                 continue
             try:
                 reached.update(self._differentiate(op, wanted, reached))
@@ -118,11 +118,12 @@ class _Walk:
         """The variables that change when those in `wrt` do."""
         moving = set(self.wrt)
         for op in self.ops:
-            if moving.isdisjoint(self._uses(op)) or (op.type in FLAT and not op.domain):
+            if moving.isdisjoint(self._uses(op)) or _is_flat(op):
                 continue
             if op.blocks or op.domain == OWN_DOMAIN:  # It may send, and any channel may pass on what it sent.
                 moving.update(name for name, variable in self.types.items() if variable.kind == "channel")
-            quantized = _QUANTIZED.search(op.type) is not None
+            stand_ins = (name for name in op.inputs if name in moving and self.types[name].dtype not in FLOATS)
+            quantized = _QUANTIZED.search(op.type) is not None or any(stand_ins)
             moving.update(name for name in op.outputs if name and (quantized or self.types[name].dtype in FLOATS))
         return moving
 
@@ -212,6 +213,10 @@ class _Walk:
             for index, output in enumerate(entry.outputs):
                 if output is not None:
                     self._rename(output, f"{entry.op.name}:{index}")
+
+
+def _is_flat(op: Op) -> bool:
+    return not op.domain and op.type in FLAT
 
 
 def _without_ports(program: Program) -> Program:

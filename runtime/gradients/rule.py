@@ -24,7 +24,10 @@ ops that only serve gradients that nobody asked for are dropped afterwards. It r
 reason, for a form of the op that it does not cover.
 """
 
-FLAT = {"Ceil", "Floor", "Round", "Sign", "Hardmax", "EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike"}
+FLAT = {
+    *("Ceil", "Floor", "Round", "Sign", "Hardmax", "Shape", "Size"),
+    *("EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike"),
+}
 """Ops whose gradient is zero wherever it exists."""
 
 

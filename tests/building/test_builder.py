@@ -123,6 +123,7 @@ MISTAKES = [
     (lambda b, x: b.op("ReduceSum", x, axes=[1]), "it is an input"),
     (lambda b, x: b.op("Softmax", x, axis=2), "axis"),
     (lambda b, x: b.op("Softmax", x, axis="last"), "Softmax: .*type"),
+    (lambda b, x: b.op("Softmax", x, axis=[]), "takes one value"),
     (lambda b, x: b.op("Softmax", x, axis=x), "must be a number"),
     (lambda b, x: b.op("Concat", x, x), "'axis' is missing"),
     (lambda b, x: b.op("Concat", [x, x], axis=0), "a list of them"),
@@ -168,6 +169,16 @@ def test_a_mistake_raises_at_once_and_leaves_nothing(mistake, message):
     program = b.build()
     assert [op.name for op in program.ops] == ["Add", "Tanh"]
     assert list(program.block.variables) == ["x", "constant", "Add:0", "Tanh:0"]
+
+
+def test_what_a_failed_call_made_is_not_taken_for_its_successor():
+    b, x = started()
+    made = []
+    with pytest.raises(opstep.Error, match="as many values"):
+        b.cond(True, lambda: made.append(b.parameter("w", 1.0)), lambda: x)
+    b.parameter("w", 2.0)
+    with pytest.raises(opstep.Error, match="a call that failed"):
+        b.fetch(x * made[0])
 
 
 def test_fetching_renames_only_what_has_no_name_yet():

@@ -70,6 +70,14 @@ def test_by_weights_and_by_values_on_the_way():
     np.testing.assert_array_equal(outputs["w@GRAD"], (X * (2 * X * X[0] + 1)).sum(0))
 
 
+def test_by_both_sides_of_a_step_function():
+    b, x = started()
+    rounded = b.op("Round", x, name="rounded")
+    loss = x * rounded
+    outputs = opstep.run(opstep.append_backward(b.build(), loss, [x, rounded]), {"x": X})
+    np.testing.assert_array_equal(list(outputs.values()), [X.round(), X])
+
+
 @pytest.mark.parametrize("flat", [lambda b, x: b.op("Round", x), lambda b, x: b.op("CastLike", X, -x)])
 def test_no_flow_gives_zeros_and_a_note(flat):
     b, x = started()
@@ -154,7 +162,10 @@ def through_a_channel(b, x):
     [
         (lambda b, x: b.op("Det", b.op("LpNormalization", x) @ X.T), 'LpNormalization "LpNormalization"; Det "Det"'),
         (lambda b, x: x + b.cond(True, lambda: -x, lambda: X), 'If "If"'),
-        (lambda b, x: b.op("DequantizeLinear", b.op("QuantizeLinear", x, 0.1), 0.1), "QuantizeLinear.*Dequantize"),
+        (
+            lambda b, x: x + b.op("DequantizeLinear", b.op("Flatten", b.op("QuantizeLinear", x, 0.1)), 0.1),
+            "; Dequantize",
+        ),
         (lambda b, x: b.op("Resize", x, None, [1, 2], mode="linear"), 'only the mode "nearest"'),
         (lambda b, x: b.op("LayerNormalization", x, X[0], outputs=2)[1], "only its first output"),
         (lambda b, x: b.op("Pad", X, [1] * 4, b.op("ReduceSum", x, keepdims=0)), 'its input "ReduceSum:0"'),
@@ -191,3 +202,15 @@ def test_bad_arguments_and_odd_programs():
     ]:
         with pytest.raises(opstep.Error, match=message):
             opstep.append_backward(source, loss, wrt)
+
+
+def test_a_saved_backward_pass_keeps_its_pairs(tmp_path):
+    b, x = started()
+    b.fetch(b.split(x, 2, axis=1)[0] ** 2, "loss")
+    program = opstep.append_backward(b.build(), "loss", "x")
+    program.save(tmp_path / "backward.opstep")
+    loaded = opstep.load(tmp_path / "backward.opstep")
+    assert [(op.forward, op.module, op.source) for op in loaded.ops] == [
+        (op.forward, op.module, op.source) for op in program.ops
+    ]
+    np.testing.assert_array_equal(opstep.run(loaded, {"x": X})["x@GRAD"], 2 * X * [1, 1, 0, 0])
