@@ -161,6 +161,11 @@ def display_of(session: Session) -> Debugger:
     if session not in _displays:
         debugger = _displays[session] = Debugger(session)
         debugger._lets_go = True
-        # The collector may strike in the middle of another widget's message.
-        weakref.finalize(session, lambda: when_idle(debugger.close) or debugger.close()).atexit = False
+        weakref.finalize(session, _close_safely, debugger).atexit = False
     return _displays[session]
+
+
+def _close_safely(panel: Panel) -> None:
+    """The garbage collector may strike in the middle of another widget's message."""
+    if not when_idle(panel.close):
+        panel.close()

@@ -1,16 +1,12 @@
 """Small models for the panels' tests. The browser tests' kernel imports them too."""
 
 import numpy as np
-import onnx.parser
 from onnx import TensorProto, helper
 
 import opstep
+from tests.programs import parse
 
 HOSTILE = ['a"b\\c', "<img src=x onerror='window.hacked=1'>", "line\nbreak {}|", "注意力[0]*", "x" * 10_000]
-
-
-def parse(text):
-    return onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + text)
 
 
 def diamond(feed=None):

@@ -7,7 +7,11 @@ import { Viewport } from "./viewport.js";
 /** @type {import("./link.js").Panel} */
 export function graph(link) {
   const content = svg("svg.content", { width: 1, height: 1 });
-  const frame = html("div.canvas", { tabindex: 0, role: "group", "aria-label": "Graph" }, content);
+  const frame = html(
+    "div.canvas",
+    { tabindex: 0, role: "group", "aria-label": "Graph" },
+    html("div.sliding", {}, content),
+  );
   const crumbs = html("nav.crumbs", { "aria-label": "Where the graph is" });
   const remark = html("div.remark");
   const viewport = new Viewport(frame, content, link.signal);

@@ -111,7 +111,7 @@ export function edgeShape({ points, name }, pick) {
   const angle = (Math.atan2(tipY - baseY, tipX - baseX) * 180) / Math.PI;
   const element = svg(
     "g.edge",
-    { "data-name": name, onclick: pick },
+    { "data-name": name, "data-long": Math.abs(tipY - points[0][1]) > 600, onclick: pick },
     svg("title", {}, name),
     svg("path.reach", { d }),
     svg("path.line", { d }),

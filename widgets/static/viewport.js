@@ -39,8 +39,11 @@ export class Viewport {
 
   moveTo(x, y, scale, smooth = false) {
     Object.assign(this, { x, y, scale });
-    this.content.style.transition = smooth ? "" : "none";
-    this.content.style.transform = `translate(${Math.round(x)}px, ${Math.round(y)}px) scale(${scale})`;
+    // The parent is a layer of its own, which slides without being painted again. Scaling that would blur it.
+    const { style } = this.content.parentElement;
+    style.transition = smooth ? "" : "none";
+    style.transform = `translate(${[x, y].map((offset) => `${Math.round(offset * devicePixelRatio) / devicePixelRatio}px`)})`;
+    this.content.style.transform = `scale(${scale})`;
   }
 
   zoom(factor, x = this.#width / 2, y = this.#height / 2) {
@@ -52,7 +55,7 @@ export class Viewport {
   /** @param {Box} whole */
   fit(whole) {
     const scale = Math.min((this.#width - MARGIN) / whole.width, (this.#height - MARGIN) / whole.height, 1.2);
-    this.moveTo((this.#width - whole.width * scale) / 2, (this.#height - whole.height * scale) / 2, scale, true);
+    this.moveTo((this.#width - whole.width * scale) / 2, (this.#height - whole.height * scale) / 2, scale);
   }
 
   /**

@@ -32,6 +32,7 @@ class OpView(View):
         op, plan, status = subject.op, plan_of(block), seen.status(subject.op)
         index = plan.indices[op.name]
         reads, writes = ([name for name in names[index] if name] for names in (plan.reads, plan.writes))
+        ins, outs = op.slots or ((), ())
         waits = seen.waits_for(op)
         control = control_of(op) if op.blocks else None
         return {
@@ -46,9 +47,9 @@ class OpView(View):
             "loop": control is not None and control.repeats,
             "waits": [{"name": other.name, "type": other.type} for other in waits[:_SHOWN]],
             "moreWaits": len(waits) - _SHOWN,
-            "inputs": self._operands(block, reads, subject),
+            "inputs": self._operands(block, reads, dict(zip(op.inputs, ins, strict=False)), subject),
             "moreInputs": len(reads) - _SHOWN,
-            "outputs": self._operands(block, writes, subject),
+            "outputs": self._operands(block, writes, dict(zip(op.outputs, outs, strict=False)), subject),
             "moreOutputs": len(writes) - _SHOWN,
             "attributes": _attributes(seen.as_edited(op)),
             "blocks": [[role, f"{len(inner.ops):,} ops"] for role, inner in op.blocks.items()],
@@ -78,12 +79,13 @@ class OpView(View):
         with self.seen.reading():
             self.toggle_breakpoint(self.seen.op(name))
 
-    def _operands(self, block: Block, names: Sequence[str], subject: Selection) -> list[Data]:
+    def _operands(self, block: Block, names: Sequence[str], slots: dict[str, str], subject: Selection) -> list[Data]:
         rows = []
         for name in names[:_SHOWN]:
             owner = self.seen.owner(block, name)
             ref = self.seen.ref_in(owner, name)
             text = shortened(str(owner.variables.get(name, "") if ref is None else ref), 100)
+            text = f"{shortened(slots[name], 30)}: {text}" if name in slots else text
             selected = subject.variable == Named(owner, name)
             rows.append({"name": name, "type": text, "written": ref is not None, "selected": selected})
         return rows
