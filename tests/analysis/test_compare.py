@@ -293,3 +293,16 @@ def test_a_result_is_text_html_and_json():
 def test_bad_arguments(reference, tolerance, message):
     with pytest.raises(opstep.Error, match=message):
         opstep.compare(opstep.debug(chain(), X), reference, tolerance)
+
+
+def test_a_fault_in_another_task():
+    def program(op_type):
+        b = opstep.Builder()
+        x, channel = b.feed("x", "float32", [4, 8]), b.channel("float32", capacity=0)
+        with b.go():
+            b.send(channel, b.op(op_type, x, name="act"))
+        b.fetch(b.recv(channel)[0] * 2, "y")
+        return b.build()
+
+    assert compared(program("Tanh"), program("Tanh")).ok
+    assert compared(program("Tanh"), program("Sin")).culprit.name == "act"

@@ -8,7 +8,7 @@ import pytest
 import opstep
 from tests.analysis.planting import is_found, trials
 from tests.analysis.test_compare import relative, renamed
-from tests.real_models import MODELS, model_feed, model_path
+from tests.real_models import MODELS, model_feed, model_path, t5_encoder
 
 
 def session_of(model, **options):
@@ -31,6 +31,21 @@ def test_padded_minilm_in_float16_has_no_culprit():
     assert not model_feed("minilm")["attention_mask"].all()
     result = opstep.compare(session_of("minilm", precision="float16"), session_of("minilm"))
     assert result.ok and result.culprit is None
+
+
+@pytest.mark.slow
+def test_amplified_rounding_is_not_blamed_against_float64_or_bare_outputs():
+    outputs = opstep.run(model_path("minilm-int8"), model_feed("minilm"), backend="onnxruntime")
+    for reference in (session_of("minilm-int8", precision="float64"), outputs):
+        result = opstep.compare(session_of("minilm-int8"), reference)
+        assert result.culprit is None and (result.ok or result.findings[0].kind == "amplified")
+
+
+@pytest.mark.slow
+def test_t5_overflows_in_float16():
+    path, feed = t5_encoder()
+    result = opstep.compare(opstep.debug(path, feed, precision="float16"), opstep.debug(path, feed))
+    assert result.culprit.type == "Pow" and result.rows[0].nearer == "reference"
 
 
 def test_minilm_int8_against_float():

@@ -20,7 +20,14 @@ from opstep.analysis.comparing.recordings import as_values, read_recording
 from opstep.analysis.comparing.reference import Reference, from_run, from_tensors
 from opstep.analysis.comparing.result import Comparison, Row
 from opstep.analysis.comparing.torch_module import from_module
-from opstep.analysis.comparing.wording import Evidence, describe_amplifier, describe_row, describe_targets
+from opstep.analysis.comparing.wording import (
+    ROUGH,
+    Evidence,
+    describe_amplifier,
+    describe_culprit,
+    describe_row,
+    describe_targets,
+)
 from opstep.analysis.diagnosing.report import ranked
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
@@ -107,7 +114,7 @@ def _reference(trace: Trace, reference: Any) -> Reference:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     """A row, with the pairs of its op, worst first."""
 
@@ -125,6 +132,9 @@ class _Search:
         self._judge = Judge(self._run, reference)
         self._entries: list[_Entry] = []
         self._joint: float | None = None
+        """The effect of all the ops that differ, where none has any alone."""
+        self._loses_digits = False
+        """The first row's op is sound, but its rounding alone puts the outputs out of tolerance."""
         Pairer(self._run, reference).pair_all(lambda at: progress.advance(f"step {at:,} of {len(trace.steps):,}"))
         self._targets = self._find_targets()
         self._error = math.inf if trace.failure else max(pair.error for pair in self._targets)
@@ -154,7 +164,7 @@ class _Search:
         findings = self._findings(entries, blamed, interrupted)
         summary = describe_targets(self._targets, self._trace, self._error, self._tolerance)
         if culprit:
-            summary += f" The culprit is {culprit}."
+            summary += " " + describe_culprit(culprit, blamed.row if blamed else None)
         if interrupted:
             summary += " Interrupted, so the ranking is incomplete."
         rows = [entry.row for entry in entries]
@@ -202,6 +212,14 @@ class _Search:
             self._progress.advance(f"the effect of {suspects[index].row.op}")
 
         effects.search([entry.pairs for entry in suspects], found)
+        if not suspects:
+            return
+        top = self._ranked()[0].row
+        if top.verdict == "precision" and top.effect and top.effect > self._tolerance:
+            # If the rounding of the other ops does as much, it is the model that amplifies it.
+            peers = [entry for entry in suspects if (entry.row.effect or 0) > top.effect / 2]
+            others = [pair for entry in suspects if entry not in peers for pair in entry.pairs]
+            self._loses_digits = len(peers) <= 4 and (not others or (effects.of(others) or 0) < top.effect)
         differing = [entry for entry in suspects if entry.row.verdict == "differs"]
         if len(differing) > 1 and not self._blamed(self._ranked()):
             self._joint = effects.of([pair for entry in differing for pair in entry.pairs])
@@ -238,24 +256,16 @@ class _Search:
         return entries
 
     def _blamed(self, entries: list[_Entry]) -> _Entry | None:
-        enough = max(self._tolerance, min(self._error, 1) / 100) / 2
+        if self._loses_digits:
+            return entries[0]
         differing = [entry for entry in entries if entry.row.verdict == "differs"]
-        if self._trace.failure:
-            enough = self._tolerance
-        effects = [entry.row.effect for entry in entries if entry.row.effect]
-        if entries and entries[0].row.verdict == "precision" and effects:
-            # If the rounding of many an op would do as much, it is the model that amplifies it.
-            alone = effects[0] > self._tolerance and sum(effect > effects[0] / 2 for effect in effects) <= 4
-            if alone:
-                return entries[0]
+        failure = self._trace.failure
+        enough = self._tolerance if failure else max(self._tolerance, min(self._error, 1) / 100) / 2
         if differing and max(sum(entry.row.effect or 0 for entry in differing), self._joint or 0) > enough:
             return differing[0]
-        unmeasured = [
-            e
-            for e in differing
-            if e.row.effect is None and (self._trace.failure or not effects or e.row.introduced == math.inf)
-        ]
-        return min(unmeasured, key=lambda entry: entry.row.position, default=None)
+        # An effect is unknown if the session fails, or if the reference's value does not fit the session's type.
+        unknown = [e for e in differing if e.row.effect is None and (failure or e.row.introduced == math.inf)]
+        return min(unknown, key=lambda entry: entry.row.position, default=None)
 
     def _findings(self, entries: list[_Entry], blamed: _Entry | None, interrupted: bool) -> list[Finding]:
         findings = []
@@ -285,5 +295,7 @@ class _Search:
         if blamed and differing and (first := min(differing, key=lambda row: row.position)) is not blamed.row:
             message = f"Of the {len(differing):,} ops that differ, the first to run is {first.op}."
             findings.append(Finding("note", "first", first.op, message, first.position, first.variable))
+        if 0 < 2 * self._error < math.hypot(*(row.effect or 0 for row in differing)) < math.inf and len(differing) > 4:
+            findings.append(Finding("warning", "rough", None, ROUGH))
         findings += [Finding("note", "reference", None, note) for note in self._reference.notes]
         return ranked(findings)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS, DType, limits
-from opstep.runtime.tensor import Tensor, Value
+from opstep.runtime.tensor import Handle, Tensor, Value
 
 _MASK = 1e30
 """Numbers beyond this stand for infinity, as in an attention mask. In a norm they would drown all the others."""
@@ -21,6 +21,8 @@ def distance(value: Value, reference: Value) -> float:
         return max(map(distance, value, reference), default=0.0)
     if isinstance(value, Mapping) and isinstance(reference, Mapping) and value.keys() == reference.keys():
         return array_distance(np.array([value[key] for key in reference]), np.array(list(reference.values())))
+    if isinstance(value, Handle) and isinstance(reference, Handle):
+        return 0.0  # What passes through a channel is compared where it is sent and received.
     return 0.0 if value is None and reference is None else math.inf
 
 

@@ -46,7 +46,7 @@ class Judge:
             same_kernels = pair.step.setup.backend.name == other.setup.backend.name
             if same_kernels or pair.introduced > 4 * epsilon(dtype):
                 return "differs"
-        if pair.introduced <= allowance or pair.introduced <= 4 * self._sensitivity(pair, region):
+        if pair.introduced <= allowance or pair.introduced <= self._slack(pair, region):
             return "rounding"
         return "differs"
 
@@ -127,8 +127,8 @@ class Judge:
             self._sums[weight] = float(np.abs(weight.numpy()).astype(np.float64).sum()) if numeric else 0.0
         return self._sums[weight]
 
-    def _sensitivity(self, pair: Pair, region: Sequence[Step]) -> float:
-        """How far the value moves when each op's operands move by a rounding error, as under cancellation or a tie."""
+    def _slack(self, pair: Pair, region: Sequence[Step]) -> float:
+        """The error that cancellation or a tie can make, told by moving each op's operands by a rounding error."""
         rng = np.random.default_rng(0)
         values: dict[int, Value] = {}
 
@@ -141,7 +141,7 @@ class Judge:
                 return 0.0
             values.update((ref.key, value) for ref, value in zip(step.outputs, outputs, strict=False))
         moved = distance(values[pair.ref.key], self._run.output(pair))
-        return moved if moved < 0.1 else 0.0
+        return moved * (4 if moved < 0.01 else 1.5) if moved < 0.5 else 0.0
 
 
 def _is_right(pair: Pair) -> bool:

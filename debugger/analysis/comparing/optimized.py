@@ -6,7 +6,7 @@ Marking a tensor as an output stops the fusions around it. So the optimized grap
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -18,10 +18,12 @@ from opstep.analysis.comparing.distance import coarsest, distance
 from opstep.analysis.comparing.optimizers import OPTIMIZERS, WholeRuns
 from opstep.analysis.comparing.recordings import as_values
 from opstep.analysis.comparing.result import Comparison, number
+from opstep.analysis.comparing.wording import describe_culprit
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.trace import is_port
 from opstep.runtime.backends.extras import require
-from opstep.runtime.errors import OpError, UsageError
+from opstep.runtime.errors import Error, OpError, UsageError
 from opstep.runtime.formats.onnx_writer import write_model
 from opstep.runtime.loading import Model, _model_file, load
 from opstep.runtime.program import Op, Program
@@ -111,6 +113,8 @@ class _Search:
         dtypes = (ref.dtype for ref in session._stepper.frames[0].refs.values())
         self._tolerance = default_tolerance(coarsest(dtypes)) if tolerance is None else tolerance
         self._graphs: dict[int, Comparison | None] = {}
+        self._plain: Comparison | None = None
+        """The comparison with the run that has no optimizer, if even that differs."""
         self._error, self._failure = self._whole(())
 
     def partial(self) -> OptimizedCheck:
@@ -123,21 +127,18 @@ class _Search:
         error, failure = self._whole(None)
         if failure:
             raise OpError(f"ONNX Runtime cannot run the model even with no optimizer: {failure}")
-        if error > self._tolerance and (located := self._marked()) and located.culprit:
-            return self._result(
-                located, None, "It differs with no optimizer too, so a kernel or an option is the cause."
-            )
-        count = self._first(0, self._differs)
-        if count and not self._is_faulty(count):  # A harmless fusion can change the rounding, and the model amplify it.
-            if not self._is_faulty(len(OPTIMIZERS)):
-                return self._result(self._graph(len(OPTIMIZERS)), None, "No optimizer is to blame.")
+        if error > self._tolerance:
+            self._plain = self._marked()
+            if self._plain is None or self._plain.culprit:
+                cause = "It differs with no optimizer too, so the cause is a kernel or an option."
+                return self._result(self._plain, None, cause)
+        count, every = self._first(0, self._differs), len(OPTIMIZERS)
+        if not self._is_faulty(count):  # A sound fusion changes the rounding, which the model may amplify.
+            if not self._is_faulty(every):
+                return self._result(self._graph(every) or self._plain, None, "No optimizer is to blame.")
             count = self._first(count, self._is_faulty)
         if not count:
-            sound = error > self._tolerance and not self._is_faulty(len(OPTIMIZERS))
-            if sound or self._is_faulty(0):
-                cause = "No optimizer is to blame." if sound else "The cause is no optimizer that opstep knows by name."
-                return self._result(self._graph(0), None, cause)
-            count = self._first(0, self._is_faulty)
+            return self._result(self._graph(0), None, "The cause is no optimizer that opstep knows by name.")
         name = OPTIMIZERS[count - 1]
         return self._result(self._graph(count), name, self._blame(name))
 
@@ -146,7 +147,7 @@ class _Search:
         after = "it still fails" if failure else f"it is off by {number(error)}"
         return f'The optimizer is {name}: with disabled_optimizers=["{name}"] {after}.'
 
-    def _first(self, low: int, test: Any) -> int:
+    def _first(self, low: int, test: Callable[[int], bool]) -> int:
         """How few of the optimizers, in their order, pass the test. All of them together do."""
         high = len(OPTIMIZERS)
         while low < high:
@@ -161,7 +162,7 @@ class _Search:
     def _is_faulty(self, count: int) -> bool:
         """Whether the first `count` optimizers make a difference that is more than amplified rounding."""
         graph = self._graph(count)
-        return self._differs(count) if graph is None else graph.culprit is not None
+        return self._plain is None and self._differs(count) if graph is None else graph.culprit is not None
 
     def _whole(self, disabled: Sequence[str] | None) -> tuple[float, str]:
         try:
@@ -173,31 +174,31 @@ class _Search:
     def _graph(self, count: int) -> Comparison | None:
         """The ops against the graph that the first `count` optimizers leave. None if that hides the difference."""
         if count not in self._graphs:
-            self._graphs[count] = None
             path = self._folder / f"{count}.onnx"
             try:
                 self._runs.run(OPTIMIZERS[count:], save=path)
-                optimized = debug(path, self._feed, backend=self._session.backend)
-                comparison = self._compare(optimized)
             except Exception:  # A graph that a provider has compiled, or one of over 2 GB, cannot be saved.
                 return None
-            self._graphs[count] = None if comparison.ok else comparison
+            self._graphs[count] = self._difference(lambda: debug(path, self._feed, backend=self._session.backend))
         return self._graphs[count]
 
     def _marked(self) -> Comparison | None:
         """With no optimizer to disturb, every tensor may be an output."""
+        names = [name for op in self._session.program.ops if not is_port(op) for name in op.outputs if name]
         try:
-            return self._compare(
-                self._runs.run(None, marked=[n for op in self._session._options.program.ops for n in op.outputs if n])
-            )
+            tensors = self._runs.run(None, marked=names)
         except Exception:
             return None
+        return self._difference(lambda: tensors)
 
-    def _compare(self, reference: Any) -> Comparison:
-        comparison = compare_with(self._session, reference, self._tolerance, self._progress)
+    def _difference(self, reference: Callable[[], object]) -> Comparison | None:
+        try:
+            comparison = compare_with(self._session, reference(), self._tolerance, self._progress)
+        except Error:  # Some ops of an optimized graph run only as a part of it.
+            return None
         if comparison.interrupted:
             raise KeyboardInterrupt
-        return comparison
+        return None if comparison.ok else comparison
 
     def _result(self, located: Comparison | None, optimizer: str | None, cause: str) -> OptimizedCheck:
         ok = self._error <= self._tolerance
@@ -207,13 +208,13 @@ class _Search:
             else f"The optimized run {'agrees with' if ok else 'differs from'} the ops run one by one: it is off by "
             f"{number(self._error)} (relative L2, tolerance {self._tolerance:.2g})."
         )
+        rows = located.rows if located else []
         findings = list(located.findings) if located else []
         culprit = located.culprit if located else None
         if optimizer and not located:
             message = "The optimized graph cannot be saved and stepped, or then no longer differs, so no op is named."
             findings.append(Finding("fault", "optimizer", None, f"{optimizer} changes the result. {message}"))
-        summary = " ".join(filter(None, [summary, cause, culprit and f"The culprit is {culprit}."]))
-        rows = located.rows if located else []
+        summary = " ".join(filter(None, [summary, cause, describe_culprit(culprit, rows[0]) if culprit else ""]))
         return OptimizedCheck(
             culprit, ok, self._error, self._tolerance, rows, findings, self._session, summary, False, optimizer
         )

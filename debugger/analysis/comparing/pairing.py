@@ -137,19 +137,31 @@ class Pairer:
         return [(step, ref) for step in kept for ref in step.outputs if ref.key in self._open]
 
     def _recover(self, suspects: list[tuple[Step, Ref]]) -> bool:
+        """Guesses that are close in value are tried first. What they find limits the search for an earlier cause."""
+        found = self._first_mend(suspects, math.inf, close=True)
+        limit = found[0].position if found else math.inf
+        found = self._first_mend([s for s in suspects if s[0].position < limit], limit, close=False) or found
+        if found:
+            self._adopt(*found)
+        return found is not None
+
+    def _first_mend(self, suspects: list[tuple[Step, Ref]], limit: float, close: bool) -> tuple[Step, Ref, Item] | None:
         trials = 0
         for step, ref in suspects:
+            guesses = self._guesses(step, ref)
+            if close and not any(
+                gap < _CLOSE and item in guesses for gap, item in self._ranked(ref, self._run.value(ref))
+            ):
+                continue
             # Several guesses may work, as before a Softmax. The right one makes the very next counterpart equal.
-            reach, best = _LOOKAHEAD, None
-            for item in self._guesses(step, ref):
-                trials += 1
-                if (steps := self._mends(step, ref, item, reach)) is not None:
-                    reach, best = steps, item
-            if best:
-                self._adopt(step, ref, best)
+            best = None
+            for item in guesses:
+                if (position := self._mends(step, ref, item, limit)) is not None:
+                    limit, best = position - 1, item
+            trials += len(guesses)
             if best or trials >= _TRIALS:
-                return best is not None
-        return False
+                return (step, ref, best) if best else None
+        return None
 
     def _settle_for_close(self, suspects: list[tuple[Step, Ref]]) -> bool:
         """Where every op adds a little error, as between quantizers, no later value can confirm a guess."""
@@ -186,10 +198,10 @@ class Pairer:
         alike = self._nearest(ref, self._run.value(ref))[:1] + self._candidates(ref)[:2]
         return list(dict.fromkeys([*named, *alike, *following]))
 
-    def _mends(self, step: Step, ref: Ref, item: Item, reach: int) -> int | None:
-        """With the item in the place of `ref`, how many steps pass before a value equals a later item, if one does."""
+    def _mends(self, step: Step, ref: Ref, item: Item, limit: float) -> int | None:
+        """With the item in the place of `ref`, the first position up to `limit` where a value equals a later item."""
         values = {ref.key: in_place_of(self._trace.value(ref), reshaped(item.load(), ref.shape), strict=False)}
-        for count, later in enumerate(self._unpaired_after(step)[:reach]):
+        for later in [later for later in self._unpaired_after(step)[:_LOOKAHEAD] if later.position <= limit]:
             outputs = self._run.rerun(later, lambda r: values[r.key] if r.key in values else self._run.value(r))
             if outputs is None:
                 return None
@@ -199,7 +211,7 @@ class Pairer:
                 hinted = hint and _is_telling(output, value) and self._equal(later, value, hint.item)
                 match = hint.item if hint and hinted else self._equal_item(later, output, value)
                 if match and match is not item and (match.order > item.order or not self._reference.ordered):
-                    return count
+                    return later.position
         return None
 
     def _equal_item(self, step: Step, ref: Ref, value: Value) -> Item | None:

@@ -14,6 +14,11 @@ from opstep.runtime.errors import listed
 from opstep.runtime.program import Op
 from opstep.runtime.tensor import Tensor, Value, describe
 
+ROUGH = (
+    "The effects add up to far more than the error, so their ranking is rough: the run in which they were measured "
+    "amplifies any change. For a sharp one, make the reference a session of the float model."
+)
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -64,6 +69,12 @@ def describe_targets(targets: Sequence[Pair], trace: Trace, error: float, tolera
     return f'{what} {verb}: "{worst.ref.name}" {how} (relative L2, tolerance {tolerance:.2g}).'
 
 
+def describe_culprit(culprit: Op, row: Row | None) -> str:
+    if row is None or len(row.ops) == 1:
+        return f"The culprit is {culprit}."
+    return f"The culprit is {culprit}, the likeliest of {len(row.ops):,} ops that make one tensor of the reference."
+
+
 def describe_row(row: Row, evidence: Evidence | None) -> str:
     if is_port(row.op, "feed") and len(row.ops) == 1:
         lead = f'The feed "{row.variable}" differs from the reference\'s by {number(row.introduced)}'
@@ -81,7 +92,7 @@ def describe_row(row: Row, evidence: Evidence | None) -> str:
     sentences = [f"{lead}{effect}."]
     if len(row.ops) > 1:
         others = [op for op in row.ops if op is not row.op]
-        sentences.append(f"The reference has no value between it and {_ops(others)}, so the error may arise there.")
+        sentences.append(f"It shares its counterpart with {_ops(others)}, so the error may arise there.")
     return " ".join([*sentences, *(evidence.sentences if evidence else ())])
 
 
@@ -92,10 +103,12 @@ def describe_amplifier(rows: Sequence[Row]) -> Finding:
         row = min(unchecked, key=lambda row: row.position)
         message = f"No op was found to differ, but {row.op} cannot run on the reference's inputs, so it is unchecked."
         return Finding("warning", "unchecked", None, message, row.position, row.variable)
-    message = (
-        "No op is to blame: the model amplifies rounding. On the reference's inputs, "
-        f"no op that matters is off by more than {number(rounding)}."
-    )
+    message = "No op is to blame: the model amplifies rounding. On the reference's inputs, "
+    worst = next((row for row in rows if row.introduced == rounding), None)
+    if worst and rounding > 0.01:
+        message += f'rounding alone can move "{worst.variable}" as far as it is off, which could hide a smaller fault.'
+    else:
+        message += f"no op that matters is off by more than {number(rounding)}."
     largest, jump, place = 0.0, 10.0, None
     for row in sorted(rows, key=lambda row: row.position):
         if largest and row.error > jump * largest and row.introduced != row.error:

@@ -70,7 +70,8 @@ def cut(trace: Trace, block: Block, ops: Sequence[Op], current: Occurrence | Non
         current = next((occurrence for occurrence, run in runs.items() if _fault(trace, run)), next(iter(runs)))
     assert current is not None
     run, plan = runs[current], plan_of(block)
-    nodes, given, written = [], {}, set()
+    nodes, given = [], {}
+    written: set[str] = set()
     for name, position in run.starts.items():
         state = trace.state_at(position)
         op = block.ops[plan.indices[name]]

@@ -26,7 +26,7 @@ from opstep.analysis.trace import Trace
 from opstep.runtime.backends.extras import import_problem
 from opstep.runtime.errors import UsageError
 from opstep.runtime.formats.onnx_writer import write_model, write_tensor
-from opstep.runtime.program import Op
+from opstep.runtime.program import OWN_DOMAIN, Op
 from opstep.runtime.tensor import Tensor, Value, tensors_in, to_python
 from opstep.session import Session, debug
 
@@ -65,11 +65,12 @@ def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str
         raise UsageError("Name at least one op to extract.")
     with stepper.gate:
         ops = [navigation.find_op(stepper, op) for op in given]
-        if any(op.slots for op in ops):
-            raise UsageError("extract writes ONNX, and these are Paddle's ops. Extract from the model's conversion.")
         block = next(block for block in session._blocks() if ops[0] in block.ops)
         current = next((frame.occurrence for frame in stepper.frames if frame.block is block), None)
     ops = between(block, ops)
+    for op in (*ops, *(inner for op in ops for body in op.blocks.values() for _, inner in body.walk())):
+        if op.slots or op.domain == OWN_DOMAIN:
+            raise UsageError(f"extract writes ONNX, which has no op like {op}.")
     with closing(Trace(session)) as trace:
         case = cut(trace, block, ops, current)
     tensors = (tensor for value in (case.inputs | case.outputs).values() for tensor in tensors_in(value))
