@@ -9,13 +9,12 @@ from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import ml_dtypes
 import numpy as np
 from onnx import defs, helper
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
 from opstep.runtime.device import HOST, HostArray
-from opstep.runtime.dtypes import DType, onnx_dtype
+from opstep.runtime.dtypes import DType, limits, onnx_dtype
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.kernels.arrays import astype
 from opstep.runtime.plan import STORED
@@ -88,10 +87,10 @@ class Precision:
                 for names, clamped in zip((large, small), _copy(tensor, self.dtype)[1:], strict=True):
                     if clamped:
                         names[name] = None
-        limits = ml_dtypes.finfo(self.dtype)
+        ends = limits(self.dtype)
         return [
             f"Constants too {size} for {self.dtype.name} were clamped to ±{float(limit):.5g}: {listed(names, 3)}."
-            for names, size, limit in [(large, "large", limits.max), (small, "small", limits.smallest_subnormal)]
+            for names, size, limit in [(large, "large", ends.max), (small, "small", ends.smallest_subnormal)]
             if names
         ]
 

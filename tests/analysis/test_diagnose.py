@@ -64,6 +64,13 @@ CASES = {
         HARMLESS,
     ),
     "pole": ("[log] y = Log(x)", [0, 1], None, ("log", "fault", "inf")),
+    "pole that becomes zeros": (
+        "[pole] r = Reciprocal(x) t = ReduceSum(r) y = Div(x, t)",
+        [0, 1],
+        None,
+        ("pole", "fault", "inf"),
+    ),
+    "pole that becomes a limit": ("r = Reciprocal(x) y = Reciprocal(r)", [0, 1], None, (None, "warning", "inf")),
     "pole as a mask": ("m = Log(x) y = Softmax(m)", [0, 1], None, HARMLESS),
     "stored mask": ("m = Add(x, causal) y = Softmax(m)", [1, 2], None, HARMLESS),
     "mask by overflow": ("m = Mul(x, low) y = Softmax(m)", [0, 2], "float16", HARMLESS),
@@ -85,6 +92,28 @@ CASES = {
         [-1, 4],
         None,
         ("root", "fault", "nan"),
+    ),
+    "NaN that decides, then discarded": (
+        "r = Sqrt(x) i = Cast<to = 7>(r) f = Cast<to = 1>(i) c = Greater(x, zero) y = Where(c, f, zero)",
+        [-1, 4],
+        None,
+        HARMLESS,
+    ),
+    "many saturated sigmoids, then a quiet zero": (
+        "n = Neg(x) "
+        + " ".join(f"e{i} = Exp(n) d{i} = Add(e{i}, one) p{i} = Reciprocal(d{i})" for i in range(3))
+        + " [square] s = Mul(x, x) r = Sqrt(s) q = Div(x, r) y = Sum(p0, p1, p2, q)",
+        [-12, 300],
+        "float16",
+        ("square", "fault", "overflow"),
+    ),
+    "many saturated sigmoids": (
+        "n = Neg(x) "
+        + " ".join(f"e{i} = Exp(n) d{i} = Add(e{i}, one) p{i} = Reciprocal(d{i})" for i in range(4))
+        + " y = Sum(p0, p1, p2, p3)",
+        [-12, 1],
+        "float16",
+        HARMLESS,
     ),
     "the second NaN is the one that counts": (
         "r = Sqrt(x) n = Neg(x) [log] l = Log(n) s = Add(r, l) y = Gather(s, last)",
@@ -122,6 +151,11 @@ def test_an_overflow_as_a_narrow_op_reads_a_wide_value():
     )
     assert verdict(result) == ("divide", "fault", "overflow")
     assert 'reads "s"[0] = 160000, which overflows float16' in result.findings[0].message
+
+
+def test_a_quiet_zero_in_float64():
+    model = model_of(NORM, "(double[n] x) => (double[n] y)")
+    assert verdict(opstep.diagnose(model, {"x": np.array([1e200, 2])})) == ("square", "fault", "overflow")
 
 
 def test_a_model_that_is_stored_in_float16():

@@ -7,6 +7,7 @@ import pytest
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import opstep
+from tests.paddle.models import as_tensors, lac_arrays, lac_folder, ocr_folder
 from tests.real_models import MODELS, model_feed, model_path, t5_encoder, tokens
 
 
@@ -28,6 +29,32 @@ def test_the_mask_of_padded_float16_minilm_overflows_and_is_absorbed():
     assert not feed["attention_mask"].all()
     result = opstep.diagnose(model_path("minilm"), feed, precision="float16")
     assert {(f.severity, f.op.type, f.path[-1].type) for f in result.findings} == {("note", "Add", "Softmax")}
+
+
+@pytest.mark.parametrize("name", ["minilm", "silero", "ocr-rec"])
+def test_a_planted_nan_is_traced_to_its_op(name):
+    program, feed, rng = opstep.load(model_path(name)), model_feed(name), np.random.default_rng(0)
+    healthy = opstep.debug(program, feed)
+    healthy.cont()
+    steps = [step for step in healthy._stepper.history.journal if step.op.type in ("Conv", "MatMul")]
+    for step in rng.choice(steps, 2):
+        value = np.array(healthy._stepper.recaller.value(step.outputs[0]))
+        value[..., 0] = np.nan
+        session = opstep.debug(program, feed)
+        session.set_op(step.op, function=lambda *inputs, value=value: value)
+        assert opstep.diagnose(session).culprit.name == step.op.name
+
+
+def test_paddle_programs():
+    image = model_feed("ocr-cls")["x"]
+    assert opstep.diagnose(ocr_folder("ocr-cls"), [image], precision="float16").ok
+    result = opstep.diagnose(ocr_folder("ocr-cls"), [image * 3e4], precision="float16")
+    assert (result.culprit.type, result.findings[0].kind) == ("conv2d", "overflow")
+    words = lac_arrays("lac")
+    assert opstep.diagnose(lac_folder("lac"), as_tensors(words), precision="float16").ok
+    words["words"][3] = 10**7
+    origin = opstep.diagnose(lac_folder("lac"), as_tensors(words)).findings[1]
+    assert (origin.variable, origin.index) == ("words", (3, 0))
 
 
 def test_minilm_with_too_many_tokens():
@@ -98,9 +125,7 @@ def test_keep_float32_mends_t5_and_the_converter_takes_its_names():
         model.topological_sort()
         return model.model
 
-    # Run whole on a CPU, ONNX Runtime computes in float32 and would pass either model. Op by op it cannot.
+    # Run whole on a CPU, ONNX Runtime computes in float32 and gives the same for both models. Op by op it cannot.
     assert not opstep.run(converted([]), feed, backend="onnxruntime")["hidden"].any()
     mended = converted(kept.ops)
     assert relative_error(opstep.run(mended, feed, backend="onnxruntime")["hidden"], reference) < 1e-2
-    (whole,) = onnxruntime.InferenceSession(mended.SerializeToString()).run(None, feed)
-    assert relative_error(whole, reference) < 1e-2

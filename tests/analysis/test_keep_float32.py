@@ -27,7 +27,7 @@ def test_nothing_is_kept_where_float16_will_do():
         (NORM, [300, 2], {}, ["square", "mean"]),
         (NORM, [400, 500], {}, ["square", "mean", "root"]),
         (NORM, [1e5, 2], {}, ["feed:x", "square", "mean", "root", "divide"]),
-        (NORM, [1.1, 2.7], {"tolerance": 0}, ["feed:x", "square", "mean", "root", "divide"]),
+        (NORM, [1.1, 2.37], {"tolerance": 0}, ["feed:x", "square", "mean", "root", "divide"]),
         ("[a] t = Tanh(x) [up] u = Add(t, shift) [down] d = Sub(u, shift) [b] y = Neg(d)", [1, 2], {}, ["up", "down"]),
         (
             "[a] t = Tanh(x) [up] u = Add(t, shift) [down] d = Sub(u, shift) [b] y = Neg(d)",

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from opstep.analysis.diagnosing.lineage import Link, operands_at, path_of
 from opstep.analysis.diagnosing.record import Element, Records, arrays, is_port, non_finite, spelled
 from opstep.analysis.findings import Finding
-from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.dtypes import FLOATS, limits
 from opstep.runtime.errors import listed
 from opstep.runtime.plan import STORED
 from opstep.runtime.precision import FILLS
@@ -35,7 +34,8 @@ def birth(records: Records, element: Element) -> Finding:
     exact = record.in_float64(record.unrounded)
     true = math.nan if exact is None else element.of(exact[slot])
     dtype = arrays(record.outputs[slot])[element.item].dtype
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(limits(dtype).max)
+    by_user = record.step.kernel is not None and record.step.kernel.user
     if is_port(op, "feed") and not math.isfinite(true):
         kind, text = "feed", f"The feed {element} is {spelled(value)}."
     elif math.isfinite(true) and abs(true) > largest:
@@ -46,7 +46,7 @@ def birth(records: Records, element: Element) -> Finding:
         kind = "overflow"
         text = f"{op} exceeds the range of {dtype.name} on the way to {element}, which is {spelled(value)}"
         text += f" and in float64 would be {true:.6g}{sources}."
-    elif math.isinf(value) and op.type.lower() not in _POLES and op.type not in FILLS:
+    elif math.isinf(value) and op.type.lower() not in _POLES and op.type not in FILLS and not by_user:
         kind, text = "overflow", f"{op} overflows, even in float64: {element} is {spelled(value)}{sources}."
     else:
         kind, text = "nan" if math.isnan(value) else "inf", f"{op} makes {spelled(value)} at {element}{sources}."

@@ -88,7 +88,7 @@ def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
     if own and fault is not None and fault.position is not None and not failure:
         session.seek(fault.position)
     show(session, findings)
-    return Diagnosis(fault and fault.op, findings, session, progress.interrupted)
+    return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted)
 
 
 def show(session: Session, findings: list[Finding]) -> None:

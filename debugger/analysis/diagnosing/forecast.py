@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opstep.analysis.diagnosing.health import FLOAT16_LIMIT, Health, health
+from opstep.analysis.diagnosing.health import FLOAT16_LIMIT, Health, health, pinned_health
 from opstep.analysis.diagnosing.record import Element, Record, arrays, first_element
 from opstep.analysis.findings import Finding
 from opstep.runtime.precision import FILLS, PRECISIONS, Precision
@@ -66,7 +66,7 @@ class Forecast:
 
     @staticmethod
     def _overflows(record: Record, slot: int) -> bool:
-        given = (health(ref.pinned) for ref in record.step.inputs if ref.key < 0)
+        given = (pinned_health(ref) for ref in record.step.inputs if ref.key < 0)
         if not any(found and found.peak >= FLOAT16_LIMIT for found in given):
             return True
         narrow = record.again(record.inputs, Precision(PRECISIONS["float16"]))

@@ -7,6 +7,7 @@ import numpy as np
 from opstep import statistics
 from opstep.runtime.device import HOST
 from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.ref import Ref
 from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
 
 FLOAT16_LIMIT = 65520.0
@@ -19,17 +20,26 @@ class Health(NamedTuple):
     nan: bool
     inf: bool
     peak: float
-    """The greatest magnitude."""
+    """The greatest magnitude, if all elements are finite."""
 
 
 def health(value: Value) -> Health | None:
     """None for an ordinary value, which takes one quick pass to tell."""
     if type(value) is Tensor and _is_ordinary(value):
         return None
+    if type(value) is Tensor and value.dtype == np.float16 and device_of(value) is HOST:
+        magnitudes = array_of(value).view(np.uint16) & 0x7FFF
+        return Health(bool(magnitudes.max() > 0x7C00), bool((magnitudes == 0x7C00).any()), np.inf)
     odd = [tensor for tensor in tensors_in(value) if not _is_ordinary(tensor)]
     peak = max((abs(end) for tensor in odd for end in statistics.value_range(tensor) or ()), default=0.0)
     nan = any(map(statistics.has_nan, odd))
     return Health(nan, peak == np.inf, peak) if nan or peak >= FLOAT16_LIMIT else None
+
+
+def pinned_health(ref: Ref) -> Health | None:
+    """Of a value that no step wrote. A weight is looked at once for all sessions."""
+    known: tuple[Health | None] = ref.known("health") or ref.remember("health", (health(ref.pinned),))
+    return known[0]
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from opstep.analysis.diagnosing.causes import birth, verdict
 from opstep.analysis.diagnosing.lineage import Link, lineage
 from opstep.analysis.diagnosing.record import Element, Records, arrays, is_inf, is_nan, is_port, spelled
-from opstep.analysis.diagnosing.rerun import effect
+from opstep.analysis.diagnosing.rerun import effect, fades
 from opstep.analysis.diagnosing.spread import Origin, Spread
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
@@ -23,8 +23,6 @@ _FAULT, _WARNING = 1e-2, 1e-3
 """How far a hidden NaN or overflow must move an output, as a share of its greatest element."""
 
 _SAMPLES = 8
-_MAX_FAULTS = 3
-"""Each hidden fault takes two runs to prove. Past this many, the rest are only named."""
 
 
 class Judge:
@@ -76,23 +74,34 @@ class Judge:
                 self._settled.add(origin)
 
     def _hidden(self, origins: Sequence[Origin]) -> Iterator[Finding]:
-        """Those that decided finite numbers. They are faults if the outputs depend on that."""
-        overflows = [origin for origin in origins if origin.kind == "overflow"]
-        together = self._effect(overflows) if len(overflows) > _MAX_FAULTS else None
-        faults = 0
-        for origin in origins:
+        """Those that decided finite numbers. They are faults if the outputs depend on that.
+
+        Weighing one takes two runs. So the first that is a fault ends the weighing, and once one overflow has proved
+        harmless, the others are tried together.
+        """
+        shares: dict[Origin, float | None] = {}
+        faulty = tried_together = False
+        for number, origin in enumerate(origins):
             self._progress.advance(f"weighing {origin.op}", 0)
-            if together is not None and together <= _WARNING and origin.kind == "overflow":
-                share: float | None = together
-            else:
-                share = None if faults >= _MAX_FAULTS else self._effect([origin])
+            overflows = [other for other in origins[number:] if other.kind == "overflow"]
+            if (
+                len(overflows) > 2
+                and any(o.kind == "overflow" for o in origins[:number])
+                and not (faulty or tried_together)
+            ):
+                tried_together, together = True, self._effect(overflows)
+                if together is not None and together <= _WARNING:
+                    shares |= dict.fromkeys(overflows, together)
+            # What an overflow changed may seem to fade only because a later one wipes out the difference.
+            if self._outputs and origin.kind != "overflow" and fades(self._records, origin.damage):
+                shares[origin] = 0.0
+            share = shares[origin] if origin in shares else None if faulty else self._effect([origin])
             severity: Literal["fault", "warning", "note"] = "warning"
             if share is None:
                 result = "What that does to the outputs was not measured."
             elif share > _FAULT:
                 amount = f" by {share:.0%} of its scale" if share < np.inf else ""
-                result = f"That alone changes an output{amount}.{'' if faults else self._zeros()}"
-                severity, faults = "fault", faults + 1
+                severity, result, faulty = "fault", f"That alone changes an output{amount}.{self._zeros()}", True
             else:
                 severity = "warning" if share > _WARNING or origin.unchecked else "note"
                 result = f"No output moves by more than {share:.2g} of its scale." if share else "No output changes."
@@ -120,6 +129,10 @@ class Judge:
         found = self._described(origin)
         if origin in self._reaching and origin.kind != "given":
             result = f'That may reach the output "{self._reaching[origin]}" too.'
+        elif origin.divides:
+            result = f"{origin.end} makes finite numbers of that, which may be wrong."
+            if zeros := self._zeros():
+                return replace(found, message=f"{found.message} {origin.end} hides that.{zeros}")
         elif origin.unchecked or (origin.end is None and not self._outputs):
             result = "What comes of that is not known."
         else:

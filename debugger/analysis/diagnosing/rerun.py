@@ -4,15 +4,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opstep.analysis.diagnosing.record import arrays, non_finite
+from opstep.analysis.diagnosing.record import Records, arrays, non_finite
 from opstep.analysis.diagnosing.spread import Damage
 from opstep.runtime.errors import OpError
 from opstep.runtime.executor import commit, compute
 from opstep.runtime.precision import Precision
+from opstep.runtime.program import OWN_DOMAIN
 from opstep.runtime.ref import Ref
 from opstep.runtime.state import Step
 from opstep.runtime.tensor import Tensor, Value, lod_of, with_lod, wrap
 from opstep.stepper import Stepper
+
+_FEW_OPS = 16
 
 Change = Callable[[Step, Sequence[Value]], Sequence[Value]]
 
@@ -63,6 +66,25 @@ def effect(stepper: Stepper, damage: Sequence[Damage], precision: Precision) -> 
                 a, b = a.astype(np.complex128), b.astype(np.complex128)
                 worst = max(worst, float(np.abs(a - b).max() / max(np.abs(a).max(), np.abs(b).max(), 1e-30)))
     return worst
+
+
+def fades(records: Records, damage: Sequence[Damage]) -> bool:
+    """Whether the damage is gone within a few ops, which spares running the program again."""
+    others: dict[int, Value] = {one.step.outputs[one.slot].key: one.other for one in damage}
+    allowed = _FEW_OPS * len(damage)
+    for record in records:
+        step = record.step
+        if any(ref.key in others for ref in step.inputs):
+            allowed -= 1
+            if allowed < 0 or step.opener is not None or step.op.domain == OWN_DOMAIN:
+                return False
+            inputs = [others.get(ref.key, value) for ref, value in zip(step.inputs, record.inputs, strict=True)]
+            if (outputs := record.again(inputs)) is None:
+                return False
+            for ref, actual, other in zip(step.outputs, record.outputs, outputs, strict=True):
+                if not (isinstance(actual, Tensor) and isinstance(other, Tensor) and np.array_equal(actual, other)):
+                    others[ref.key] = other
+    return True
 
 
 def _forcing(damage: Sequence[Damage], side: Callable[[Damage], Tensor]) -> Change:

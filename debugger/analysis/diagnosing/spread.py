@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opstep.analysis.diagnosing.health import Health, health
+from opstep.analysis.diagnosing.health import Health, pinned_health
 from opstep.analysis.diagnosing.record import Element, Record, arrays, first_element, is_inf, is_nan, mapped, non_finite
 from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import INTS
@@ -26,7 +26,8 @@ _BUDGET = 256 << 20
 """In bytes, for the shadows and again for the damage."""
 
 _MAX_ORIGINS = 8
-_PROBES = (1e4, -1e4)
+_PROBES = (1, 1e4, -1e4)
+"""What is tried in place of NaN. A small number comes first, since it may go on to set the size of a tensor."""
 _TESTS = ("isnan", "isinf", "isfinite", "shape", "size")
 """Asking whether a number is NaN is no way of being misled by it."""
 
@@ -55,6 +56,8 @@ class Origin:
     path: dict[str, Op] = field(default_factory=dict)
     end: Op | None = None
     """The first op that read them and wrote none."""
+    divides: bool = False
+    """That op's result would differ for any finite number, however large, and there is no shadow to say which."""
     damage: list[Damage] = field(default_factory=list)
     unchecked: bool = False
     """Some of what became of them could not be examined."""
@@ -108,7 +111,11 @@ class Spread:
             self._end(record, nans, is_nan)
         if infs and not any(found and (found.inf or found.nan) for found in healths):
             garbled = op.type.lower() == "cast" and step.outputs[0].dtype in INTS
+            fresh = [origin for origin in infs if origin.end is None]
             self._end(record, infs, is_inf if garbled else None)
+            if fresh and truths is None and not _saturates(record):
+                for origin in fresh:
+                    origin.divides = True
 
     def _incoming(self, record: Record) -> tuple[tuple[Origin, ...], tuple[Origin, ...], list[Value] | None]:
         """The origins of the inputs' NaN and infinities and, if any input has overflowed, the inputs without that."""
@@ -120,12 +127,12 @@ class Spread:
             if taint := self.taints.get(ref.key):
                 nans += taint.nans
                 infs += taint.infs
-            elif ref.key < 0 and (found := _pinned_health(ref)):
+            elif ref.key < 0 and (found := pinned_health(ref)):
                 nans += self._born("given", record, ref, given, is_nan) if found.nan else ()
                 infs += self._born("given", record, ref, given, is_inf) if found.inf else ()
             if ref.key in self._shadows:
                 truths[position], overflowed = self._shadows[ref.key], True
-            if seen is not given and (ref.key in self._large or (ref.key < 0 and _pinned_health(ref))):
+            if seen is not given and (ref.key in self._large or (ref.key < 0 and pinned_health(ref))):
                 lost = [is_inf(a) & ~non_finite(b) for a, b in zip(arrays(seen), arrays(given), strict=True)]
                 if element := first_element(ref, lost):
                     infs.append(self._origin("overflow", record, element))
@@ -210,14 +217,20 @@ class Spread:
         return self.origins.setdefault(key, Origin(kind, record.op, record.step.position, element))
 
 
+def _saturates(record: Record) -> bool:
+    """Whether the op gives the same for very large numbers as for infinities, as Softmax does and division does not."""
+
+    def finite(item: int, x: HostArray) -> HostArray:
+        large = 6e4 if x.dtype == np.float16 else 1e30
+        return np.where(mask, np.sign(x) * x.dtype.type(large), x) if (mask := is_inf(x)).any() else x
+
+    others = record.again([mapped(value, finite) for value in record.operands])
+    return others is None or all(map(np.array_equal, _all(record.outputs), _all(others)))
+
+
 def _merged(origins: Iterable[Origin]) -> tuple[Origin, ...]:
     return tuple(sorted(dict.fromkeys(origins), key=lambda origin: origin.position)[:_MAX_ORIGINS])
 
 
 def _all(values: Iterable[Value]) -> list[HostArray]:
     return [array for value in values for array in arrays(value)]
-
-
-def _pinned_health(ref: Ref) -> Health | None:
-    known: tuple[Health | None] = ref.known("health") or ref.remember("health", (health(ref.pinned),))
-    return known[0]

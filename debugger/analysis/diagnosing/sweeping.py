@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -80,16 +80,17 @@ def sweep(
     labelled = feeds.items() if isinstance(feeds, Mapping) else enumerate(feeds)
     failures: dict[Hashable, Finding] = {}
     examples: dict[tuple[str, str | None], tuple[Hashable, Any]] = {}
-    with Progress("Sweeping, feed", len(feeds) if hasattr(feeds, "__len__") else None) as progress:
+    with Progress("Sweeping, feed", len(feeds) if isinstance(feeds, Sized) else None) as progress:
         for key, feed, fault in _faults(_portable(source, program, executor), labelled, executor, debug_options):
             if fault is not None:
                 failures[key] = _finding(fault, program)
                 examples.setdefault((fault["kind"], fault["op"]), (key, feed))
             progress.advance(f"{len(failures):,} failed")
-    counts = Counter((finding.kind, finding.op and finding.op.name) for finding in failures.values())
-    findings, reopen = [], None
+    counts = Counter((finding.kind, finding.op.name if finding.op else None) for finding in failures.values())
+    findings: list[Finding] = []
+    reopen = None
     for cause, count in counts.most_common():
-        key, feed = examples.get(cause) or next(iter(examples.values()))
+        key, feed = examples[cause]
         others = f" and {count - 1:,} more" if count > 1 else ""
         position = None if findings else failures[key].position
         findings.append(

@@ -1,0 +1,71 @@
+"""What `diagnose` costs, against a plain continue and against Polygraphy: `python -m benchmarks.diagnose`."""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from polygraphy.json import save_json
+
+import opstep
+from benchmarks.history import finished
+from benchmarks.measure import medians, print_table, use_one_thread
+from tests.real_models import MODELS, model_feed, model_path, t5_encoder
+
+ROUNDS = 7
+
+
+def against_continue(label: str, path: Path, feed: dict[str, Any], **options: Any) -> list[str]:
+    program = opstep.load(path)
+    contenders = {
+        "continue": functools.partial(finished, program, feed, **options),
+        "diagnose": functools.partial(opstep.diagnose, program, feed, **options),
+    }
+    times = medians(contenders, ROUNDS)
+    return [label, *(f"{1000 * time:.1f}" for time in times.values()), f"{times['diagnose'] / times['continue']:.2f}×"]
+
+
+def runs() -> Iterator[list[str]]:
+    for name in MODELS:
+        yield against_continue(name, model_path(name), model_feed(name))
+    minilm, feed = model_path("minilm"), model_feed("minilm")
+    yield against_continue("minilm, float16, a mask that overflows", minilm, feed, precision="float16")
+    yield against_continue("t5, with a forecast", *t5_encoder())
+    yield against_continue("minilm-int8, float16, NaN", model_path("minilm-int8"), feed, precision="float16")
+    yield against_continue("t5, float16, hidden overflows", *t5_encoder(), precision="float16")
+
+
+def process_seconds(command: list[str]) -> float:
+    before = os.times()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def against_polygraphy() -> Iterator[list[str]]:
+    model, feed, scripts = str(model_path("minilm")), model_feed("minilm"), Path(sys.executable).parent
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/feed.npz", **feed)
+        save_json([feed], f"{folder}/feed.json")
+        validate = ["--onnxrt", "--validate", "--onnx-outputs", "mark", "all", "--load-inputs", f"{folder}/feed.json"]
+        commands = [
+            [sys.executable, str(scripts / "opstep"), "diagnose", model, "--feed", f"{folder}/feed.npz"],
+            [sys.executable, str(scripts / "polygraphy"), "run", model, *validate],
+        ]
+        times = [[process_seconds(command) for command in commands] for _ in range(ROUNDS + 1)]
+    ours, theirs = map(statistics.median, zip(*times[1:], strict=True))
+    yield ["minilm", f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}×"]
+
+
+if __name__ == "__main__":
+    use_one_thread()
+    print_table(["Model", "Continue, ms", "`diagnose`, ms", "Ratio (at most 2×)"], runs())
+    print_table(
+        ["Whole process", "`opstep diagnose`, s", "Polygraphy, s", "Faster (at least 2×)"], against_polygraphy()
+    )
