@@ -23,8 +23,8 @@ class Plan:
 
     def __init__(self, block: Block) -> None:
         self._ops = block.ops
-        self.reads = [_columns(op, "feed", op.inputs) for op in block.ops]
-        self.writes = [_columns(op, "fetch", op.outputs) for op in block.ops]
+        self.reads = list(map(reads_of, block.ops))
+        self.writes = list(map(writes_of, block.ops))
         self.uses = [_with_captures(op, reads) for op, reads in zip(block.ops, self.reads, strict=True)]
         """What an op reads, itself or through its blocks."""
         self.weights: dict[str, Ref] = {name: pinned(name, weight) for name, weight in block.weights.items()}
@@ -103,10 +103,12 @@ def plan_of(block: Block) -> Plan:
     return plan
 
 
-def _columns(op: Op, op_type: str, names: tuple[str, ...]) -> tuple[str, ...]:
-    if op.domain == OWN_DOMAIN and op.type == op_type:
-        return (column(names[0], op.attrs["col"]),)
-    return names
+def reads_of(op: Op) -> tuple[str, ...]:
+    return (column(op.inputs[0], op.attrs["col"]),) if op.type == "feed" and op.domain == OWN_DOMAIN else op.inputs
+
+
+def writes_of(op: Op) -> tuple[str, ...]:
+    return (column(op.outputs[0], op.attrs["col"]),) if op.type == "fetch" and op.domain == OWN_DOMAIN else op.outputs
 
 
 def _holds_effects(op: Op) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from opstep.runtime.control import control_of
 from opstep.runtime.errors import ModelError, did_you_mean, listed
-from opstep.runtime.plan import plan_of
+from opstep.runtime.plan import plan_of, reads_of, writes_of
 from opstep.runtime.program import OWN_DOMAIN, Block, Op, Program
 from opstep.runtime.ref import Ref
 from opstep.runtime.registry import built_in
@@ -31,8 +31,8 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
     visible = [*outer, block]
     written = {"", *block.inputs, *block.weights}
     in_order = True
-    for op, reads in zip(block.ops, plan_of(block).reads, strict=True):
-        for name in reads:
+    for op in block.ops:
+        for name in reads_of(op):
             if name not in written:
                 _require(name, visible, f"{op} reads")
                 in_order &= name not in block.variables
@@ -46,8 +46,7 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
         _refuse_cycle(block)
         yield f'The ops of "{block.name}" are not sorted in the file. Each runs once its inputs are ready.'
     # A format with slots overwrites names as a matter of course.
-    pairs = zip(block.ops, plan_of(block).writes, strict=True)
-    once = (name for op, names in pairs if op.slots is None for name in names if name)
+    once = (name for op in block.ops if op.slots is None for name in writes_of(op) if name)
     writes = Counter([*{*block.inputs, *block.weights}, *once])
     if repeated := [name for name, count in writes.items() if count > 1]:
         yield f"{listed(repeated)} is written more than once. An op reads the last value written before it in the file."

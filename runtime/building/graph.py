@@ -15,8 +15,7 @@ from opstep.runtime.building.literals import as_attribute, as_tensor, is_literal
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError
-from opstep.runtime.formats.onnx_functions import has_definition
-from opstep.runtime.formats.onnx_reader import _expand
+from opstep.runtime.formats.onnx_reader import expander
 from opstep.runtime.layouts import PLAIN
 from opstep.runtime.program import EMPTY, MAX_DEPTH, Block, Op, Source, Variable
 from opstep.runtime.tensor import Tensor
@@ -122,7 +121,7 @@ class Graph:
                     MappingProxyType(values),
                     domain,
                     version,
-                    _expand=_expand if has_definition(domain, op_type, version) else None,
+                    _expand=expander(domain, op_type, version),
                 )
             )
             types = self._infer(op, operands) if isinstance(outputs, int) else outputs

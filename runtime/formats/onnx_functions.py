@@ -13,6 +13,8 @@ from opstep.runtime.formats.onnx_writer import write_node
 from opstep.runtime.program import MAX_DEPTH, Op
 from opstep.runtime.tensor import Tensor, Value
 
+_GRAPH = onnx.AttributeProto.GRAPH
+
 FunctionKey: TypeAlias = tuple[str, str, str]
 Signature: TypeAlias = tuple[tuple[np.dtype[Any], tuple[int, ...]] | None, ...]
 
@@ -26,8 +28,8 @@ def count_ops(nodes: Sequence[onnx.NodeProto], functions: Mapping[FunctionKey, o
             raise ModelError(f"The model's blocks and functions nest more than {MAX_DEPTH} deep, which is the limit.")
         total = len(nodes)
         for node in nodes:
-            for attribute in node.attribute:
-                if attribute.type == attribute.GRAPH:
+            for attribute in node.attribute[:]:
+                if attribute.type == _GRAPH:
                     total += count(attribute.g.node, depth + 1)
             if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
                 if key not in sizes:

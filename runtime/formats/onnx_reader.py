@@ -144,8 +144,8 @@ class _Reader:
         return Op(
             name,
             op_type,
-            tuple(map(text, node.input)),
-            tuple(map(text, node.output)),
+            tuple(map(text, node.input[:])),  # A slice is much quicker to walk than protobuf's own container.
+            tuple(map(text, node.output[:])),
             MappingProxyType(attrs) if attrs else EMPTY,
             domain,
             version,
@@ -170,7 +170,7 @@ class _Reader:
             case AttributeProto.INT:
                 return attribute.i
             case AttributeProto.INTS:
-                return tuple(attribute.ints)
+                return tuple(attribute.ints[:])
             case AttributeProto.FLOAT:
                 return attribute.f
             case AttributeProto.FLOATS:
@@ -193,7 +193,7 @@ class _Reader:
 def _resolved(node: onnx.NodeProto, context: _Context) -> Sequence[AttributeProto]:
     """A node's attributes, with those that refer to a function's own replaced by the caller's."""
     if context.arguments is None:
-        return node.attribute
+        return node.attribute[:]
     attributes = []
     for attribute in node.attribute:
         if not attribute.ref_attr_name:

@@ -19,6 +19,7 @@ from opstep.runtime.tensor import Tensor, array_of, deferred, format_shape, wrap
 _DTYPES: dict[int, np.dtype[Any]] = {
     code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in helper.get_all_tensor_dtypes()
 }
+_EXTERNAL = onnx.TensorProto.EXTERNAL
 _PACKED_BITS = {
     code: bits
     for name, code in onnx.TensorProto.DataType.items()
@@ -66,10 +67,11 @@ class TensorReader:
         """`span` is where the data lies in the model's own file, if it was left there."""
         if proto.data_type not in _DTYPES:
             raise ModelError(f'The tensor "{name}" has the unknown element type {proto.data_type}.')
-        dtype, shape = _DTYPES[proto.data_type], tuple(proto.dims)
-        if span is None and proto.data_location != proto.EXTERNAL:
+        dtype, shape = _DTYPES[proto.data_type], tuple(proto.dims[:])
+        if span is None and proto.data_location != _EXTERNAL:
             try:
-                array = numpy_helper.to_array(proto)
+                plain = proto.HasField("raw_data") and dtype.kind in "fiu" and proto.data_type not in _PACKED_BITS
+                array = np.frombuffer(proto.raw_data, dtype).reshape(shape) if plain else numpy_helper.to_array(proto)
                 if array.shape != shape:
                     raise ValueError("a size is negative")
             except (ValueError, TypeError, IndexError) as error:
