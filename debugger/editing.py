@@ -10,7 +10,7 @@ from opstep.runtime.feeds import Given, fit, is_plain, mismatch
 from opstep.runtime.program import Op, Variable
 from opstep.runtime.ref import Ref, pinned
 from opstep.runtime.state import DONE
-from opstep.runtime.tensor import Tensor, describe, laid_out
+from opstep.runtime.tensor import Tensor, describe, laid_out, lod_of, with_fitting_lod
 from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop
@@ -35,6 +35,8 @@ def set_value(stepper: Stepper, name: str, data: Any, index: Any, check: bool) -
         value = replacement(data, like if check else _loosened(like, data)).value
     except FeedError as error:
         raise UsageError(f"{error} To change the type on purpose, pass check=False." if check else str(error)) from None
+    if any(lod_of(given.value) for given in stepper.feed.columns):
+        value = with_fitting_lod(value, lod_of(stepper.recaller.value(before)))
     layout = frame.plan.layouts.get(name)
     after = pinned(
         name,
@@ -84,7 +86,8 @@ def _set_feed(stepper: Stepper, col: int, data: Any, index: Any, check: bool) ->
     given = fit(data, variable if check else _loosened(variable, data))
     if given.problem:
         raise FeedError(f"Cannot set {mismatch(given)}")
-    given = Given(variable, given.value, given.description, note=given.note)
+    value = with_fitting_lod(given.value, lod_of(old.value))
+    given = Given(variable, value, given.description, note=given.note)
     before = stepper.frames[0].refs.get(slot)
     edit = VariableEdit(stepper.state.position, variable.name, (0, 0), before, pinned(slot, given.value), (col, given))
     return _commit(stepper, edit, f'Set the feed "{variable.name}" to {describe(given.value)}. {given.note}'.strip())

@@ -38,7 +38,13 @@ class Feed:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.remarks, *(given.note for given in self.columns if given.note), *self._clashes()]
+        unsplit = [
+            f'"{variable.name}" is declared with lod_level={variable.lod_level}, so give its sequence offsets: '
+            "opstep.Tensor(data, lod=...)."
+            for given in self.columns
+            if not given.problem and len(lod_of(given.value)) < (variable := given.variable).lod_level
+        ]
+        return [*self.remarks, *(given.note for given in self.columns if given.note), *unsplit, *self._clashes()]
 
     @property
     def problems(self) -> str:
@@ -129,9 +135,6 @@ def _fit_tensor(data: Any, variable: Variable) -> Given:
                 note = (
                     f'"{variable.name}" was converted from {given} to {wanted}. A production runtime would refuse it.'
                 )
-    if len(lod_of(data)) < variable.lod_level:
-        note += f' "{variable.name}" is declared with lod_level={variable.lod_level}, so give its sequence offsets: '
-        note = note.lstrip() + "opstep.Tensor(data, lod=...)."
     return Given(variable, with_lod(wrap(array), lod_of(data)), description, "; ".join(problems), note)
 
 

@@ -15,7 +15,7 @@ from opstep.runtime.errors import listed
 from opstep.runtime.lod import Lod
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, lod_of, with_lod, wrap
+from opstep.runtime.tensor import Value, lod_of, with_fitting_lod, wrap
 
 LodRule: TypeAlias = Callable[..., Lod]
 """Takes the op's attributes, then the kernel's arguments as values, and gives the offsets of the result."""
@@ -56,7 +56,7 @@ def run_by_slots(
     signature = kernel.signature
     if signature is None:  # A user's kernel takes the inputs by position, and is taken to keep the first one's rows.
         outputs, note, seconds = run(op, kernel, inputs, seed)
-        return [_offset(value, lod_of(inputs[0]) if inputs else ()) for value in outputs], note, seconds
+        return [with_fitting_lod(value, lod_of(inputs[0]) if inputs else ()) for value in outputs], note, seconds
     places = _places(signature, op.slots.inputs, tuple(map(bool, op.inputs)))
     arguments = [_argument(op, inputs, *pair) for pair in zip(signature.parameters, places, strict=True)]
     if signature.moves:
@@ -65,7 +65,9 @@ def run_by_slots(
     outputs, note, seconds = run(op, kernel, arguments, seed)
     if signature.lod is not None and (lod := signature.lod(op.attrs, *arguments)):
         chosen = signature.outputs[: signature.lod_outputs]
-        outputs = [_offset(v, lod) if slot in chosen else v for v, slot in zip(outputs, op.slots.outputs, strict=True)]
+        outputs = [
+            with_fitting_lod(v, lod) if slot in chosen else v for v, slot in zip(outputs, op.slots.outputs, strict=True)
+        ]
     return outputs, note, seconds
 
 
@@ -107,7 +109,3 @@ def _argument(op: Op, inputs: Sequence[Value], parameter: Parameter, places: lis
             f'"{op.inputs[places[0]]}" has no sequence offsets. Feed them as in opstep.Tensor(data, lod=[[0, 5, 12]])'
         )
     return wrap(np.array(lod[-1], np.int64))
-
-
-def _offset(value: Value, lod: Lod) -> Value:
-    return with_lod(value, lod) if lod and isinstance(value, Tensor) and value.shape[:1] == lod[-1][-1:] else value

@@ -220,6 +220,13 @@ def with_lod(tensor: Tensor, lod: Lod) -> Tensor:
     return twin
 
 
+def with_fitting_lod(value: Value, lod: Lod) -> Value:
+    """`value` with these offsets, if it is a tensor that has none of its own and has the rows for them."""
+    if lod and isinstance(value, Tensor) and not lod_of(value) and value.shape[:1] == lod[-1][-1:]:
+        return with_lod(value, lod)
+    return value
+
+
 def host_copy(data: object) -> HostArray:
     """What a user passed, as a new array in native byte order. Strings become an object array of `str`."""
     if hasattr(data, "detach") and hasattr(data, "cpu"):

@@ -49,9 +49,7 @@ def meaningful(domain: str, op_type: str, attrs: Mapping[str, Any]) -> Mapping[s
         if name.startswith(_OPTIMISATIONS):
             return value is True or value not in _SWITCHED_OFF
         # Old files put these on ops that make no use of them.
-        return (
-            taken is None or name in taken or not (name == "is_test" or (name, op_type) == ("data_format", "softmax"))
-        )
+        return taken is None or name in taken or name not in ("is_test", "data_format")
 
     return MappingProxyType({name: value for name, value in attrs.items() if matters(name, value)})
 

@@ -50,7 +50,7 @@ class Control(nn.Layer):
             if i % 2 == 0:
                 y = y - 0.5
             paddle.tensor.array_write(y, i, rows)
-            i = i + 1
+            i = paddle.increment(i)
         paddle.tensor.array_write(x, i, rows)
         first = paddle.tensor.array_read(rows, i * 0)
         return y, first, paddle.tensor.array_length(rows), paddle.concat(rows, 0), paddle.stack(rows, 1)
@@ -125,10 +125,17 @@ class General(nn.Layer):
             *[f(x, y) for f in binary],
             *[f(x, axis=1) for f in (paddle.sum, paddle.mean, paddle.max, paddle.min, paddle.prod, paddle.argmax)],
             *[paddle.sum(x > 0), paddle.mean(x, [0, -1], keepdim=True), paddle.argmin(x, dtype="int32")],
-            *[F.gelu(x, approximate=True), F.log_softmax(x, 1), x.clip(-1, 2), k.clip(min=0), x**3, positive**y],
+            *[
+                F.gelu(x, approximate=True),
+                F.log_softmax(x, 1),
+                x.clip(-1, 2),
+                k.clip(min=0),
+                paddle.pow(x, 3),
+                positive**y,
+            ],
             *[paddle.scale(x, 2, 3, bias_after_scale=False), k * 3 + 1, k // (k * 0 + 2), k % (k * 0 + 2)],
             *[paddle.logical_or(paddle.logical_and(x > 0, x < 2), paddle.logical_not(y > 0)), x.astype("int32")],
-            *[paddle.where(x > 0, x, positive), paddle.add_n([x, x, positive]), paddle.increment(y.sum(), 2)],
+            *[paddle.where(x > 0, x, positive), paddle.add_n([x, x, positive])],
             *[paddle.matmul(x, x, transpose_x=True), paddle.matmul(x, y), paddle.bmm(x, x.transpose([0, 2, 1]))],
             *[x.reshape([0, -1]), x.reshape([rows, 2, -1]), x.flatten(1), x.unsqueeze([0, -1]).squeeze([0, 2])],
             *[*paddle.split(x, [1, -1], axis=-1), *paddle.split(x, 3, axis=1), paddle.concat([x, positive], -1)],
@@ -149,6 +156,9 @@ def vision(name):
     norms = [layer for layer in net.sublayers() if "BatchNorm" in type(layer).__name__]
     for norm in norms:
         norm._momentum = 0.0
+    # Untrained, a deep ResNet magnifies rounding a thousandfold. Small residual branches, as after training, do not.
+    for block in (layer for layer in net.sublayers() if type(layer).__name__ == "BottleneckBlock"):
+        block.bn3.weight.set_value(block.bn3.weight * 0.2)
     with paddle.no_grad():
         net(paddle.to_tensor(normal(4, 3, 64, 64)))
     return net, [InputSpec([None, 3, 64, 64], "float32", "x")], [{"x": normal(2, 3, 64, 64)}]

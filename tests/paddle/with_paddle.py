@@ -71,7 +71,8 @@ def record(model, feed, target):
     executor, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
     with paddle.static.scope_guard(scope):
         values = (run_pir if PIR else run_legacy)(Path(model), arrays, executor, scope)
-    np.savez_compressed(target, **values)
+    small = sum(value.nbytes for value in values.values()) < 1 << 20
+    (np.savez_compressed if small else np.savez)(target, **values)
 
 
 def run_legacy(folder, arrays, executor, scope):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from opstep.runtime.errors import ModelError
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.tensor import Tensor
@@ -167,7 +168,10 @@ def _weight_label(slot: int, name: str) -> str:
 def _weight_text(weight: Tensor) -> str:
     if not 0 < weight.size <= 4 or len(weight.shape) > 1 or weight.dtype.kind not in "biuf":
         return dimensions(weight.shape)
-    values = ", ".join(number(value, 4) for value in weight.numpy().ravel().tolist())
+    try:
+        values = ", ".join(number(value, 4) for value in weight.numpy().ravel().tolist())
+    except ModelError:  # The weight is missing, which the notes say.
+        return dimensions(weight.shape)
     return shortened(f"= [{values}]" if weight.shape else f"= {values}", 24)
 
 

@@ -65,5 +65,6 @@ def number(tensor: Any, attribute: Any) -> Any:
 def named_dtype(dtype: int | str, default: Any = None) -> DType:
     """The element type that an attribute names. Paddle has several ways to name none, which give `default`."""
     if default is not None and dtype in (-1, "Undefined(ALL_DTYPE)"):
-        return np.dtype(default)
+        fallback: DType = np.dtype(default)
+        return fallback
     return element_type(dtype)

@@ -58,7 +58,7 @@ def _floor_divide(x: Array, y: Array) -> Array:
     return (x - elementwise.modulo(x, y)) // y
 
 
-for _legacy, _name, _function in [
+for _legacy, _name, _operation in [
     ("elementwise_add", "add", onnx_kernel("Add")),
     ("elementwise_sub", "subtract", onnx_kernel("Sub")),
     ("elementwise_mul", "multiply", onnx_kernel("Mul")),
@@ -77,7 +77,7 @@ for _legacy, _name, _function in [
     ("logical_and", "logical_and", lambda x, y: onnx_kernel("And")(astype(x, bool), astype(y, bool))),
     ("logical_or", "logical_or", lambda x, y: onnx_kernel("Or")(astype(x, bool), astype(y, bool))),
 ]:
-    op(f"paddle.{_legacy}(X, Y)", f"pd_op.{_name}(x, y)", lod=_either_lod)(_binary(_function))
+    op(f"paddle.{_legacy}(X, Y)", f"pd_op.{_name}(x, y)", lod=_either_lod)(_binary(_operation))
 
 
 @op("paddle.sum(X*)", "pd_op.add_n(inputs)")

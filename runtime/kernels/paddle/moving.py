@@ -35,11 +35,6 @@ def unpack(items: Value) -> Values:
     return _items(items)
 
 
-@op("builtin.slice(x)", moves=True)
-def pick(items: Value, *, index: int) -> Values:
-    return (_items(items)[index],)
-
-
 @op("pd_op.create_array()", moves=True)
 def create_array(*, dtype: str) -> Values:
     return ((),)

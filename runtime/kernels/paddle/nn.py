@@ -139,10 +139,10 @@ def pool2d(
             return pooling.global_max_pool(x) if largest else pooling.global_average_pool(x)
         if adaptive:
             return _adaptive(_adaptive(x, 2, sizes[0], largest), 3, sizes[1], largest)
-        window = {"kernel_shape": sizes, "strides": strides, "ceil_mode": ceil_mode}
+        window: dict[str, Any] = {"kernel_shape": sizes, "strides": strides, "ceil_mode": ceil_mode}
         window |= _padding(paddings, padding_algorithm)
         if ceil_mode:
-            _refuse_empty_windows(x.shape[2:], sizes, strides, _padding(paddings, padding_algorithm))
+            _refuse_empty_windows(x.shape[2:], sizes, strides, window)
         if largest:
             return pooling.max_pool(x, **window)[0]
         return pooling.average_pool(x, count_include_pad=not exclusive, **window)
@@ -250,7 +250,7 @@ def interpolate(
 
     def resized(x: Array) -> Array:
         if factors and each_size is None and sizes is None:
-            return resize.resize(x, None, np.broadcast_to(np.float32(factors), 2), axes=(2, 3), **method)
+            return resize.resize(x, None, np.broadcast_to(np.array(factors, np.float32), 2), axes=(2, 3), **method)
         return resize.resize(x, None, None, np.array(numbers(each_size, sizes, (out_h, out_w))), axes=(2, 3), **method)
 
     return _channels_first(data_format if data_layout == "NCHW" else data_layout, x, resized)
