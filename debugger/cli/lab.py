@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 from opstep.cli.options import add_model_arguments
 from opstep.runtime.backends import get_backend
@@ -27,7 +28,9 @@ def execute(arguments: argparse.Namespace) -> int:
     prepare(load(arguments.model), arguments.feed, arguments.fetch, seed=0)
     notebook = write_notebook(arguments)
     print(f'Opening "{notebook}". Run its first cell with Shift+Enter.', flush=True)
-    command = [sys.executable, "-m", "jupyterlab", str(notebook.resolve())]
+    command = [sys.executable, "-m", "jupyterlab", str(notebook.resolve()), f"--ServerApp.root_dir={Path.cwd()}"]
+    # Without this, the address that JupyterLab prints leads to its launcher.
+    command.append(f"--LabApp.default_url=/lab/tree/{quote(notebook.name)}")
     command += ["--no-browser"] * arguments.no_browser + [f"--port={arguments.port}"] * (arguments.port is not None)
     command += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     if os.name == "posix":

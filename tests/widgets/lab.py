@@ -1,8 +1,8 @@
-"""A private JupyterLab, driven through the system's Chromium."""
+"""A private JupyterLab, driven through the system's Chromium. With FRONT_END=notebook, it is Jupyter Notebook 7."""
 
 import json
 import os
-import secrets
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +10,9 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parents[2]
@@ -23,12 +25,18 @@ _NO_NETWORK = [
     "--no-first-run",
     "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
 ]
+_FRONT_ENDS = {"lab": ("jupyterlab", "/lab/tree"), "notebook": ("notebook", "/notebooks")}
 _KERNEL = "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel"
 
 
 def chromium():
     names = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
     return next(filter(None, map(shutil.which, names)), None)
+
+
+def need_chromium():
+    if chromium() is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("The browser tests need Chromium on PATH.")
 
 
 class Notebook:
@@ -85,53 +93,60 @@ class Notebook:
 
 
 @contextmanager
-def notebook(width=1280, height=1000, scale=1):
+def notebook(**window):
     """A notebook of two empty cells with an idle kernel, which can import `tests`."""
-    with tempfile.TemporaryDirectory() as folder, _server(Path(folder)) as url, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium(), args=_NO_NETWORK)
-        opened = Notebook(browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale))
-        opened.page.goto(url)
-        opened.wait_for_kernel()
-        opened.page.evaluate("jupyterapp.shell.collapseLeft()")
-        yield opened
-        browser.close()
-
-
-@contextmanager
-def _server(folder):
     cell = {"cell_type": "code", "source": "", "metadata": {}, "outputs": [], "execution_count": None}
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     cells = [{**cell, "id": name} for name in ("first", "second")]
     content = {"cells": cells, "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5}
-    (folder / "debug.ipynb").write_text(json.dumps(content))
+    app, page = _FRONT_ENDS[os.environ.get("FRONT_END", "lab")]
+    command = [sys.executable, "-m", app, "--no-browser", "--allow-root", "--port=0"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "debug.ipynb").write_text(json.dumps(content))
+        with server(command, Path(folder), PYTHONPATH=str(ROOT)) as url:
+            address = urlsplit(url)._replace(path=f"{page}/debug.ipynb").geturl()
+            with browser(address, **window) as opened:
+                yield opened
+
+
+@contextmanager
+def browser(url, width=1280, height=1000, scale=1):
+    """The notebook that an address leads to."""
+    with sync_playwright() as playwright:
+        process = playwright.chromium.launch(executable_path=chromium(), args=_NO_NETWORK)
+        opened = Notebook(process.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale))
+        opened.page.goto(url)
+        opened.wait_for_kernel()
+        opened.page.evaluate("jupyterapp.shell.collapseLeft()")
+        yield opened
+        process.close()
+
+
+@contextmanager
+def server(command, folder, **variables):
+    """Run a command that starts Jupyter, with settings of its own in `folder`, and give the address that it prints."""
     settings = folder / "config/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
     settings.parent.mkdir(parents=True)
     settings.write_text('{"fetchNews": "false"}')
-    token = secrets.token_hex(16)
+    offline = {
+        "news_url": None,
+        "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+        "extension_manager": "readonly",
+    }
+    exposed = {"expose_app_in_browser": True}
+    config = {"ServerApp": {"ip": "127.0.0.1"}, "LabApp": offline | exposed, "JupyterNotebookApp": exposed}
+    (folder / "config/jupyter_server_config.json").write_text(json.dumps(config))
     private = {f"JUPYTER_{name.upper()}_DIR": str(folder / name) for name in ("config", "data", "runtime")}
-    environment = os.environ | private | {"IPYTHONDIR": str(folder / "ipython"), "PYTHONPATH": str(ROOT)}
-    flags = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--port=0",
-        f"--IdentityProvider.token={token}",
-        "--LabApp.expose_app_in_browser=True",
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
+    environment = os.environ | private | {"IPYTHONDIR": str(folder / "ipython")} | variables
     log = folder / "server.log"
     with log.open("w") as output:
-        command = [sys.executable, "-m", "jupyterlab", *flags]
-        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 2 * PATIENCE
-        while "is running at" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+        while not (printed := re.search(r"is running at:\n.*?(http://\S+)\n", log.read_text())):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        port = json.loads(next((folder / "runtime").glob("jpserver-*.json")).read_text())["port"]
-        yield f"http://127.0.0.1:{port}/lab/tree/debug.ipynb?token={token}"
+        yield printed[1]
     finally:
-        server.terminate()
-        server.wait(PATIENCE)
+        process.terminate()
+        process.wait(PATIENCE)

@@ -1,6 +1,5 @@
 """Real clicks in JupyterLab. The tests share one server, one page and one kernel."""
 
-import os
 import re
 
 import pytest
@@ -11,8 +10,7 @@ from tests.widgets import lab, models
 
 @pytest.fixture(scope="module")
 def shared_notebook():
-    if lab.chromium() is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("The browser tests need Chromium on PATH.")
+    lab.need_chromium()
     with lab.notebook() as notebook:
         notebook.start("import opstep.widgets; from tests.widgets import models")
         yield notebook
