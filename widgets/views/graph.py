@@ -4,13 +4,16 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from weakref import ref
 
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
+from opstep.session import Session
 from opstep.widgets.graph.drawing import drawing_of
 from opstep.widgets.graph.folding import Folding, Group, tree_of
-from opstep.widgets.graph.layout import Layout, request_layout
+from opstep.widgets.graph.layout import Layout, column_layout, request_layout
 from opstep.widgets.graph.picture import Picture
+from opstep.widgets.graph.svg import to_svg
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.look import Look
@@ -55,21 +58,30 @@ class GraphView(View):
     """Goes up to bring the focus back into sight."""
 
     def render(self) -> Data:
+        vars(self.session)["_graph_view"] = ref(self)
         self._keep_up()
         sheet = self._sheet()
         if sheet is None:
             return {"crumbs": self._crumbs(), "remark": "Laying out…"}
-        here = sheet.picture.block is self._block and self._focus is not None
         return {
-            **sheet.look.of(self.seen, self.workspace.subject(self.seen), self.workspace.chosen(self.seen)),
+            **self._look(sheet),
             "drawing": sheet.drawing["serial"],
             "crumbs": self._crumbs(),
             "remark": self._remark(sheet),
-            "focus": sheet.picture.node_of(self._focus or 0) if here else None,
             "anchors": list(self._anchors),
             "attention": self._attention,
             "stable": sheet.drawing,
         }
+
+    def svg(self, most: tuple[int, int] | None = None) -> str:
+        self._keep_up()
+        self._sheet()
+        sheet = self._wanted
+        assert sheet is not None
+        late = wait([sheet.layout], 1).not_done
+        drawing = drawing_of(sheet.picture, column_layout(sheet.picture)) if late else sheet.drawing
+        caption = " › ".join(crumb["label"] for crumb in self._crumbs())
+        return to_svg(drawing, self._look(sheet), f"{caption} · step {self.seen.position:,}", most)
 
     def on_pick(self, id: str, drawing: int) -> None:
         with self.seen.reading():
@@ -133,6 +145,13 @@ class GraphView(View):
                 self._foldings.clear()
             self._foldings[self._block] = Folding(tree_of(self._block))
         return self._foldings[self._block]
+
+    def _look(self, sheet: _Sheet) -> Data:
+        here = sheet.picture.block is self._block and self._focus is not None
+        return {
+            **sheet.look.of(self.seen, self.workspace.subject(self.seen), self.workspace.chosen(self.seen)),
+            "focus": sheet.picture.node_of(self._focus or 0) if here else None,
+        }
 
     def _picture(self, drawing: int) -> Picture | None:
         """A click on a drawing that has since been replaced means nothing."""
@@ -215,3 +234,9 @@ class GraphView(View):
             f"The {sheet.picture.omitted_edges:,} longest edges are not drawn.": sheet.picture.omitted_edges > 0,
         }
         return " ".join(remark for remark, holds in remarks.items() if holds)
+
+
+def latest_view(session: Session) -> GraphView | None:
+    """Of the session's graphs, the one that was drawn last."""
+    view: GraphView | None = vars(session).get("_graph_view", lambda: None)()
+    return view
