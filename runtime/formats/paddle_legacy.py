@@ -137,8 +137,10 @@ def _slots(slots: Iterable[Any]) -> dict[str, tuple[str, ...]]:
     return {text(slot.name): tuple(map(text, slot.variables)) for slot in slots if slot.variables}
 
 
-def _traceback(frames: Iterable[Any]) -> str:
-    return "\n".join(str(frame).rstrip("\n") for frame in frames)
+def _traceback(entries: Iterable[Any]) -> str:
+    """Paddle 2 has an entry for each line, outermost first. Paddle 1 has one for each frame, innermost first."""
+    texts = [str(entry) for entry in entries]
+    return "".join(reversed(texts)) if texts[0].endswith("\n") else "\n".join(texts)
 
 
 def _plain(value: Any) -> Any:

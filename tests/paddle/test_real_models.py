@@ -28,6 +28,11 @@ def test_ocr_matches_its_twin_on_onnxruntime(name, backend):
     assert_close(got, ort_session(model_path(name)).run(None, feed)[0], OUTPUT_TOLERANCES)
 
 
+def test_the_source_line_is_the_users_innermost_in_old_files_and_new():
+    assert opstep.load(ocr_folder("ocr-cls")).ops[1].source.code == "x = self.conv(x)"
+    assert opstep.load(lac_folder("lac")).ops[4].source.file.endswith("LAC/nets.py")
+
+
 def test_example_inputs_have_sequence_offsets():
     assert finished(lac_folder("rank"), None).scope["fetch"][0].lod == [[0, 16]]
 

@@ -147,15 +147,18 @@ def _op_node(block: Block, index: int, weights: Mapping[str, Tensor]) -> Node:
         variable = (op.outputs if op.type == "feed" else op.inputs)[0]
         rows = [(shortened(variable, 26), f"col {op.attrs['col']}")]
     else:
-        rows = _weight_rows(op.inputs, weights) + [
+        rows = _weight_rows(op, weights) + [
             (role, f"{len(inner.ops):,} ops") for role, inner in list(op.blocks.items())[:_MAX_ROWS]
         ]
     return Node(f"o{index}", "op", shortened(op.type, 28), op.name, rows, family_of(op))
 
 
-def _weight_rows(inputs: Sequence[str], weights: Mapping[str, Tensor]) -> list[tuple[str, str]]:
-    held = [(slot, name) for slot, name in enumerate(inputs) if name in weights]
-    rows = [(_weight_label(slot, name), _weight_text(weights[name])) for slot, name in held[:_MAX_ROWS]]
+def _weight_rows(op: Op, weights: Mapping[str, Tensor]) -> list[tuple[str, str]]:
+    held = [(slot, name) for slot, name in enumerate(op.inputs) if name in weights]
+    rows = [
+        (shortened(op.slots.inputs[slot], 12) if op.slots else _weight_label(slot, name), _weight_text(weights[name]))
+        for slot, name in held[:_MAX_ROWS]
+    ]
     return rows if len(held) <= _MAX_ROWS else [*rows[:-1], (f"and {len(held) - _MAX_ROWS + 1:,} more", "")]
 
 
