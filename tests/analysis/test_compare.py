@@ -306,3 +306,18 @@ def test_a_fault_in_another_task():
 
     assert compared(program("Tanh"), program("Tanh")).ok
     assert compared(program("Tanh"), program("Sin")).culprit.name == "act"
+
+
+@pytest.mark.parametrize("fused_first", [True, False])
+@pytest.mark.parametrize("gain", [1, 1.3])
+def test_a_fused_op_that_keeps_the_name_of_its_first_part(fused_first, gain):
+    def model(body, gain):
+        proto = parse(f"g (float[4, 8] x) => (float[4, 8] y) {{ {body} }}")
+        weights = {"w": np.random.default_rng(1).standard_normal((8, 8)) * gain, "bias": np.arange(8) / 20}
+        proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.float32(w), n) for n, w in weights.items())
+        return proto
+
+    fused = model("[product] a = Gemm(x, w, bias) c = Sin(a) y = Exp(c)", gain)
+    plain = model("[product] a = MatMul(x, w) b = Add(a, bias) c = Sin(b) y = Exp(c)", 1)
+    result = compared(fused, plain) if fused_first else compared(plain, fused)
+    assert [row.op.name for row in result.rows if row.verdict == "differs"] == ["product"] * (gain != 1)

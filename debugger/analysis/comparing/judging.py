@@ -98,9 +98,20 @@ class Judge:
         else the one of the rarest type, which is the Erf of a GELU rather than its Mul.
         """
 
+        # A value that is computed from weights alone, as by dequantizing one, counts as those weights.
+        stored: dict[int, list[Tensor]] = {}
+
+        def weights_of(step: Step) -> list[Tensor]:
+            own = [ref.pinned for ref in step.inputs if isinstance(ref.pinned, Tensor) and not is_port(step.op)]
+            return own + [weight for ref in step.inputs for weight in stored.get(ref.key, ())]
+
+        for step in region[:-1]:
+            if not is_port(step.op) and all(ref.key < 0 or ref.key in stored for ref in step.inputs):
+                stored.update(dict.fromkeys((ref.key for ref in step.outputs), weights_of(step)))
+
         def suspicion(step: Step) -> tuple[int, bool, bool, int, int]:
-            weights = [ref.pinned for ref in step.inputs if isinstance(ref.pinned, Tensor)]
-            foreign = [w.size for w in weights if w.size > _SMALL and not is_port(step.op) and self._is_foreign(w)]
+            weights = [] if any(ref.key in stored for ref in step.outputs) else weights_of(step)
+            foreign = [weight.size for weight in weights if weight.size > _SMALL and self._is_foreign(weight)]
             computes = any(ref.dtype in FLOATS for ref in step.outputs)
             unproven = _signature(step) not in self._cleared
             return max(foreign, default=0), unproven, computes, -self._counts[step.op.type], step.position

@@ -27,7 +27,9 @@ _PATIENCE = 40
 """How many ops in a row may find no equal before one of them is taken to be wrong."""
 _WINDOW = 256
 """How many items of the right size are searched, from those that the op's inputs were paired with."""
-_TRIALS, _LOOKAHEAD = 64, 96
+_TRIALS = 64
+_LOOKAHEAD, _GLANCE = 96, 6
+"""How many later steps may confirm a guess, and how many a name."""
 _CLOSE = 0.25
 """The error up to which two tensors are taken for counterparts on no other evidence."""
 _SAMPLE = np.random.default_rng(0).random(256)
@@ -74,7 +76,7 @@ class Pairer:
             if hint is None:
                 if _is_substantial(ref) and (anchor or any(r.key >= 0 for r in step.inputs) or is_port(step.op)):
                     self._open[ref.key] = depth
-            elif depth > 1 and not self._equal(step, value, hint.item) and self._recover(self._open_behind([step])):
+            elif depth > 1 and not self._equal(step, value, hint.item) and self._look_behind(step, hint.item):
                 return
             else:
                 self._pair(step, ref, hint, values)
@@ -93,7 +95,28 @@ class Pairer:
             return None  # A converter that fuses a later op, such as the adding of a bias, may keep this one's name.
         # Exporters number their names, so in two models one name may mean two things.
         close = distance(value, reshaped(hint.item.load(), ref.shape)) < _CLOSE
-        return hint if close or self._follows(step, hint.item) else None
+        return self._vetted(step, ref, hint) if close or self._follows(step, hint.item) else None
+
+    def _vetted(self, step: Step, ref: Ref, hint: Hint) -> Hint | None:
+        """Either side may have fused the next op into this one and kept the name, so the steps after it decide."""
+        if self._mends(ref, hint.item, self._next(step)) is not None:
+            return hint
+        for item in self._readers_of([hint.item]):
+            if is_like(ref, item) and self._mends(ref, item, self._next(step)) is not None:
+                return Hint(item, "structure")
+        for reader in self._trace.readers.get(ref.key, ()):
+            for output in reader.outputs[:1]:
+                if is_like(output, hint.item) and self._mends(output, hint.item, self._next(reader)) is not None:
+                    return None
+        return hint
+
+    def _next(self, step: Step) -> list[Step]:
+        """The first few steps that depend on this one."""
+        found = [step]
+        for earlier in found:
+            readers = (reader for ref in earlier.outputs for reader in self._trace.readers.get(ref.key, ()))
+            found += [reader for reader in readers if reader not in found][: _GLANCE + 1 - len(found)]
+        return sorted(found[1:], key=lambda later: later.position)
 
     def _pair(self, step: Step, ref: Ref, hint: Hint, values: Sequence[Value] | None) -> None:
         self._run.pair(step, ref, hint.item, hint.how, values)
@@ -103,6 +126,11 @@ class Pairer:
             self._failures = 0
             for _, settled in [*self._open_behind([step]), (step, ref)]:
                 self._open.pop(settled.key, None)
+
+    def _look_behind(self, step: Step, item: Item) -> bool:
+        """Before a step takes the blame for differing from `item`, look for a wrong value among those it came from."""
+        suspects = self._open_behind([step])
+        return self._recover(suspects) or self._settle_for_close(suspects, before=item.order)
 
     def _give_up_on(self, steps: list[Step]) -> bool:
         """Look for the wrong value among those that are open behind these steps. Says whether it was found."""
@@ -154,21 +182,22 @@ class Pairer:
             ):
                 continue
             # Several guesses may work, as before a Softmax. The right one makes the very next counterpart equal.
-            best = None
+            best, later = None, self._unpaired_after(step)[:_LOOKAHEAD]
             for item in guesses:
-                if (position := self._mends(step, ref, item, limit)) is not None:
+                if (position := self._mends(ref, item, [s for s in later if s.position <= limit])) is not None:
                     limit, best = position - 1, item
             trials += len(guesses)
             if best or trials >= _TRIALS:
                 return (step, ref, best) if best else None
         return None
 
-    def _settle_for_close(self, suspects: list[tuple[Step, Ref]]) -> bool:
+    def _settle_for_close(self, suspects: list[tuple[Step, Ref]], before: float = math.inf) -> bool:
         """Where every op adds a little error, as between quantizers, no later value can confirm a guess."""
         guesses = [
             (distance(self._run.value(ref), reshaped(item.load(), ref.shape)), step, ref, item)
             for step, ref in suspects
             for item in self._guesses(step, ref)
+            if item.order < before
         ]
         close = [guess for guess in guesses if guess[0] < _CLOSE]
         if close:
@@ -195,13 +224,14 @@ class Pairer:
         hint = self._reference.hints.get(ref.key)
         named = [hint.item] if hint and hint.item not in self._claimed else []
         following = [item for item in self._successors(step) if item.step and item.step.op.type == step.op.type]
-        alike = self._nearest(ref, self._run.value(ref))[:1] + self._candidates(ref)[:2]
+        nearest = self._nearest(ref, self._run.value(ref))
+        alike = nearest[:1] + self._candidates(ref)[:2] if self._reference.ordered else nearest[:4]
         return list(dict.fromkeys([*named, *alike, *following]))
 
-    def _mends(self, step: Step, ref: Ref, item: Item, limit: float) -> int | None:
-        """With the item in the place of `ref`, the first position up to `limit` where a value equals a later item."""
+    def _mends(self, ref: Ref, item: Item, steps: Sequence[Step]) -> int | None:
+        """With the item in the place of `ref`, the position of the first of `steps` that equals a later item."""
         values = {ref.key: in_place_of(self._trace.value(ref), reshaped(item.load(), ref.shape), strict=False)}
-        for later in [later for later in self._unpaired_after(step)[:_LOOKAHEAD] if later.position <= limit]:
+        for later in steps:
             outputs = self._run.rerun(later, lambda r: values[r.key] if r.key in values else self._run.value(r))
             if outputs is None:
                 return None
@@ -254,8 +284,11 @@ class Pairer:
 
     def _successors(self, step: Step) -> list[Item]:
         """The free items that the reference computes straight from the counterpart of one of the step's inputs."""
-        other, pairs = self._reference.trace, self._run.pairs
-        sources = [pairs[ref.key].item.ref for ref in step.inputs if ref.key in pairs]
+        pairs = self._run.pairs
+        return self._readers_of([pairs[ref.key].item for ref in step.inputs if ref.key in pairs])
+
+    def _readers_of(self, inputs: Sequence[Item]) -> list[Item]:
+        other, sources = self._reference.trace, [item.ref for item in inputs]
         readers = {reader for ref in sources if other and ref for reader in other.readers.get(ref.key, ())}
         items = self._reference.items
         starts = sorted(bisect_left(items, reader.position, key=lambda item: item.order) for reader in readers)

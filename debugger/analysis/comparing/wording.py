@@ -16,7 +16,7 @@ from opstep.runtime.tensor import Tensor, Value, describe
 
 ROUGH = (
     "The effects add up to far more than the error, so their ranking is rough: the run in which they were measured "
-    "amplifies any change. For a sharp one, make the reference a session of the float model."
+    "amplifies any change. It is sharpest against a session of a float model."
 )
 
 

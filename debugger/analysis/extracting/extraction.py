@@ -44,12 +44,14 @@ class Extraction(Report):
     """Whether the script, which was run, shows that same fault or, where there is none, the same outputs."""
     findings: list[Finding]
     session: Session
-    _summary: str
-    interrupted: bool = False
+    _iterations: tuple[int, ...]
+    interrupted = False
 
     @property
     def summary(self) -> str:
-        return self._summary
+        iteration = f" (iteration {', '.join(map(str, self._iterations))})" if any(self._iterations) else ""
+        shows = _shows(self.reproduced, self.fault)
+        return f'Wrote {counted(len(self.ops), "op")}{iteration} to "{self.folder}". reproduce.py {shows}.'
 
     def to_dict(self) -> dict[str, Any]:
         own = {"folder": str(self.folder), "fault": self.fault, "reproduced": self.reproduced}
@@ -68,9 +70,9 @@ def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str
         block = next(block for block in session._blocks() if ops[0] in block.ops)
         current = next((frame.occurrence for frame in stepper.frames if frame.block is block), None)
     ops = between(block, ops)
-    for op in (*ops, *(inner for op in ops for body in op.blocks.values() for _, inner in body.walk())):
-        if op.slots or op.domain == OWN_DOMAIN:
-            raise UsageError(f"extract writes ONNX, which has no op like {op}.")
+    inner = [op for outer in ops for body in outer.blocks.values() for _, op in body.walk()]
+    if foreign := [op for op in (*ops, *inner) if op.slots or op.domain == OWN_DOMAIN]:
+        raise UsageError(f"extract writes ONNX, which has no op like {foreign[0]}.")
     with closing(Trace(session)) as trace:
         case = cut(trace, block, ops, current)
     tensors = (tensor for value in (case.inputs | case.outputs).values() for tensor in tensors_in(value))
@@ -81,19 +83,18 @@ def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str
         raise UsageError(f'"{error.filename or path}" cannot be written: {error.strerror}.') from error
 
     reproduced, account = _run_script(path)
-    what = "the same fault" if case.fault else "the same outputs"
-    verdict = f"reproduce.py shows {what}." if reproduced else f"reproduce.py does not show {what}."
-    iteration = f" (iteration {', '.join(map(str, case.occurrence[1:]))})" if any(case.occurrence[1:]) else ""
-    summary = f'Wrote {counted(len(case.block.ops), "op")}{iteration} to "{path}". {verdict}'
     findings = [Finding("fault", case.fault, case.op, case.description)] if case.fault else []
     findings.append(Finding("note" if reproduced else "warning", "script", None, account))
     if not reproduced:
-        shows = "shows" if _shows_in_opstep(case, tolerance, path, session.backend) else "does not show"
-        findings.append(Finding("note", "replay", None, f'On "{session.backend}" in opstep, the model {shows} {what}.'))
+        shows = _shows(_shows_in_opstep(case, tolerance, path, session.backend), case.fault)
+        findings.append(Finding("note", "replay", None, f'On "{session.backend}" in opstep, the model {shows}.'))
     names = {op.name for op in case.block.ops}
-    return Extraction(
-        path, tuple(op for op in ops if op.name in names), case.fault, reproduced, findings, session, summary
-    )
+    written = tuple(op for op in ops if op.name in names)
+    return Extraction(path, written, case.fault, reproduced, findings, session, case.occurrence[1:])
+
+
+def _shows(same: bool, fault: str | None) -> str:
+    return f"{'shows' if same else 'does not show'} the same {'fault' if fault else 'outputs'}"
 
 
 def _write(case: Cut, tolerance: float, folder: Path) -> None:
