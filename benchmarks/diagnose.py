@@ -2,10 +2,10 @@
 
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,11 @@ def against_continue(label: str, path: Path, feed: dict[str, Any], **options: An
         "diagnose": functools.partial(opstep.diagnose, program, feed, **options),
     }
     times = medians(contenders, ROUNDS)
-    return [label, *(f"{1000 * time:.1f}" for time in times.values()), f"{times['diagnose'] / times['continue']:.2f}×"]
+    return [
+        label,
+        *(f"{1000 * seconds:.1f}" for seconds in times.values()),
+        f"{times['diagnose'] / times['continue']:.2f}×",
+    ]
 
 
 def runs() -> Iterator[list[str]]:
@@ -41,11 +45,13 @@ def runs() -> Iterator[list[str]]:
     yield against_continue("t5, float16, hidden overflows", *t5_encoder(), precision="float16")
 
 
-def process_seconds(command: list[str]) -> float:
-    before = os.times()
+def process_seconds(command: list[str]) -> tuple[float, float]:
+    """CPU time and elapsed time."""
+    before, start = os.times(), time.perf_counter()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return cpu, time.perf_counter() - start
 
 
 def against_polygraphy() -> Iterator[list[str]]:
@@ -59,8 +65,8 @@ def against_polygraphy() -> Iterator[list[str]]:
             [sys.executable, str(scripts / "polygraphy"), "run", model, *validate],
         ]
         times = [[process_seconds(command) for command in commands] for _ in range(ROUNDS + 1)]
-    ours, theirs = map(statistics.median, zip(*times[1:], strict=True))
-    yield ["minilm", f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}×"]
+    for clock, (ours, theirs) in zip(("CPU time", "elapsed"), np.median(times[1:], axis=0).T, strict=True):
+        yield [f"minilm, {clock}", f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}×"]
 
 
 if __name__ == "__main__":

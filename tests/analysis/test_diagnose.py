@@ -32,6 +32,7 @@ CASES = {
     "healthy": (NORM, [1, 2], "float16", (None, None, None)),
     "quiet zero": (NORM, [300, 2], "float16", ("square", "fault", "overflow")),
     "quiet zero in float32": (NORM, [3e20, 2], None, ("square", "fault", "overflow")),
+    "quiet zero inside one op": ("[norm] y = LpNormalization(x)", [3e20, 2], None, ("norm", "fault", "overflow")),
     "forecast": (NORM, [300, 2], None, (None, "warning", "forecast")),
     "zero by zero": (NORM, [0, 0], None, ("divide", "fault", "nan")),
     "fed NaN": (NORM, [1, np.nan], None, ("feed:x", "fault", "feed")),
@@ -94,7 +95,7 @@ CASES = {
         ("root", "fault", "nan"),
     ),
     "NaN that decides, then discarded": (
-        "r = Sqrt(x) i = Cast<to = 7>(r) f = Cast<to = 1>(i) c = Greater(x, zero) y = Where(c, f, zero)",
+        "r = Sqrt(x) i = Less(r, big) f = Cast<to = 1>(i) c = Greater(x, zero) y = Where(c, f, zero)",
         [-1, 4],
         None,
         HARMLESS,
@@ -243,7 +244,8 @@ def test_an_interrupt_gives_what_is_known_so_far():
     assert [finding.kind for finding in result.findings] == ["forecast"]
 
 
-BAKED = "int64[2] fixed = {1, 6}, int64[2] open = {1, -1}, int64[1] first = {1}, int64[1] two = {2}, float[6] w = {1, 2, 3, 4, 5, 6}"
+BAKED = """int64[2] fixed = {1, 6}, int64[2] open = {1, -1}, int64[1] first = {1}, int64[1] two = {2},
+    float[6] w = {1, 2, 3, 4, 5, 6}"""
 FAILURES = {
     "baked batch": ("[flat] y = Reshape(x, fixed)", "flat", "flat", 'batch size 1 baked in.*"x" has 4 on axis 0'),
     "baked batch in a Concat": (

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from opstep.analysis.diagnosing.lineage import Link, operands_at, path_of
-from opstep.analysis.diagnosing.record import Element, Records, arrays, is_port, non_finite, spelled
+from opstep.analysis.diagnosing.record import Element, Records, arrays, non_finite, spelled
 from opstep.analysis.findings import Finding
+from opstep.analysis.trace import is_port
 from opstep.runtime.dtypes import FLOATS, limits
 from opstep.runtime.errors import listed
 from opstep.runtime.plan import STORED

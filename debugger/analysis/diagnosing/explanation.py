@@ -17,11 +17,11 @@ from opstep.analysis.diagnosing.record import (
     first_element,
     is_inf,
     is_nan,
-    is_port,
     spelled,
 )
 from opstep.analysis.diagnosing.report import Report
 from opstep.analysis.findings import Finding
+from opstep.analysis.trace import is_port
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.ref import Ref
@@ -107,9 +107,7 @@ def _finding(records: Records, links: Sequence[Link]) -> Finding:
     path = path_of(links)
     bad = [i for i, link in enumerate(links) if not link.is_finite]
     if bad:
-        found = replace(
-            verdict(records, links[bad[0] - (bad[0] == 1 and links[0].step is None) : bad[-1] + 1]), path=path
-        )
+        found = replace(verdict(records, links[bad[0] : bad[-1] + 1]), path=path)
         if links[-1].is_finite and (after := links[bad[-1] + 1]).step:
             text = f"{found.message} {after.step.op} makes {spelled(after.value)} of that."
             return replace(found, severity="warning", message=text)

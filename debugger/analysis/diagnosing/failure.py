@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opstep.analysis.diagnosing.causes import verdict
 from opstep.analysis.diagnosing.lineage import BROADCASTING, Link, lineage, path_of
-from opstep.analysis.diagnosing.record import Element, Record, Records, first_element, is_port, non_finite, spelled
+from opstep.analysis.diagnosing.record import Element, Record, Records, first_element, non_finite, spelled
 from opstep.analysis.findings import Finding
+from opstep.analysis.trace import is_port
 from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import FLOATS, INTS
 from opstep.runtime.plan import STORED
@@ -111,15 +113,15 @@ class Failure:
         return f"{link.step.op}, which computes {number}" + (f" from {given}" if given else "")
 
     def _dtype_origins(self) -> Iterator[Finding]:
-        for ref in self._refs:
-            path = [self._op]
+        for operand in self._refs:
+            ref, path = operand, [self._op]
             while ref.position is not None and ref.dtype is not None:
                 step = self._records.at(ref.position).step
                 path.insert(0, step.op)
                 same = [source for source in step.inputs if source.dtype == ref.dtype and source.key >= 0]
                 if not same or step.op.type.lower() in ("cast", "shape"):
-                    text = f'The {ref.dtype.name} of "{ref.name}" starts at {step.op}.'
-                    yield Finding("note", "origin", step.op, text, step.position + 1, ref.name, None, tuple(path))
+                    text = f'The {ref.dtype.name} of "{operand.name}" starts at {step.op}.'
+                    yield _note(text, ref, path)
                     break
                 ref = same[0]
 
@@ -159,44 +161,27 @@ class Failure:
             source = None
             if is_port(op, "feed"):
                 text = f'{subject} comes from axis {axis} of the feed "{ref.name}", {ref}.'
-                return Finding("note", "origin", op, text, step.position + 1, ref.name, None, tuple(path))
+                return _note(text, ref, path)
             if clamp := _clamp(record, axis):
-                return Finding(
-                    "fault",
-                    "origin",
-                    op,
-                    f"{subject} is short. {clamp}",
-                    step.position + 1,
-                    ref.name,
-                    None,
-                    tuple(path),
-                )
+                return replace(_note(f"{subject} is short. {clamp}", ref, path), severity="fault")
             if op.type in _RESHAPES and (baked := self._baked(op, step.inputs, step.position + 1)):
-                return Finding(
-                    "fault",
-                    "origin",
-                    baked.op,
-                    baked.message,
-                    baked.position,
-                    baked.variable,
-                    baked.index,
-                    (*baked.path[:-1], *path),
-                )
+                return replace(baked, path=(*baked.path[:-1], *path))
             if links := self._shape_entry(record, ref, axis):
-                first, path = links[0], [*path_of(links), *path]
+                first = links[0]
                 if first.step is None or first.step.op.type != "Shape":
                     text = f"{subject} is set by {op}, from {self._named(first)}."
-                    return Finding("note", "origin", op, text, step.position + 1, ref.name, None, tuple(path))
+                    return _note(text, ref, path)
+                path[:0] = path_of(links)
                 measured = first.step.inputs[0]
                 axes = range(len(measured.shape or ()))[first.step.op.attrs.get("start", 0) :]
                 source = measured, axes[first.element.index[0]]
             if (source := source or _same_size(record, ref, axis)) is None:
                 inputs = ", ".join(f'"{given.name}" {given}' for given in step.inputs[:3] if given.name)
                 text = f"{subject} is made by {op}" + (f", from {inputs}." if inputs else ".")
-                return Finding("note", "origin", op, text, step.position + 1, ref.name, None, tuple(path))
+                return _note(text, ref, path)
             ref, axis = source
         text = f'{subject} comes from the {_given(ref)} "{ref.name}", {ref}.'
-        return Finding("note", "origin", path[0], text, None, ref.name, None, tuple(path))
+        return _note(text, ref, path)
 
     def _shape_entry(self, record: Record, ref: Ref, axis: int) -> list[Link]:
         """The lineage of the entry of a shape input that gives a size, if one does."""
@@ -249,6 +234,12 @@ class Failure:
             for axis, size in enumerate(given.value.shape if isinstance(given.value, Tensor) else ()):
                 if axis >= len(declared) or not isinstance(declared[axis], int):
                     yield given.variable.name, axis, size
+
+
+def _note(text: str, ref: Ref, path: Sequence[Op]) -> Finding:
+    """About a value that the first op of the path wrote, or read if it is a constant."""
+    position = None if ref.position is None else ref.position + 1
+    return Finding("note", "origin", path[0], text, position, ref.name, None, tuple(path))
 
 
 def _given(ref: Ref) -> str:

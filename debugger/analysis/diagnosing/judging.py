@@ -8,11 +8,12 @@ import numpy as np
 
 from opstep.analysis.diagnosing.causes import birth, verdict
 from opstep.analysis.diagnosing.lineage import Link, lineage
-from opstep.analysis.diagnosing.record import Element, Records, arrays, is_inf, is_nan, is_port, spelled
+from opstep.analysis.diagnosing.record import Element, Records, arrays, is_inf, is_nan, spelled
 from opstep.analysis.diagnosing.rerun import effect, fades
 from opstep.analysis.diagnosing.spread import Origin, Spread
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.trace import is_port
 from opstep.runtime.device import HostArray
 from opstep.runtime.precision import PRECISIONS, Precision
 from opstep.runtime.ref import Ref
@@ -162,6 +163,8 @@ class Judge:
 def _hiding(origin: Origin) -> str:
     one = origin.damage[0]
     op, ref = one.step.op, one.step.outputs[one.slot]
+    if origin.element.ref is ref:
+        return "No infinity shows."
     if one.mask is None:
         return f'That decides the shape of "{ref.name}", in {op}.'
     element = next(_samples(ref, [one.mask]))

@@ -21,7 +21,6 @@ from opstep.analysis.diagnosing.record import (
     arrays,
     is_inf,
     is_nan,
-    is_port,
     mapped,
     non_finite,
 )

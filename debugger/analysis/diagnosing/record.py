@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opstep.analysis.trace import is_port
 from opstep.recall import Read
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.device import HostArray
@@ -18,7 +19,6 @@ from opstep.runtime.errors import OpError
 from opstep.runtime.executor import repeat
 from opstep.runtime.plan import STORED
 from opstep.runtime.precision import PRECISIONS, Precision, converted
-from opstep.runtime.program import OWN_DOMAIN, Op
 from opstep.runtime.ref import Ref
 from opstep.runtime.state import Step
 from opstep.runtime.tensor import Tensor, Value, lod_of, tensors_in, with_lod, wrap
@@ -131,10 +131,6 @@ class Records:
 
     def _replay(self, start: int, stop: int) -> Iterator[Record]:
         return (Record(*pair) for pair in self._history.replay(start, stop, self._recaller.values, self._poll))
-
-
-def is_port(op: Op, op_type: str) -> bool:
-    return op.domain == OWN_DOMAIN and op.type == op_type
 
 
 def mapped(value: Value, change: Callable[[int, HostArray], HostArray]) -> Value:

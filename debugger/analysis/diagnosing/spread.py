@@ -26,6 +26,8 @@ _BUDGET = 256 << 20
 """In bytes, for the shadows and again for the damage."""
 
 _MAX_ORIGINS = 8
+_HUGE = 1e16
+"""From about here, a sum of squares can overflow float32."""
 _PROBES = (1, 1e4, -1e4)
 """What is tried in place of NaN. A small number comes first, since it may go on to set the size of a tensor."""
 _TESTS = ("isnan", "isinf", "isfinite", "shape", "size")
@@ -74,13 +76,14 @@ class Spread:
         self.origins: dict[tuple[str, str], Origin] = {}
         self.taints: dict[int, Taint] = {}
         """By key, for each value that is not finite."""
-        self._large: set[int] = set()
+        self._large: dict[int, float] = {}
+        """By key, the peak of each value that float16 cannot hold."""
         self._shadows = ValueCache()
         self._damage_bytes = 0
 
     def visit(self, record: Record, healths: Sequence[Health | None]) -> None:
         step = record.step
-        self._large.update(ref.key for ref, found in zip(step.outputs, healths, strict=True) if found)
+        self._large.update((ref.key, found.peak) for ref, found in zip(step.outputs, healths, strict=True) if found)
         if (
             any(found and (found.nan or found.inf) for found in healths)
             or any(ref.key in self.taints for ref in step.inputs)
@@ -88,6 +91,19 @@ class Spread:
         ):
             with np.errstate(all="ignore"):
                 self._follow(record, healths)
+        if step.inputs and self._large.get(step.inputs[0].key, 0) > _HUGE and "norm" in step.op.type.lower():
+            self._inside_norm(record)
+
+    @np.errstate(all="ignore")
+    def _inside_norm(self, record: Record) -> None:
+        """A norm that is one op squares its input and divides by the result, so its infinity never shows."""
+        actual, exact = record.outputs[0], record.in_float64(record.operands)
+        if record.step.inputs[0].key in self.taints or not isinstance(actual, Tensor) or exact is None:
+            return
+        true = np.asarray(exact[0])
+        wrong = np.abs(actual.numpy().astype(np.float64) - true) > 0.1 * np.abs(true).max()
+        if element := first_element(record.step.outputs[0], [wrong & ~non_finite(actual.numpy())]):
+            self._compare(self._origin("overflow", record, element), record, 0, actual.numpy(), true)
 
     def _follow(self, record: Record, healths: Sequence[Health | None]) -> None:
         step, op = record.step, record.op
