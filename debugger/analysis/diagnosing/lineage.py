@@ -24,6 +24,7 @@ from opstep.analysis.diagnosing.record import (
     mapped,
     non_finite,
 )
+from opstep.analysis.trace import is_port
 from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.program import Op
