@@ -22,7 +22,7 @@ from opstep.runtime.launch import fetched, first_state, prepare
 from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.precision import choose_precision
 from opstep.runtime.program import Block, Op, Program
-from opstep.runtime.soundness import misdeclared
+from opstep.runtime.soundness import Misdeclared
 from opstep.runtime.state import Step
 from opstep.runtime.tensor import to_python
 from opstep.runtime.wiring import Fetch
@@ -88,6 +88,7 @@ class Session:
 
     def __init__(self, stepper: Stepper, options: _Options) -> None:
         self._stepper, self._options = stepper, options
+        self._misdeclared = Misdeclared()
 
     @property
     def program(self) -> Program:
@@ -139,7 +140,7 @@ class Session:
             clamped = [] if precision is None else precision.notes(self.program)
             return [
                 *self.program.notes,
-                *misdeclared(self.program, self._stepper.frames[0].refs),
+                *self._misdeclared.notes(self.program, self._stepper.frames[0].refs),
                 *self._stepper.feed.notes,
                 *clamped,
                 *self._stepper.warnings,
@@ -368,7 +369,7 @@ class Session:
         return f'<Session of "{self.program.name}" at step {self.position:,}. {self.stop.message}>'
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        from opstep.widgets.panels import display_of
+        from opstep.widgets.display import display_of
 
         return display_of(self)._repr_mimebundle_(**options)
 

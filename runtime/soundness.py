@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import islice
 
 from opstep.runtime.control import control_of
 from opstep.runtime.errors import ModelError, did_you_mean, listed
@@ -83,15 +84,28 @@ def _cycle(block: Block, index: int, stuck: Container[int]) -> list[Op]:
     return [block.ops[member] for member in reversed(list(seen)[seen[index] :])]
 
 
-def misdeclared(program: Program, written: Mapping[str, Ref]) -> list[str]:
-    """A note on the variables whose values are not what the model declares. That changes no result."""
-    wrong = [
-        f'"{name}" is declared as {variable} but is {ref}'
-        for name, ref in written.items()
-        if ref.key >= 0
-        and ref.shape is not None
-        and not (variable := program.block.variables[name]).admits(ref.shape)
-        and name not in program.block.outputs
-    ]
-    more = f", and {len(wrong) - 3:,} more declarations are wrong" if len(wrong) > 3 else ""
-    return ["; ".join(wrong[:3]) + more + "."] if wrong else []
+class Misdeclared:
+    """Finds the variables whose values are not what the model declares. That changes no result."""
+
+    def __init__(self) -> None:
+        self._checked: list[Ref] = []
+        self._wrong: dict[int, str] = {}
+        """By index in `_checked`."""
+
+    def notes(self, program: Program, written: Mapping[str, Ref]) -> list[str]:
+        """Panels ask after every step, so only the values that are new since the last call are looked at."""
+        refs = list(written.values())
+        known = min(len(refs), len(self._checked))
+        known = known if refs[:known] == self._checked[:known] else 0
+        self._checked = refs
+        self._wrong = {index: text for index, text in self._wrong.items() if index < known} | {
+            index: f'"{name}" is declared as {variable} but is {ref}'
+            for index, (name, ref) in enumerate(islice(written.items(), known, None), known)
+            if ref.key >= 0
+            and ref.shape is not None
+            and not (variable := program.block.variables[name]).admits(ref.shape)
+            and name not in program.block.outputs
+        }
+        wrong = list(self._wrong.values())
+        more = f", and {len(wrong) - 3:,} more declarations are wrong" if len(wrong) > 3 else ""
+        return ["; ".join(wrong[:3]) + more + "."] if wrong else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -12,10 +13,12 @@ import traitlets
 from opstep.runtime.errors import UsageError
 from opstep.session import Session
 from opstep.widgets import assets
+from opstep.widgets.graph.static import static_svg
 from opstep.widgets.presenter import Presenter
-from opstep.widgets.runner import when_idle
 from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.channels import ChannelsView
 from opstep.widgets.views.feed_fetch import FeedFetchView
+from opstep.widgets.views.findings import FindingsView
 from opstep.widgets.views.graph import GraphView
 from opstep.widgets.views.op import OpView
 from opstep.widgets.views.profile import ProfileView
@@ -42,8 +45,7 @@ class Panel(anywidget.AnyWidget):
         presenter = Presenter(session, (*self._views, StatusView), self._publish)
         self._presenter = weakref.ref(presenter)
         self._held: Presenter | None = presenter
-        self._on_pages = 0
-        self._lets_go = False
+        self._shown = False
         names = [f"_{name}{part}" for name in presenter.views for part in ("", "_stable")]
         traitlets.HasTraits.add_traits(self, **{name: traitlets.Dict().tag(sync=True) for name in names})
         super().__init__(_kind=self._arrangement(), layout={"width": "100%"})
@@ -63,8 +65,26 @@ class Panel(anywidget.AnyWidget):
         presenter = self._presenter()
         return f"<{type(self).__name__}, closed>" if presenter is None else repr(presenter.session)
 
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        """Where there is no kernel, as on GitHub, the picture shows in place of the widget."""
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        if (presenter := self._presenter()) and GraphView.name in presenter.views:
+            try:
+                data["image/svg+xml"] = static_svg(presenter.session)
+            except Exception:
+                logging.getLogger("opstep.widgets").debug("The still picture failed", exc_info=True)
+        return data, metadata
+
     def _arrangement(self) -> str:
         return self._views[0].name
+
+    def _set_shown(self, shown: bool) -> None:
+        """A page that is closed or reloaded says nothing, so pages are not counted: when one leaves, all are asked."""
+        self._shown = shown
+        if presenter := self._presenter():
+            presenter.set_watched(shown)
+        if not shown:
+            self.send({"roll_call": True})
 
     def _publish(self, views: Mapping[str, Data]) -> None:
         with self.hold_sync():
@@ -78,9 +98,7 @@ class Panel(anywidget.AnyWidget):
         if presenter is None:
             return
         if "shown" in message:
-            self._on_pages = max(self._on_pages + (1 if message["shown"] else -1), 0)
-            self._held = presenter if self._on_pages or not self._lets_go else None
-            presenter.set_watched(self._on_pages > 0)
+            self._set_shown(message["shown"])
             return
         try:
             presenter.handle(message["view"], message["action"], message["args"])
@@ -131,6 +149,18 @@ class Profile(Panel):
     _views = (ProfileView,)
 
 
+class Findings(Panel):
+    """What the last analysis of the session found. A click goes there."""
+
+    _views = (FindingsView,)
+
+
+class Channels(Panel):
+    """The tasks, the channels' buffers, and who waits on what."""
+
+    _views = (ChannelsView,)
+
+
 class Inspector(Panel):
     """The op and the tensor selected in any panel of the session, or else those of the last step."""
 
@@ -147,25 +177,3 @@ class Debugger(Panel):
 
     def _arrangement(self) -> str:
         return "debugger"
-
-
-_displays: weakref.WeakKeyDictionary[Session, Debugger] = weakref.WeakKeyDictionary()
-
-
-def display_of(session: Session) -> Debugger:
-    """The debugger that a session displays as.
-
-    ipywidgets keeps every widget until it is closed, and nobody has this one to close it. So once it has left the page
-    it stops holding the session, and it closes when the session is freed.
-    """
-    if session not in _displays:
-        debugger = _displays[session] = Debugger(session)
-        debugger._lets_go = True
-        weakref.finalize(session, _close_safely, debugger).atexit = False
-    return _displays[session]
-
-
-def _close_safely(panel: Panel) -> None:
-    """The garbage collector may strike in the middle of another widget's message."""
-    if not when_idle(panel.close):
-        panel.close()

@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import opstep
 from opstep import widgets
-from opstep.widgets.panels import display_of
+from opstep.widgets.display import display_of
 from opstep.widgets.views.queue import QueueView
 from tests.real_models import model_feed, model_path
 from tests.widgets import models
@@ -255,7 +255,7 @@ def test_the_profile_adds_up_by_op_type_and_module(show):
 def test_minilm_attention_is_found_run_to_and_shown(show):
     session = opstep.debug(model_path("minilm"), model_feed("minilm"))
     user = show(session)
-    user.do("search", "select_first", text="layer.1 softmax")
+    user.do("search", "select_found", text="layer.1 softmax")
     user.do("tensor", "run_until_written")
     assert user.see("op")["standing"] == "just ran"
     attention = np.asarray(session.scope["/encoder/layer.1/attention/self/Softmax_output_0"])

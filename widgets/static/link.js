@@ -8,21 +8,26 @@ import { html, put } from "./dom.js";
  * @property {(action: string, args?: object) => void} sendLatest for a drag: while one command is unanswered, only
  *   the newest of those that follow is kept
  * @property {AbortSignal} signal aborts when the widget leaves the page
+ * @property {HTMLElement} root the element around all of the widget's panels
  * @typedef {(link: Link) => {element: Element, update: (data: object, stable: object) => void}} Panel
  */
 
 /**
  * @param {object} model anywidget's
+ * @param {HTMLElement} root
  * @param {AbortSignal} signal
  * @returns {(view: string, panel: Panel) => Element} a function that makes a panel and keeps it up to date
  */
-export function connect(model, signal) {
+export function connect(model, root, signal) {
   const listen = (event, listener) => {
     model.on(event, listener);
     signal.addEventListener("abort", () => model.off(event, listener));
   };
   const unanswered = new Map();
-  listen("msg:custom", ({ answered }) => unanswered.get(answered)?.());
+  listen("msg:custom", (message) => {
+    if (message.roll_call) model.send({ shown: true });
+    unanswered.get(message.answered)?.();
+  });
 
   return (view, panel) => {
     const send = (action, args = {}, ticket = null) => model.send({ view, action, args, ticket });
@@ -39,7 +44,7 @@ export function connect(model, signal) {
       });
       send(action, args, ticket);
     };
-    const { element, update } = panel({ send, sendLatest, signal });
+    const { element, update } = panel({ send, sendLatest, signal, root });
     const failure = html("div.failure", { role: "alert" });
     let due = false;
     const draw = () => {

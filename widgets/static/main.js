@@ -1,7 +1,9 @@
 // The entry point: arranges the panels that a widget has.
 
-import { html } from "./dom.js";
+import { channels } from "./channels.js";
+import { html, put } from "./dom.js";
 import { feedFetch } from "./feed_fetch.js";
+import { findings } from "./findings.js";
 import { graph } from "./graph.js";
 import { connect } from "./link.js";
 import { op } from "./op.js";
@@ -15,18 +17,42 @@ import { stops } from "./stops.js";
 import { tensor } from "./tensor.js";
 import { toolbar } from "./toolbar.js";
 
-const PANELS = { toolbar, status, graph, search, queue, scope, feed_fetch: feedFetch, stops, profile, op, tensor };
+const PANELS = {
+  toolbar,
+  status,
+  graph,
+  search,
+  queue,
+  scope,
+  feed_fetch: feedFetch,
+  stops,
+  profile,
+  findings,
+  channels,
+  op,
+  tensor,
+};
 const TABS = {
   queue: "Ready queue",
   scope: "Scope",
   feed_fetch: "Feed/fetch",
   stops: "Breakpoints",
   profile: "Profile",
+  findings: "Findings",
+  channels: "Channels",
 };
+
+/** How many views of the widget this page has. anywidget loads the module anew for each widget. */
+let views = 0;
 
 export function render({ model, el }) {
   const shown = new AbortController();
-  const mount = connect(model, shown.signal);
+  const kind = model.get("_kind");
+  // Without the last attribute, JupyterLab takes keys such as the arrows for itself.
+  const root = html("div", { class: "opstep", "data-kind": kind, tabindex: -1, "data-lm-suppress-shortcuts": "true" });
+  root.setAttribute("role", "group");
+  root.setAttribute("aria-label", `opstep ${TABS[kind] ?? kind}`);
+  const mount = connect(model, root, shown.signal);
   const panel = (view) => mount(view, PANELS[view]);
   const inspector = () => html("div.inspector", {}, panel("op"), panel("tensor"));
   const drawing = () => html("div.drawing", {}, panel("graph"), panel("search"));
@@ -39,19 +65,13 @@ export function render({ model, el }) {
     graph: drawing,
     inspector,
   };
-  const kind = model.get("_kind");
-  const root = html(
-    "div",
-    // Without the last attribute, JupyterLab takes keys such as the arrows for itself.
-    { class: "opstep", "data-kind": kind, tabindex: -1, "data-lm-suppress-shortcuts": "true" },
-    arrangements[kind]?.() ?? panel(kind),
-    panel("status"),
-  );
-  el.append(root);
+  el.append(put(root, arrangements[kind]?.() ?? panel(kind), panel("status")));
+  views += 1;
   model.send({ shown: true });
   return () => {
     shown.abort();
     root.remove();
-    model.send({ shown: false });
+    views -= 1;
+    if (!views) model.send({ shown: false });
   };
 }

@@ -24,6 +24,26 @@ const GROUPS = [
   ],
 ];
 const OCCASIONAL = ["feed_back", "undo"];
+/** Most are pdb's letters. With Shift, Continue goes backwards. */
+const KEYS = { s: "step", n: "over", o: "out", b: "back", c: "continue", C: "reverse", p: "pause" };
+
+/** Keys count only while the focus is inside the widget, and then the notebook does not get them. */
+function listenToKeys(link, buttons) {
+  for (const [key, command] of Object.entries(KEYS)) {
+    const name = key === key.toLowerCase() ? key.toUpperCase() : `Shift+${key}`;
+    buttons[command].title += ` (${name})`;
+    buttons[command].setAttribute("aria-keyshortcuts", name);
+  }
+  link.root.addEventListener("keydown", (event) => {
+    const command = KEYS[event.shiftKey ? event.key?.toUpperCase() : event.key?.toLowerCase()];
+    const typing = event.target.matches("input:not([type=checkbox]), select, textarea");
+    if (!command || typing || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    // A key that is held down must not run on after it is let go.
+    if (!buttons[command].disabled) (event.repeat ? link.sendLatest : link.send)("command", { command });
+  });
+}
 
 function backendMenu(link) {
   const name = html("span");
@@ -89,13 +109,17 @@ export function toolbar(link) {
       }),
     ),
   );
+  listenToKeys(link, buttons);
   const [backend, line, loops] = [backendMenu(link), timeline(link), html("div.loops")];
   const bar = html("div.buttons", { role: "toolbar", "aria-label": "Run" }, groups, backend.element);
   return {
     element: html("div.toolbar", {}, bar, line.element, loops),
     update(data) {
       for (const [command, each] of Object.entries(buttons)) {
-        each.disabled = !data.enabled.includes(command);
+        const enabled = data.enabled.includes(command);
+        // A disabled button loses the focus, and the next key would go to the notebook.
+        if (!enabled && each.matches(":focus")) link.root.focus({ preventScroll: true });
+        each.disabled = !enabled;
         each.hidden = each.disabled && OCCASIONAL.includes(command);
       }
       buttons.feed_back.title = data.feedBack;
