@@ -1,14 +1,18 @@
 """A read-only view of a session, for panels. None of this is public."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Literal
 
 from opstep import navigation, statistics
+from opstep.analysis.comparing.result import Row
+from opstep.analysis.findings import Finding
 from opstep.breakpoints import Breakpoint
 from opstep.carry import guess_carry
 from opstep.edits import Edit
+from opstep.runtime.channels import Blocked, Traffic, has_effect
 from opstep.runtime.control import control_of
 from opstep.runtime.errors import FeedError
 from opstep.runtime.feeds import Feed
@@ -43,6 +47,7 @@ class _Nesting:
         self.main = main
         self.main_openers = [index for index, op in enumerate(main.ops) if op.blocks]
         self.parents = {inner: (op, block) for block, op in main.walk() for inner in op.blocks.values()}
+        self.has_channels = any(has_effect(op) for block in (main, *self.parents) for op in block.ops)
         self.homes = {op.name: block for block in self.parents for op in block.ops}
 
 
@@ -116,6 +121,64 @@ class Inspector:
     def edits(self) -> list[Edit]:
         return self._stepper.history.edits()
 
+    @property
+    def run_mark(self) -> object:
+        """Changes when the run does: by a restart, an edit or another order of steps."""
+        return self.revision, len(self.edits)
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        return self._stepper.findings
+
+    @property
+    def analysed(self) -> bool:
+        """Whether an analysis has given this run its findings, even if they are none."""
+        return self._stepper.findings != ()
+
+    @property
+    def has_channels(self) -> bool:
+        return self._nesting.has_channels
+
+    @property
+    def tasks(self) -> list[list[Frame]]:
+        """The frames of each task that has started, the main one first."""
+        return self._stepper.state.tasks
+
+    @property
+    def task(self) -> int:
+        """That of the next op, or the main one."""
+        return self._stepper.task
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._stepper.state.traffic
+
+    def task_of(self, op: Op) -> int | None:
+        """The task whose frame `status` and the values of the op come from."""
+        place = navigation.locate(self._stepper, op)
+        return place and next(task for task, frames in enumerate(self.tasks) if place[0] in frames)
+
+    def blocked_at(self, op: Op) -> Blocked | None:
+        """What the op waits for on a channel, if it does."""
+        task = self.task_of(op) if self.traffic.blocked else None
+        blocked = None if task is None else self.traffic.blocked.get(task)
+        return blocked if blocked and blocked.op.name == op.name else None
+
+    def ready_in(self, task: int, name: str) -> Op | None:
+        """The op to give to `Session.step` so that it runs in this task."""
+        return next((op for op, choice in self._stepper.ready() if choice[0] == task and op.name == name), None)
+
+    @property
+    def compared(self) -> Sequence[Row]:
+        return self._stepper.compared
+
+    @property
+    def journal_start(self) -> int:
+        return self._stepper.history.journal_start
+
+    def recorded(self, position: int) -> Step | None:
+        return self._stepper.history.recorded(position)
+
     def guess_carry(self) -> dict[str, str]:
         return guess_carry(self._stepper.program)
 
@@ -144,6 +207,14 @@ class Inspector:
         """The index of the block's frame, if it is open."""
         return next((depth for depth, frame in enumerate(self.frames) if frame.block is block), None)
 
+    def index_around(self, op: Op, block: Block) -> int | None:
+        """The index in `block` of `op`, or of the op that has it in a block of its own, at any depth."""
+        indices = plan_of(block).indices
+        if op.name in indices:
+            return indices[op.name]
+        openers = [opener for opener, _ in self.chain(home) if opener] if (home := self.block_of(op)) else []
+        return next((indices[opener.name] for opener in openers if opener.name in indices), None)
+
     def block_of(self, op: Op) -> Block | None:
         """None for an op of a standard op's definition, once the run has left that."""
         place = navigation.locate(self._stepper, op)
@@ -157,10 +228,17 @@ class Inspector:
         return [*(self.chain(outer) if outer else ()), (opener, block)]
 
     def owner(self, block: Block, name: str) -> Block:
-        """The block that a name in `block` belongs to: that one, or one around it."""
+        """The block that a name in `block` belongs to: that one, or one around it. A task owns what it took along."""
         if name in block.variables:
             return block
-        return next((outer for _, outer in reversed(self.chain(block)) if name in outer.variables), block)
+        started = {frames[0].block for frames in self.tasks[1:] if name in frames[0].refs}
+        outers = (outer for _, outer in reversed(self.chain(block)))
+        return next((outer for outer in outers if name in outer.variables or outer in started), block)
+
+    def frame_of(self, block: Block) -> Frame | None:
+        """The block's frame around the next op, or else in the latest task that has it open."""
+        frames = (*self.frames, *(frame for task in reversed(self.tasks) for frame in task))
+        return next((frame for frame in frames if frame.block is block), None)
 
     def repeats(self, block: Block) -> bool:
         """Whether the block is a loop's body, or inside one."""
@@ -191,9 +269,12 @@ class Inspector:
             return "failed"
         if frame.waiting[index]:
             return "done" if frame.waiting[index] == DONE else "waiting"
+        if self.blocked_at(op):
+            return "waiting"
         if (following := stepper.next_op()) and following.name == op.name:
             return "next"
-        return "running" if any(f.opener and f.opener.op.name == op.name for f in stepper.frames) else "ready"
+        inner = (f.opener for task in self.tasks if frame in task for f in task[1:])
+        return "running" if any(opener and opener.op.name == op.name for opener in inner) else "ready"
 
     def waits_for(self, op: Op) -> list[Op]:
         return navigation.waits_for(self._stepper, op)
@@ -229,13 +310,16 @@ class Inspector:
         written, weights = frame.refs, frame.block.weights
         if depth == ROOT:
             return list(weights)
-        unwritten = (name for name in frame.block.variables if name not in written and name not in weights)
+        unwritten = filterfalse(weights.__contains__, filterfalse(written.__contains__, frame.block.variables))
         return [*filter(None, reversed(written)), *unwritten, *(weights if depth else ())]
 
     def ref_in(self, block: Block, name: str) -> Ref | None:
         """The value of one of a block's own variables. A block that is not open has only its weights."""
         depth = self.depth_of(block)
-        return plan_of(block).weights.get(name) if depth is None else self.ref(name, depth)
+        if depth is not None:
+            return self.ref(name, depth)
+        frame = self.frame_of(block)
+        return (frame and frame.refs.get(name)) or plan_of(block).weights.get(name)
 
     def can_set(self, name: str, ref: Ref) -> bool:
         """Whether `Session.set` of this name would replace this very value."""

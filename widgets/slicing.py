@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 from opstep.runtime.device import HostArray
 from opstep.runtime.dtypes import FLOATS, INTS, DType, dtype_name
 from opstep.runtime.errors import UsageError
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.tensor import Tensor, lod_of
 from opstep.statistics import take
 from opstep.widgets.text import number, shortened
 
@@ -20,6 +22,9 @@ MAX_CELLS = 1 << 18
 MAX_TILES = 64
 PAGE_ROWS, PAGE_COLUMNS = 6, 5
 _MAX_SIDE = 1 << 15
+_MAX_POINTS = 1 << 11
+_MAX_BOUNDARIES = 300
+_PIECE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,22 @@ class Slicing:
     rows: int | None
     columns: int | None
     tiles: int | None
+    rgb: bool = False
+    """Whether the three tiles are the colours of one image."""
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> Slicing:
-        """The last two axes that vary, and tiles for the one before if it is short, as attention heads are."""
+        """The last two axes that vary, and tiles for the one before if it is short, as attention heads are.
+
+        Three channels before or after two long axes are taken for an image.
+        """
         varying: list[int | None] = [None] * 3
         varying += [axis for axis, size in enumerate(shape) if size > 1]
         tiles, rows, columns = varying[-3:]
+        if tiles is not None and rows is not None and columns is not None:
+            for channels, down, across in ((tiles, rows, columns), (columns, tiles, rows)):
+                if shape[channels] == 3 and min(shape[down], shape[across]) >= 16:
+                    return cls(shape, (0,) * len(shape), down, across, channels, rgb=True)
         if tiles is not None and (shape[tiles] > 16 or math.prod(shape[tiles:]) > MAX_CELLS):
             tiles = None
         return cls(shape, (0,) * len(shape), rows, columns, tiles)
@@ -47,6 +61,8 @@ class Slicing:
 
     def using(self, axis: int, role: str) -> Slicing:
         """Give an axis a role, or "index" for none. The axis that had the role takes over this one's."""
+        rgb = role == "RGB" or (self.rgb and role != "tiles")
+        role = "tiles" if role == "RGB" else role
         roles = {"rows": self.rows, "columns": self.columns, "tiles": self.tiles}
         for before, holder in list(roles.items()):
             if holder == axis:
@@ -54,7 +70,12 @@ class Slicing:
         roles[role] = axis
         if roles["columns"] is None:
             roles["columns"], roles["rows"] = roles["rows"], None
-        return replace(self, rows=roles["rows"], columns=roles["columns"], tiles=roles["tiles"])
+        rgb = rgb and self.size(roles["tiles"]) == 3 and roles["rows"] is not None
+        return replace(self, rows=roles["rows"], columns=roles["columns"], tiles=roles["tiles"], rgb=rgb)
+
+    def roles(self) -> list[str]:
+        roles = {self.rows: "rows", self.columns: "columns", self.tiles: "RGB" if self.rgb else "tiles"}
+        return [roles.get(axis, "index") for axis in range(len(self.shape))]
 
     def size(self, axis: int | None) -> int:
         return 1 if axis is None else self.shape[axis]
@@ -72,7 +93,8 @@ class Slicing:
         """A page of tiles, with rows and columns thinned out until they fit."""
         tiles = _page(self.place(self.tiles), MAX_TILES, self.size(self.tiles))
         rows, columns = range(self.size(self.rows)), range(self.size(self.columns))
-        while len(tiles) * len(rows) * len(columns) > MAX_CELLS or max(len(rows), len(columns)) > _MAX_SIDE:
+        side = _MAX_POINTS if self.rows is None else _MAX_SIDE
+        while len(tiles) * len(rows) * len(columns) > MAX_CELLS or max(len(rows), len(columns)) > side:
             if len(rows) > len(columns):
                 rows = rows[::2]
             else:
@@ -80,28 +102,79 @@ class Slicing:
         return (self.tiles, tiles), (self.rows, rows), (self.columns, columns)
 
 
-def heatmap(tensor: Tensor, slicing: Slicing) -> dict[str, Any] | None:
-    """Floats for tiles × rows × columns. Complex numbers are drawn by their magnitude."""
+def heatmap(tensor: Tensor, slicing: Slicing, *, finite: bool = True) -> dict[str, Any] | None:
+    """Floats for tiles × rows × columns. Complex numbers are drawn by their magnitude.
+
+    Thinning must hide neither a signal's peaks nor a NaN, so there each cell also has the extremes of all it covers.
+    """
     if tensor.dtype == object or tensor.size < 2:
         return None
     parts = slicing.heat_parts()
-    values = slicing.cut(tensor, parts)
-    values = np.abs(values) if values.dtype.kind == "c" else values
-    wide = values.dtype.itemsize > (4 if values.dtype in FLOATS else 2)
+    values = _real(slicing.cut(tensor, parts))
+    thinned = any(part.step > 1 for _, part in parts) and (slicing.rows is None or not finite)
     return {
-        "values": values.astype("<f8" if wide else "<f4").tobytes(),
-        "wide": wide,
+        "values": values.tobytes(),
+        "extremes": _extremes(tensor, slicing).astype(values.dtype).tobytes() if thinned else None,
+        "wide": values.dtype.itemsize == 8,
+        "rgb": slicing.rgb,
+        "boundaries": [level if len(level) <= _MAX_BOUNDARIES else [] for level in row_offsets(tensor)],
         "parts": [{"axis": axis, "start": part.start, "step": part.step, "count": len(part)} for axis, part in parts],
     }
+
+
+def _real(values: HostArray) -> HostArray:
+    values = np.abs(values) if values.dtype.kind == "c" else values
+    return values.astype("<f8" if values.dtype.itemsize > (4 if values.dtype in FLOATS else 2) else "<f4", copy=False)
+
+
+def _extremes(tensor: Tensor, slicing: Slicing) -> HostArray:
+    """The least and the greatest element that each cell stands for, or NaN if one is. It is read in bounded pieces."""
+    (tile_axis, tiles), (row_axis, rows), (column_axis, columns) = slicing.heat_parts()
+    all_rows, all_columns = range(slicing.size(row_axis)), range(slicing.size(column_axis))
+    width = min(len(all_columns), max(_PIECE // (columns.step * rows.step), 1) * columns.step)
+    height = max(_PIECE // (width * rows.step), 1) * rows.step
+    result = np.empty((2, len(tiles), len(rows), len(columns)))
+    for tile, top, left in itertools.product(tiles, all_rows[::height], all_columns[::width]):
+        down, across = all_rows[top : top + height], all_columns[left : left + width]
+        parts = (tile_axis, range(tile, tile + 1)), (row_axis, down), (column_axis, across)
+        piece = _real(slicing.cut(tensor, parts))[0]
+        for side, keep in enumerate((np.minimum, np.maximum)):
+            with np.errstate(invalid="ignore"):
+                kept = keep.reduceat(piece, np.arange(0, len(across), columns.step), axis=1)
+                kept = keep.reduceat(kept, np.arange(0, len(down), rows.step), axis=0)
+            target = result[side, tile - tiles.start, top // rows.step :, left // columns.step :]
+            target[: kept.shape[0], : kept.shape[1]] = kept
+    return result
+
+
+def row_offsets(tensor: Tensor) -> list[list[int]]:
+    """For each level of the LoD, outermost first, the rows at which its sequences start, and then the end."""
+    levels: list[list[int]] = []
+    for level in reversed(lod_of(tensor)):
+        levels.insert(0, [levels[0][i] for i in level] if levels else list(level))
+    return levels
+
+
+def sequence_text(tensor: Tensor, row: int) -> str:
+    """The LoD, and which sequence a row is in."""
+    if not (lod := lod_of(tensor)):
+        return ""
+    offsets, which = lod[-1], bisect_right(lod[-1], row) - 1
+    levels = ", ".join(f"[{', '.join(map(str, level[:8]))}{', …' * (len(level) > 8)}]" for level in lod)
+    place = f"Row {row} is in sequence {which}, rows {offsets[which]}–{offsets[which + 1] - 1}."
+    return f"{len(offsets) - 1:,} sequence{'s' * (len(offsets) != 2)}, lod [{levels}]. {place}"
 
 
 def page(tensor: Tensor, slicing: Slicing) -> dict[str, Any]:
     """The values around the cursor. A single axis wraps into rows."""
     rows, columns = slicing.rows, slicing.columns
+    offsets = lod_of(tensor)[-1] if lod_of(tensor) and 0 in (rows, columns) else ()
 
     def cell(value: Any, row: int, column: int) -> dict[str, Any]:
         index = [{rows: row, columns: column}.get(axis, place) for axis, place in enumerate(slicing.cursor)]
-        return {"index": index, "text": _brief(value, tensor), "exact": _exact(value, tensor)}
+        starts = offsets and index[0] and offsets[bisect_right(offsets, index[0]) - 1] == index[0]
+        edge = ("top" if rows == 0 else "left") if starts else None
+        return {"index": index, "text": _brief(value, tensor), "exact": _exact(value, tensor), "boundary": edge}
 
     if rows is None:
         run = _page(slicing.place(columns), PAGE_ROWS * PAGE_COLUMNS, slicing.size(columns))

@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from opstep.runtime.layouts import PLAIN
+from opstep.runtime.program import Variable
+from opstep.runtime.ref import Ref
+
 
 def shortened(text: str, limit: int, keep: Literal["start", "end"] = "start") -> str:
     if len(text) <= limit:
@@ -26,6 +30,14 @@ def dimensions(shape: Sequence[int | str | None]) -> str:
     """Where room is short, a long symbol for a size becomes "?"."""
     sizes = ("?" if size is None or (isinstance(size, str) and len(size) > 5) else str(size) for size in shape)
     return "×".join(sizes) or "scalar"
+
+
+def type_text(declared: Variable | None, ref: Ref | None) -> str:
+    """The type of a variable's value if it has one, else the declared type. Only that knows tuples and layouts."""
+    if ref is None or (declared and declared.kind == "tuple"):
+        return str(declared or "")
+    laid_out = declared and declared.layout != PLAIN and len(ref.shape or ()) == 4
+    return f"{ref} as {declared.layout}" if declared and laid_out else str(ref)
 
 
 def byte_size(count: int) -> str:

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
 from opstep.runtime.errors import Error
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
+from opstep.runtime.tensor import Tensor
 from opstep.session import Session
 from opstep.stop import Stop
 from opstep.widgets.runner import Runner
 
-ALARMS = ("error", "breakpoint", "watch")
+ALARMS = ("error", "breakpoint", "watch", "deadlock")
 """The reasons for a stop that turn the panels to its op."""
 
 
@@ -33,6 +35,17 @@ class Selection:
     """ "feed" or "fetch", and the col."""
     reveal: bool = False
     """Whether the graph should go to it."""
+    index: tuple[int, ...] | None = None
+    """The element of the variable that the tensor panel should go to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pin:
+    """A tensor that is kept to look at and compare with, wherever the run goes."""
+
+    name: str
+    origin: str
+    tensor: Tensor
 
 
 @dataclass
@@ -42,6 +55,14 @@ class Workspace:
     refusal: str = ""
     carry: dict[str, str] | None = None
     runner: Runner = field(default_factory=Runner)
+    finding: Finding | None = None
+    """The one that was clicked."""
+    diagnosing: Session | None = None
+    """The fork that the Diagnose button is running."""
+    diagnoser: Runner = field(default_factory=Runner)
+    pins: list[Pin] = field(default_factory=list)
+    _found: tuple[object, object] = (None, None)
+    """The findings last seen, and the run that they came for."""
     _stop: Stop | None = None
 
     @contextmanager
@@ -61,6 +82,13 @@ class Workspace:
         if self.carry is None:
             self.carry = seen.guess_carry()
         return self.carry
+
+    def findings_are_stale(self, seen: Inspector) -> bool:
+        """Whether the run has changed since the findings were first seen. New ones unselect the clicked one."""
+        if seen.findings is not self._found[0]:
+            self._found = seen.findings, seen.run_mark
+            self.finding = self.finding if any(each is self.finding for each in seen.findings) else None
+        return self._found[1] != seen.run_mark
 
     def chosen(self, seen: Inspector) -> Selection | None:
         """The user's selection, unless the run has since stopped for an op of its own."""

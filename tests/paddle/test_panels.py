@@ -19,7 +19,10 @@ def test_the_op_panel_shows_slots_and_the_python_line():
     with closing(Debugger(session)) as widget:
         op = User(widget).see("op")
         assert [label for label, _ in User(widget).node(op["name"])["rows"]] == ["Transition"]
-    assert [row["type"] for row in op["inputs"]] == ["Emission: float32[12,5]", "Transition: float32[7,5]"]
+    assert [(row["slot"], row["type"]) for row in op["inputs"]] == [
+        ("Emission", "float32[12,5]"),
+        ("Transition", "float32[7,5]"),
+    ]
     assert op["source"]["place"].startswith("networks.py:")
 
 

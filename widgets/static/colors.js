@@ -27,17 +27,43 @@ function ramp(stops) {
   });
 }
 
-/**
- * @param {Float32Array | Float64Array} values
- * @param {boolean} clip whether to let the most extreme 1% saturate, so that a few peaks do not hide the rest
- */
-export function colorScale(values, clip) {
+function survey(values) {
   let [least, greatest] = [Infinity, -Infinity];
   const special = new Set();
   for (const value of values) {
     if (!Number.isFinite(value)) special.add(brief(value));
     else [least, greatest] = [Math.min(least, value), Math.max(greatest, value)];
   }
+  return { least, greatest, special: [...special] };
+}
+
+/**
+ * For red, green and blue. Values that look like 0 to 1 or 0 to 255 are taken so, and any others are stretched.
+ * @param {Float32Array | Float64Array} values
+ */
+export function imageScale(values) {
+  const { least, greatest, special } = survey(values);
+  const full = [1, 255].find((most) => least >= 0 && greatest <= most && greatest > most / 4);
+  const [low, high] = full ? [0, full] : least <= greatest ? [least, greatest] : [0, 1];
+  const span = high / 2 - low / 2 || 1;
+  return {
+    special,
+    lowLabel: brief(low, 3),
+    highLabel: brief(high, 3),
+    gradient: "linear-gradient(to right, #000, #fff)",
+    color: (rgb) =>
+      rgb.every(Number.isFinite)
+        ? rgb.map((value) => (255 * (value / 2 - low / 2)) / span)
+        : NON_FINITE[brief(rgb.find((value) => !Number.isFinite(value)))],
+  };
+}
+
+/**
+ * @param {Float32Array | Float64Array} values
+ * @param {boolean} clip whether to let the most extreme 1% saturate, so that a few peaks do not hide the rest
+ */
+export function colorScale(values, clip) {
+  const { least, greatest, special } = survey(values);
   let [low, high] = least <= greatest ? [least, greatest] : [0, 0];
   if (clip && values.length >= 400) {
     const stride = Math.floor(values.length / 8191) | 1;
@@ -51,7 +77,7 @@ export function colorScale(values, clip) {
   const colors = ramp(stops);
   const span = high / 2 - low / 2 || 1;
   return {
-    special: [...special],
+    special,
     lowLabel: (least < low ? "≤ " : "") + brief(low, 3),
     highLabel: (greatest > high ? "≥ " : "") + brief(high, 3),
     gradient: `linear-gradient(to right, ${stops.map((stop) => `rgb(${stop})`)})`,

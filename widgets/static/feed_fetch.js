@@ -5,7 +5,7 @@ import { button, choice, field, html, nameLink, redraw } from "./dom.js";
 const HOW = "A file (.npy, .npz, .pb), a list such as [[1, 2]], or a variable of the notebook";
 
 function card(link, port, feeds) {
-  const { side, col, name, holder, ops, more, expected, given, problem, note, selected, into } = port;
+  const { side, col, name, holder, ops, more, expected, given, problem, note, selected, into, conversion } = port;
   const parts = [
     html("span.mono", {}, holder),
     html("span.chip", {}, `col ${col}`),
@@ -41,6 +41,7 @@ function card(link, port, feeds) {
       html("span.muted", {}, side === "feed" ? "given" : "got"),
       html("span.mono", {}, given),
     ),
+    conversion !== "" && html("div.fit", {}, html("span.muted", {}, "converts"), html("span.mono", {}, conversion)),
     (problem || note) !== "" && html("div.problem", {}, problem || note),
     side === "feed" &&
       (problem !== "" || selected) &&

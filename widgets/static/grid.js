@@ -60,6 +60,7 @@ export function grid(link) {
       "td",
       {
         "data-index": String(value.index),
+        "data-boundary": value.boundary,
         "data-bad": /^(NaN|-?Inf)$/.test(value.text),
         title: `[${value.index.join(", ")}]  ${value.exact}${data.editable ? "\nDouble-click to edit" : ""}`,
         onclick: () => moveTo(value.index),

@@ -17,6 +17,7 @@ function describe(link, op) {
         "data-written": String(variable.written),
         onclick: () => link.send("select_operand", { op: name, name: variable.name }),
       },
+      variable.slot && html("span.chip", { title: "Its slot" }, variable.slot),
       nameLink(variable.name, () => link.send("select_operand", { op: name, name: variable.name })),
       html("span.mono", {}, variable.type),
     );
@@ -48,6 +49,7 @@ function describe(link, op) {
     html(
       "div.facts",
       {},
+      section("Task", op.task && html("span", {}, op.task)),
       section("Waits for", op.waits.map(other), more(op.moreWaits)),
       section("Inputs", op.inputs.map(operand), more(op.moreInputs)),
       section("Outputs", op.outputs.map(operand), more(op.moreOutputs)),

@@ -57,9 +57,10 @@ export function tabs(pages) {
     );
     return {
       element: html("div.fill", {}, strip, bodies),
-      update({ open }) {
+      update({ open, absent }) {
         pages.forEach(({ view }, i) => {
           buttons[i].setAttribute("aria-selected", view === open);
+          buttons[i].hidden = absent.includes(view);
           bodies[i].hidden = view !== open;
         });
       },

@@ -1,13 +1,13 @@
 // One value: its statistics, a picture of a slice, its exact numbers, and its course through a loop.
 
-import { button, choice, count, field, html, redraw, tail } from "./dom.js";
+import { button, choice, count, field, html, nameLink, redraw, tail } from "./dom.js";
 import { grid } from "./grid.js";
 import { heatmap } from "./heatmap.js";
 import { histogram, linePlot } from "./plots.js";
 
-const ROLES = ["index", "rows", "columns", "tiles"].map((role) => [role, role]);
+const ROLES = ["index", "rows", "columns", "tiles", "RGB"].map((role) => [role, role]);
 
-function heading(link, { name, type, about, wrote, awaited, items, item, iterable, plotted }) {
+function heading(link, { name, type, about, wrote, awaited, items, item, itemType, iterable, plotted }) {
   const pickItem = (text) => link.send("item", { item: Number(text) });
   return [
     html("div.heading", {}, html("b", {}, tail(name)), html("span.mono", {}, type)),
@@ -16,6 +16,7 @@ function heading(link, { name, type, about, wrote, awaited, items, item, iterabl
       {},
       html("span.muted", {}, about),
       items > 0 && ["item", field("Item", pickItem, { type: "number", min: 0, max: items - 1, value: item })],
+      itemType && html("span.mono", {}, itemType),
       html(
         "span.actions",
         {},
@@ -41,7 +42,7 @@ function summary(link, { figures, bins, firstBad }) {
     bins && histogram(bins),
     firstBad &&
       button(`Show the first that is not finite, at [${firstBad.join(", ")}]`, () =>
-        link.send("move", { cursor: firstBad }),
+        link.send("jump", { index: firstBad }),
       ),
   ];
 }
@@ -65,6 +66,54 @@ function course(link, { positions, total, lines, remark }) {
   ];
 }
 
+function pinChip(link, { key, name, origin, viewed, subtracted }) {
+  const use = (how) => () => link.send("use_pin", { key, use: how });
+  const diff = button("Diff", use("subtract"), { title: "Subtract this pinned tensor from the one on show" });
+  diff.setAttribute("aria-pressed", subtracted);
+  return html(
+    "div.pin",
+    { role: "group", "aria-label": "Pinned tensor", "aria-current": String(viewed) },
+    nameLink(name, use("view")),
+    html("span.muted", {}, origin),
+    diff,
+    button("Unpin", use("remove"), { icon: "close", bare: true }),
+  );
+}
+
+/** The order to show, and the ways to take the tensor along. */
+function tools(link, { layout, expression, pinnable }) {
+  const code = html("code.expression", { title: expression, "aria-label": "Python for this slice" }, expression);
+  const copy = button(
+    "Copy",
+    async () => {
+      // A page that is not served securely has no clipboard interface, and an embedded one may be refused it.
+      getSelection().selectAllChildren(code);
+      const copied = await navigator.clipboard?.writeText(expression).then(
+        () => true,
+        () => false,
+      );
+      if (copied || document.execCommand("copy")) copy.lastChild.textContent = "Copied";
+    },
+    { title: "Copy the Python expression for this slice" },
+  );
+  const orders = layout && [
+    ["", "logical: NCHW"],
+    ["stored", `stored: ${layout.name}`],
+  ];
+  return [
+    orders &&
+      choice("Order", orders, layout.stored ? "stored" : "", (stored) => link.send("order", { stored: !!stored })),
+    code,
+    html(
+      "span.actions",
+      {},
+      expression !== "" && copy,
+      pinnable && button("Pin", () => link.send("pin"), { title: "Keep this tensor, to look at or compare with" }),
+      button("Save", () => link.send("save"), { title: "Save the whole tensor as .npy in the kernel's folder" }),
+    ),
+  ];
+}
+
 /** For each axis longer than 1: how it is drawn, and where the cursor is on it. */
 function axes(link) {
   const element = html("div.axes");
@@ -79,7 +128,9 @@ function axes(link) {
     return html(
       "div.axis",
       { title: `Axis ${axis}` },
-      choice(`Use of axis ${axis}`, ROLES, role, (value) => link.send("use_axis", { axis, role: value })),
+      choice(`Use of axis ${axis}`, size === 3 ? ROLES : ROLES.slice(0, -1), role, (value) =>
+        link.send("use_axis", { axis, role: value }),
+      ),
       html("span", {}, html("input.field", { ...place, "aria-label": `Index on axis ${axis}` }), `/${size}`),
     );
   };
@@ -100,8 +151,10 @@ export function tensor(link) {
   const [top, figures, history, text] = ["div", "div.summary", "div.course", "pre.text"].map((each) => html(each));
   const [controls, values] = [axes(link), grid(link)];
   const picture = heatmap((cursor) => link.send("move", { cursor }));
-  const slice = html("div.slice", {}, controls.element, picture.element, values.element);
-  const element = html("section.tensor", { "aria-label": "Tensor" }, top, history, figures, slice, text);
+  const [pins, remarks, bar, lod] = ["div.pins", "div.remarks", "div.tools", "div.lod"].map((each) => html(each));
+  const slice = html("div.slice", {}, controls.element, lod, picture.element, values.element);
+  const parts = [top, bar, pins, remarks, history, figures, slice, text];
+  const element = html("section.tensor", { "aria-label": "Tensor" }, parts);
   return {
     element,
     update(data, { heat }) {
@@ -109,6 +162,11 @@ export function tensor(link) {
       redraw(figures, data.summary, (facts) => facts && summary(link, facts));
       redraw(history, data.course, (facts) => facts && course(link, facts));
       redraw(text, data.text, (words) => words);
+      redraw(pins, data.pins, (all) => all?.map((pin) => pinChip(link, pin)));
+      redraw(remarks, data.remarks, (all) => all?.map((words) => html("div", {}, words)));
+      const { layout, expression, pinnable, sequences } = data.slice ?? {};
+      redraw(bar, { layout, expression, pinnable }, (facts) => data.slice && tools(link, facts));
+      redraw(lod, sequences, (words) => words || null);
       slice.hidden = !data.slice;
       if (!data.slice) return;
       controls.update(data.slice);

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
 from opstep.runtime.errors import UsageError
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Op
+from opstep.runtime.tensor import Tensor, format_shape
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.workspace import Named, Selection
@@ -61,6 +64,21 @@ class FeedFetchView(ListView):
         plan = plan_of(block)
         return block.ops[(plan.readers[block.inputs[col]] if side == "feed" else plan.writers[block.outputs[col]])[0]]
 
+    def _conversion(self, side: str, name: str) -> str:
+        """From the caller's order to the stored one, or back, with the shapes once they are known."""
+        layout = self.session.program.block.variables[name].layout
+        if layout == PLAIN:
+            return ""
+        ends, padding = [PLAIN, layout], ""
+        ref = self.seen.ref(name, 0)
+        if ref and self.seen.is_kept(ref) and isinstance(value := self.seen.value(ref), Tensor):
+            stored = value.stored()
+            ends = [f"{PLAIN} {format_shape(value.shape)}", f"{value.layout} {format_shape(stored.shape)}"]
+            if stored.size > value.size:
+                extra = -value.shape[1] % 4
+                padding = f", {'adding' if side == 'feed' else 'dropping'} {extra} channel{'s' * (extra > 1)} of zeros"
+        return " → ".join(ends if side == "feed" else ends[::-1]) + padding
+
     def _port(self, port: tuple[str, int]) -> Data:
         side, col = port
         program, op = self.session.program, self._op(side, col)
@@ -79,7 +97,8 @@ class FeedFetchView(ListView):
             "col": col,
             "name": variable.name,
             "holder": holder,
-            "expected": shortened(str(variable), 200),
+            "expected": shortened(str(replace(variable, layout=PLAIN)), 200),
+            "conversion": self._conversion(side, variable.name),
             "ops": [{"name": block.ops[index].name, "type": block.ops[index].type} for index in indices[:_OPS_SHOWN]],
             "more": len(indices) - _OPS_SHOWN,
             "selected": chosen is not None and chosen.port == port,

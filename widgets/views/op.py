@@ -13,8 +13,9 @@ from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
 from opstep.runtime.tensor import format_shape
 from opstep.widgets.graph.families import family_of
-from opstep.widgets.text import duration, shortened
+from opstep.widgets.text import duration, shortened, type_text
 from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.channels import task_label, waiting_text
 from opstep.widgets.workspace import Named, Selection
 
 _SHOWN = 24
@@ -34,6 +35,7 @@ class OpView(View):
         reads, writes = ([name for name in names[index] if name] for names in (plan.reads, plan.writes))
         ins, outs = op.slots or ((), ())
         waits = seen.waits_for(op)
+        blocked, task = seen.blocked_at(op), seen.task_of(op) if len(seen.tasks) > 1 else None
         control = control_of(op) if op.blocks else None
         return {
             "name": op.name,
@@ -41,15 +43,16 @@ class OpView(View):
             "family": family_of(op),
             "state": status,
             "standing": "just ran" if status == "done" and op is seen.last_op() else _STANDINGS.get(status, status),
+            "task": None if task is None else task_label(seen, task) + (f" {waiting_text(blocked)}" if blocked else ""),
             "chosen": chosen,
-            "reachable": status in (None, "waiting", "ready"),
+            "reachable": status in (None, "waiting", "ready") and not blocked,
             "breakpoint": any(breakpoint.enabled for breakpoint in seen.breakpoints_on(op)),
             "loop": control is not None and control.repeats,
             "waits": [{"name": other.name, "type": other.type} for other in waits[:_SHOWN]],
             "moreWaits": len(waits) - _SHOWN,
-            "inputs": self._operands(block, reads, dict(zip(op.inputs, ins, strict=False)), subject),
+            "inputs": self._operands(block, reads, _slots(op.inputs, ins), subject),
             "moreInputs": len(reads) - _SHOWN,
-            "outputs": self._operands(block, writes, dict(zip(op.outputs, outs, strict=False)), subject),
+            "outputs": self._operands(block, writes, _slots(op.outputs, outs), subject),
             "moreOutputs": len(writes) - _SHOWN,
             "attributes": _attributes(seen.as_edited(op)),
             "blocks": [[role, f"{len(inner.ops):,} ops"] for role, inner in op.blocks.items()],
@@ -84,10 +87,10 @@ class OpView(View):
         for name in names[:_SHOWN]:
             owner = self.seen.owner(block, name)
             ref = self.seen.ref_in(owner, name)
-            text = shortened(str(owner.variables.get(name, "") if ref is None else ref), 100)
-            text = f"{shortened(slots[name], 30)}: {text}" if name in slots else text
+            text = shortened(type_text(owner.variables.get(name), ref), 100)
             selected = subject.variable == Named(owner, name)
-            rows.append({"name": name, "type": text, "written": ref is not None, "selected": selected})
+            slot = shortened(slots.get(name, ""), 30)
+            rows.append({"name": name, "slot": slot, "type": text, "written": ref is not None, "selected": selected})
         return rows
 
     def _record(self, op: Op) -> Data:
@@ -96,6 +99,14 @@ class OpView(View):
         where = step.note or f"on {step.setup.backend.name}"
         took = "" if step.opener else f" in {duration(float(step.seconds))}"
         return {"ran": f"at step {step.position + 1:,}{took}, {where}", "elsewhere": bool(step.note)}
+
+
+def _slots(names: Sequence[str], slots: Sequence[str]) -> dict[str, str]:
+    """A variable may fill several slots, as in x * x."""
+    filled: dict[str, dict[str, None]] = {}
+    for name, slot in zip(names, slots, strict=False):
+        filled.setdefault(name, {})[slot] = None
+    return {name: ", ".join(each) for name, each in filled.items()}
 
 
 def _attributes(op: Op) -> list[list[str]]:

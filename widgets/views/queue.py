@@ -1,20 +1,32 @@
 """The ready queue."""
 
+from opstep.runtime.errors import UsageError
 from opstep.runtime.state import RESUME, Choice
 from opstep.widgets.views.base import Data, ListView
+from opstep.widgets.views.channels import task_label
 
 
 class QueueView(ListView):
     name = "queue"
 
     def render(self) -> Data:
-        return self.window(self.seen.choices(), self._row, "No op is ready: the run has finished.")
+        why = "the run has finished" if self.session.done else "every task waits on a channel"
+        return self.window(self.seen.choices(), self._row, f"No op is ready: {why}.")
 
-    def on_run(self, name: str) -> None:
+    def on_run(self, name: str, task: int | None = None) -> None:
+        with self.seen.reading():
+            op = name if task is None else self.seen.ready_in(task, name)
+        if op is None:
+            raise UsageError(f'"{name}" is no longer ready in that task.')
         self.workspace.selection = None
-        self.session.step(name)
+        self.session.step(op)
 
     def _row(self, choice: Choice) -> Data:
-        op = self.seen.op_of(choice)
-        remark = "its block has finished" if choice[1] == RESUME else ""
-        return {"name": op.name, "type": op.type, "state": self.seen.status(op), "remark": remark}
+        seen, (task, index) = self.seen, choice
+        op = seen.op_of(choice)
+        remark = "its block has finished" if index == RESUME else "woken" if task in seen.traffic.woken else ""
+        row = {"name": op.name, "type": op.type, "state": seen.status(op), "remark": remark}
+        if len(seen.tasks) == 1:
+            return row
+        state = row["state"] if task == seen.task else "ready"
+        return {**row, "state": state, "task": task, "taskName": task_label(seen, task)}

@@ -1,7 +1,9 @@
 """Which of the debugger's lists is open. The others cost nothing."""
 
 from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.channels import ChannelsView
 from opstep.widgets.views.feed_fetch import FeedFetchView
+from opstep.widgets.views.findings import FindingsView
 from opstep.widgets.views.profile import ProfileView
 from opstep.widgets.views.queue import QueueView
 from opstep.widgets.views.scope import ScopeView
@@ -10,16 +12,20 @@ from opstep.widgets.views.stops import StopsView
 
 class TabsView(View):
     name = "tabs"
-    pages = (QueueView, ScopeView, FeedFetchView, StopsView, ProfileView)
+    pages = (QueueView, ScopeView, FeedFetchView, StopsView, ProfileView, FindingsView, ChannelsView)
     _open = QueueView.name
-    _feed_was_bad = False
+    _news: tuple[object, ...] = (False, False, False)
 
     def render(self) -> Data:
-        bad = bool(self.seen.feed.problems)
-        if bad and not self._feed_was_bad:
-            self._open = FeedFetchView.name
-        self._feed_was_bad = bad
-        return {"open": self._open}
+        """A tab comes forward when it has news: a deadlock, findings, or a feed that does not fit."""
+        seen = self.seen
+        self.workspace.findings_are_stale(seen)  # Notes which run they are about, even while their tab is hidden.
+        news = seen.stop.reason == "deadlock", seen.findings, bool(seen.feed.problems)
+        for page, now, before in zip((ChannelsView, FindingsView, FeedFetchView), news, self._news, strict=True):
+            if now and now is not before:
+                self._open = page.name
+        self._news = news
+        return {"open": self._open, "absent": [] if seen.has_channels else [ChannelsView.name]}
 
     def hides(self, view: View) -> bool:
         return isinstance(view, self.pages) and view.name != self._open

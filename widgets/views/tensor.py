@@ -1,31 +1,40 @@
 """One value."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
 from opstep import statistics
+from opstep.runtime.channels import Channel
 from opstep.runtime.errors import UsageError
+from opstep.runtime.layouts import PLAIN
 from opstep.runtime.plan import plan_of
 from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value
-from opstep.widgets.slicing import Slicing, heatmap, page, parse
-from opstep.widgets.text import byte_size, number, shortened
+from opstep.runtime.tensor import Tensor, Value, describe
+from opstep.widgets import takeout
+from opstep.widgets.difference import Difference, difference
+from opstep.widgets.slicing import Slicing, heatmap, page, parse, sequence_text
+from opstep.widgets.text import byte_size, number, shortened, type_text
 from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.channels import message_text
 from opstep.widgets.views.course import course_of
-from opstep.widgets.workspace import Named
+from opstep.widgets.workspace import Named, Pin
 
 _REPLOTTED_UNASKED = 20_000
 """Up to this many steps, a plot across iterations grows with the run."""
+_MAX_PINS = 8
 
 
 @dataclass
 class _Drawn:
-    """What has been worked out for the value on show. It holds no tensor."""
+    """What has been worked out for the value on show. It holds none of the session's tensors."""
 
-    ref: Ref | None = None
+    source: Ref | Pin | None = None
     item: int = 0
+    base: Pin | None = None
     summary: Data | None = None
+    difference: Difference | None = None
+    remark: str = ""
     heat_key: object = None
     stable: Data = field(default_factory=lambda: {"heat": None})
 
@@ -38,25 +47,74 @@ class TensorView(View):
     _plotted: Named | None = None
     _course: Data | None = None
     _course_at: object = None
+    _stored = False
+    _viewed: Pin | None = None
+    """The pin that is on show in place of the selection, until that changes."""
+    _base: Pin | None = None
+    """The pin that is subtracted from whatever is on show."""
+    _followed: tuple[object, ...] = (None, None)
+    _target: tuple[int, ...] | None = None
+    """An element to go to, in the logical order."""
+    _saved: tuple[_Drawn, str] | None = None
 
     def render(self) -> Data:
-        variable = self.workspace.subject(self.seen).variable
-        if variable is None or self.seen.running:
-            return {"empty": "Values show when the run stops." if self.seen.running else "Select an op or a variable."}
+        if self.seen.running:
+            return {"empty": "Values show when the run stops."}
+        variable = self._follow()
+        data: Data = {"pins": [self._chip(pin) for pin in self.workspace.pins]}
+        if pin := self._viewed:
+            heading = {"name": pin.name, "type": describe(pin.tensor), "about": f"pinned: {pin.origin}"}
+            return data | {"heading": heading} | self._value(pin.name, pin, pin.tensor, 0, ())
+        if variable is None:
+            return data | {"empty": "Select an op or a variable."}
         ref = self.seen.ref_in(*variable)
-        data: Data = {"heading": self._heading(variable, ref), "course": self._plot(variable)}
+        data |= {"heading": self._heading(variable, ref), "course": self._plot(variable)}
         if ref is None:
             return data
-        value = self.seen.value(ref)
-        if isinstance(value, tuple) and value:
-            item = min(self._item, len(value) - 1)
-            data["heading"] |= {"items": len(value), "item": item}
-            return data | self._value(variable, ref, value[item], item)
-        return data | self._value(variable, ref, value, 0)
+        leaves = list(_leaves(self.seen.value(ref)))
+        item = min(self._item, len(leaves) - 1)
+        path, value = leaves[item]
+        if path:
+            kind = "".join(f"[{i}]" for i in path) * (len(path) > 1) + f" {shortened(describe(value), 60)}"
+            data["heading"] |= {"items": len(leaves), "item": item, "itemType": kind.strip()}
+        return data | self._value(variable.name, ref, value, item, path)
 
     def on_move(self, cursor: list[int]) -> None:
         if len(cursor) == len(self._slicing.shape):
             self._slicing = self._slicing.at(cursor)
+
+    def on_jump(self, index: list[int]) -> None:
+        self._target = tuple(index)
+
+    def on_order(self, stored: bool) -> None:
+        self._stored = stored
+
+    def on_pin(self) -> None:
+        pins = self.workspace.pins
+        if len(pins) >= _MAX_PINS:
+            raise UsageError(f"At most {_MAX_PINS} tensors can be pinned. Unpin one first.")
+        with self.seen.reading():
+            name, tensor = self._on_show()
+            ref = self._drawn.source
+            wrote = ref.position if isinstance(ref, Ref) else None
+            origin = f"step {self.seen.position if wrote is None else wrote + 1:,}"
+        if not any(pin.tensor is tensor for pin in pins):
+            pins.append(Pin(name, origin, tensor))
+
+    def on_use_pin(self, key: str, use: str) -> None:
+        """ "view" and "subtract" are switches."""
+        pin = next((pin for pin in self.workspace.pins if str(id(pin)) == key), None)
+        if use == "view":
+            self._viewed = None if pin is self._viewed else pin
+        elif use == "subtract":
+            self._base = None if pin is self._base else pin
+        elif pin is not None:
+            self.workspace.pins.remove(pin)
+
+    def on_save(self) -> None:
+        with self.seen.reading():
+            name, tensor = self._on_show()
+        self._saved = self._drawn, takeout.save(tensor.stored() if self._stored else tensor, name)
 
     def on_use_axis(self, axis: int, role: str) -> None:
         if axis < len(self._slicing.shape):
@@ -67,8 +125,8 @@ class TensorView(View):
 
     def on_edit(self, name: str, index: list[int], text: str) -> None:
         with self.seen.reading():
-            ref = self._drawn.ref
-            if ref is None or ref.dtype is None or not self.seen.can_set(name, ref):
+            ref = self._drawn.source
+            if not isinstance(ref, Ref) or ref.dtype is None or not self.seen.can_set(name, ref):
                 raise UsageError(f'The run has moved on since "{name}" was drawn, so it was not edited.')
         self.session.set(name, parse(text, ref.dtype), index=tuple(index))
 
@@ -100,18 +158,54 @@ class TensorView(View):
         self._plotted = None if self._plotted == subject.variable else subject.variable
         self._course_at = None
 
+    def _follow(self) -> Named | None:
+        """The variable to show. A new selection or a step ends the look at a pin."""
+        workspace = self.workspace
+        subject = workspace.subject(self.seen)
+        now = workspace.selection, self.seen.position
+        if now != self._followed:
+            self._viewed = None
+            if now[0] is not self._followed[0] and subject.index is not None:
+                self._target, self._base = subject.index, None
+        self._followed = now
+        self._viewed, self._base = (pin if pin in workspace.pins else None for pin in (self._viewed, self._base))
+        if any(isinstance(pin, Pin) and pin not in workspace.pins for pin in (self._drawn.source, self._drawn.base)):
+            self._drawn = _Drawn()
+        return subject.variable
+
+    def _chip(self, pin: Pin) -> Data:
+        uses = {"viewed": pin is self._viewed, "subtracted": pin is self._base}
+        return {"key": str(id(pin)), "name": pin.name, "origin": pin.origin, **uses}
+
+    def _on_show(self) -> tuple[str, Tensor]:
+        drawn = self._drawn
+        source = drawn.source
+        if source is None:
+            raise UsageError("No tensor is on show.")
+        if drawn.difference:
+            return f"{source.name} diff", drawn.difference.tensor
+        if isinstance(source, Pin):
+            return source.name, source.tensor
+        path, tensor = list(_leaves(self.seen.value(source)))[drawn.item]
+        assert isinstance(tensor, Tensor)
+        return source.name + "".join(f"[{i}]" for i in path), tensor
+
     def _heading(self, variable: Named, ref: Ref | None) -> Data:
         block, name = variable
         heading = {"name": name, "iterable": self.seen.repeats(block), "plotted": variable == self._plotted}
         if ref is None:
             declared = shortened(str(block.variables.get(name, "")), 100)
             awaited = name in plan_of(block).writers and not self.session.done
-            about = "Not written yet" if self.seen.depth_of(block) is not None else "Its block is not running"
+            about = "Not written yet" if self.seen.frame_of(block) else "Its block is not running"
             return heading | {"type": declared, "about": about, "awaited": awaited}
         origin = "edited" if self.seen.is_edit(ref) else "weight" if name in block.weights else ""
         about = " · ".join(filter(None, [ref.place, byte_size(ref.nbytes), origin]))
         wrote = None if ref.position in (None, self.seen.position - 1) else (ref.position or 0) + 1
-        return heading | {"type": str(ref), "about": about, "wrote": wrote}
+        return heading | {
+            "type": shortened(type_text(block.variables.get(name), ref), 100),
+            "about": about,
+            "wrote": wrote,
+        }
 
     def _plot(self, variable: Named) -> Data | None:
         if variable != self._plotted:
@@ -121,30 +215,78 @@ class TensorView(View):
             self._course, self._course_at = course_of(self.session, variable.name), moment
         return self._course
 
-    def _value(self, variable: Named, ref: Ref, value: Value, item: int) -> Data:
-        if isinstance(value, Mapping):
-            return {"text": "\n".join(shortened(f"{key}: {each}", 200) for key, each in islice(value.items(), 100))}
+    def _value(self, name: str, source: Ref | Pin, value: Value, item: int, path: tuple[int, ...]) -> Data:
         if not isinstance(value, Tensor) or not value.size:
-            return {"text": "It has no elements."}
-        if self._drawn.ref is not ref or self._drawn.item != item:
-            measured = self.seen.statistics(ref) or statistics.statistics(value)
-            self._drawn = _Drawn(ref, item, _summary(value, measured))
-        if self._slicing.shape != value.shape:
-            self._slicing = Slicing.of(value.shape)
-        drawn, slicing = self._drawn, self._slicing
-        roles = {slicing.rows: "rows", slicing.columns: "columns", slicing.tiles: "tiles"}
-        key = slicing.heat_parts(), [place for axis, place in enumerate(slicing.cursor) if axis not in roles]
-        if key != drawn.heat_key:
-            drawn.heat_key, drawn.stable = key, {"heat": heatmap(value, slicing)}
+            return {"text": self._words(value)}
+        drawn = self._measure(source, item, value)
+        tensor = drawn.difference.tensor if drawn.difference else value
+        if self._target is not None:
+            self._stored = False
+        stored = self._stored and tensor.layout != PLAIN
+        layout = None if tensor.layout == PLAIN else {"name": tensor.layout, "stored": stored}
+        tensor = tensor.stored() if stored else tensor
+        if self._slicing.shape != tensor.shape:
+            self._slicing = Slicing.of(tensor.shape)
+        if self._target is not None:
+            self.on_move(list(self._target))
+        slicing, roles, self._target = self._slicing, self._slicing.roles(), None
+        fixed = [place for place, role in zip(slicing.cursor, roles, strict=True) if role == "index"]
+        if (key := (slicing.heat_parts(), fixed, roles, stored)) != drawn.heat_key:
+            finite = not drawn.summary or drawn.summary["firstBad"] is None
+            drawn.heat_key, drawn.stable = key, {"heat": heatmap(tensor, slicing, finite=finite)}
+        own = source if isinstance(source, Ref) and not drawn.difference else None
+        in_scope = own is not None and self.seen.ref(name) is own
         part = {
-            "name": variable.name,
-            "shape": list(value.shape),
+            "name": name,
+            "shape": list(tensor.shape),
             "cursor": list(slicing.cursor),
-            "roles": [roles.get(axis, "index") for axis in range(len(value.shape))],
-            "page": page(value, slicing),
-            "editable": ref.shape is not None and self.seen.can_set(variable.name, ref),
+            "roles": roles,
+            "page": page(tensor, slicing),
+            "editable": own is not None and own.shape is not None and not stored and self.seen.can_set(name, own),
+            "layout": layout,
+            "sequences": sequence_text(tensor, slicing.cursor[0]) if tensor.shape else "",
+            "expression": takeout.expression(self.session, name, path, stored, slicing) if in_scope else "",
+            "pinnable": isinstance(source, Ref) or drawn.difference is not None,
         }
-        return {"summary": drawn.summary, "slice": part, "stable": drawn.stable}
+        saved = self._saved[1] if self._saved and self._saved[0] is drawn else ""
+        remarks = list(filter(None, [drawn.remark, saved]))
+        return {"summary": drawn.summary, "slice": part, "remarks": remarks, "stable": drawn.stable}
+
+    def _measure(self, source: Ref | Pin, item: int, tensor: Tensor) -> _Drawn:
+        base = None if self._base is source else self._base
+        if (self._drawn.source, self._drawn.item, self._drawn.base) == (source, item, base):
+            return self._drawn
+        drawn, self._saved = _Drawn(source, item, base), None
+        if base is not None:
+            try:
+                drawn.difference = difference(tensor, base.tensor)
+                tensor, pinned = drawn.difference.tensor, f"{shortened(base.name, 40, 'end')} of {base.origin}"
+                drawn.remark = f"Showing this minus {pinned}. {drawn.difference.remark}."
+            except UsageError as error:
+                drawn.remark = str(error)
+        known = self.seen.statistics(source) if isinstance(source, Ref) and not drawn.difference else None
+        drawn.summary = _summary(tensor, known or statistics.statistics(tensor))
+        self._drawn = drawn
+        return drawn
+
+    def _words(self, value: Value) -> str:
+        if isinstance(value, Mapping):
+            return "\n".join(shortened(f"{key}: {each}", 200) for key, each in islice(value.items(), 100))
+        if isinstance(value, Channel) and (held := self.seen.traffic.buffers.get(value)) is not None:
+            state = "Closed." if value in self.seen.traffic.closed else "Open."
+            fill = f"It holds {len(held):,} of {value.capacity:,}" + (", oldest first:" if held else ".")
+            lines = [message_text(self.seen, ref) for ref in held[:100]]
+            return "\n".join([f"{state} {fill if value.capacity else 'It is unbuffered.'}", *lines])
+        return "It has no value." if value is None else "It has no elements."
+
+
+def _leaves(value: Value, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Value]]:
+    """The items of a sequence or a tuple, however nested, each with its way there. Any other value is its own."""
+    if isinstance(value, tuple) and value:
+        for i, item in enumerate(value):
+            yield from _leaves(item, (*path, i))
+    else:
+        yield path, value
 
 
 def _summary(tensor: Tensor, measured: statistics.Statistics) -> Data | None:

@@ -45,9 +45,16 @@ class Report(ABC):
         )
         # Without these classes, JupyterLab typesets whatever stands between two dollar signs in a name.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.summary)}</b></p>'
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.summary)}</b>{self._lead()}</p>'
             f'<table style="margin-left:0;table-layout:auto">{body}</table>{rest and f"<p>{rest}</p>"}</div>'
         )
+
+    def _lead(self) -> str:
+        """The way to the panel, if that has these findings."""
+        session = getattr(self, "session", None)
+        if not self.findings or session is None or session._stepper.findings != self.findings:
+            return ""
+        return "<br>Display this result's <code>.session</code>, and click a finding there to go to its step."
 
     def _rows(self) -> Sequence[tuple[str, str, str]]:
         """A label, a severity and a text for each line under the headline."""

@@ -1,0 +1,74 @@
+import numpy as np
+
+import opstep
+from opstep.widgets import Findings
+from opstep.widgets.workspace import workspace_of
+from tests.widgets import models, programs
+from tests.widgets.user import wait_until
+
+
+def test_diagnose_fills_the_list_and_a_click_goes_to_the_element(show):
+    session = programs.broken()
+    user = show(session)
+    assert user.open("findings")["rows"] == []
+    user.do("findings", "diagnose")
+    assert session.position == 0
+    assert user.see("findings")["summary"] == "1 fault."
+    user.do("findings", "show", number=0)
+    assert user.see("op")["name"] == "sqrt"
+    assert user.see("toolbar")["loops"][0]["iteration"] == 1
+    part = user.see("tensor")["slice"]
+    assert (part["name"], part["cursor"], user.values()[1][2]) == ("root", [1, 2], "NaN")
+    assert workspace_of(session).finding.op.name == "sqrt"
+    assert user.see("findings")["rows"][0]["selected"]
+    user.do("tensor", "move", cursor=[0, 0])
+    assert user.see("tensor")["slice"]["cursor"] == [0, 0]
+
+
+def test_new_findings_bring_the_tab_forward_once(show):
+    session = programs.broken()
+    user = show(session)
+    result = opstep.diagnose(session)
+    assert user.see("tabs")["open"] == "findings"
+    assert ".session" in result._repr_html_()
+    user.do("findings", "show", number=0)
+    user.open("scope")
+    user.press("step")
+    assert user.see("tabs")["open"] == "scope"
+    opstep.diagnose(session)
+    assert user.see("tabs")["open"] == "findings"
+    assert workspace_of(session).finding is None
+
+
+def test_findings_say_when_the_run_has_changed_and_go_with_a_restart(show):
+    session = programs.broken()
+    user = show(session, Findings)
+    user.do("findings", "diagnose")
+    session.set("x", np.full((2, 3), 900, np.float32))
+    assert user.see("findings")["summary"] == "1 fault. The run has changed since."
+    user.do("findings", "diagnose")
+    assert user.see("findings")["summary"] == "Nothing was found."
+    assert "have changed" in user.attempt("findings", "show", number=0)
+    session.restart()
+    assert user.see("findings")["summary"].startswith("Diagnose looks")
+
+
+def test_a_comparison_leads_to_the_op_that_differs(show):
+    session, reference = models.diamond(), models.diamond()
+    reference.set_op("right", function=np.sin)
+    opstep.compare(session, reference)
+    user = show(session)
+    assert user.see("tabs")["open"] == "findings"
+    user.do("findings", "show", number=0)
+    assert (user.see("op")["name"], user.see("tensor")["slice"]["name"]) == ("right", "b")
+
+
+def test_an_endless_diagnosis_shows_progress_and_can_be_stopped(show):
+    session = models.endless()
+    user = show(session, Findings)
+    user.send("findings", "diagnose")
+    wait_until(lambda: user.see("findings")["summary"] != "Diagnosing, step 0…")
+    assert user.see("findings")["busy"]
+    assert "was stopped" in user.attempt("findings", "stop")
+    assert not user.see("findings")["busy"]
+    assert session.position == 0

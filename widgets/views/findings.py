@@ -1,0 +1,104 @@
+"""What the last analysis found, and the button that starts one."""
+
+from opstep.analysis.diagnosing.diagnosis import examine, show
+from opstep.analysis.findings import Finding
+from opstep.inspection import Inspector
+from opstep.runtime.errors import UsageError
+from opstep.widgets.text import shortened
+from opstep.widgets.views.base import Data, ListView
+from opstep.widgets.workspace import Named, Selection
+
+_SEVERITIES = ("fault", "warning", "note")
+
+
+class FindingsView(ListView):
+    name = "findings"
+
+    def render(self) -> Data:
+        findings, twin = self.seen.findings, self.workspace.diagnosing
+        page = self.window(range(len(findings)), self._row, "")
+        start, end = page["start"], page["start"] + len(page["rows"])
+        return {
+            "rows": page["rows"],
+            "earlier": start - self._count if start else None,
+            "later": end if end < len(findings) else None,
+            "busy": twin is not None,
+            "summary": self._summary() if twin is None else f"Diagnosing, step {Inspector(twin).position:,}…",
+        }
+
+    def on_show(self, number: int) -> None:
+        with self.seen.reading():
+            if not 0 <= number < len(self.seen.findings):
+                raise UsageError("The findings have changed since that one was drawn.")
+            finding = self.seen.findings[number]
+
+        def move() -> None:
+            if finding.position not in (None, self.seen.position):
+                self.session.seek(finding.position or 0)
+            with self.seen.reading():
+                self.workspace.chosen(self.seen)  # A stop that has not been drawn yet would undo the selection.
+                self.workspace.finding, self.workspace.selection = finding, self._selection(finding)
+            self.seen.announce()
+
+        self.in_background(move)
+
+    def on_diagnose(self) -> None:
+        """It runs a fork, which can be stopped by itself and leaves the session free to be stepped meanwhile."""
+        workspace = self.workspace
+        if workspace.diagnosing is not None:
+            return
+        with self.seen.reading():
+            twin, run = self.session.fork(), self.seen.run_mark
+        workspace.diagnosing = twin
+
+        def progressed() -> None:
+            workspace.diagnoser.keep_pausing(twin)
+            self.draw_soon()
+
+        def diagnose() -> None:
+            with workspace.refusing():
+                diagnosis = examine(twin, own=True, quiet=True)
+                if diagnosis.interrupted:
+                    raise UsageError("The diagnosis was stopped before its end.")
+                with self.seen.reading():
+                    if run != self.seen.run_mark:
+                        raise UsageError("The run changed while it was being diagnosed. Diagnose it again.")
+                    show(self.session, diagnosis.findings)
+            workspace.diagnosing = None
+            self.seen.announce()
+
+        Inspector(twin).subscribe(progressed)
+        workspace.diagnoser.start(twin, diagnose)
+
+    def on_stop(self) -> None:
+        if (twin := self.workspace.diagnosing) is not None:
+            self.workspace.diagnoser.pause(twin)
+
+    def _summary(self) -> str:
+        findings = self.seen.findings
+        if not self.seen.analysed:
+            return "Diagnose looks at the whole run for failures, NaN, Inf and overflow."
+        counts = {severity: sum(each.severity == severity for each in findings) for severity in _SEVERITIES}
+        parts = [f"{count:,} {severity}{'s' * (count > 1)}" for severity, count in counts.items() if count]
+        stale = " The run has changed since." * self.workspace.findings_are_stale(self.seen)
+        return f"{', '.join(parts) or 'Nothing was found'}.{stale}"
+
+    def _row(self, number: int) -> Data:
+        finding = self.seen.findings[number]
+        return {
+            "number": number,
+            "severity": finding.severity,
+            "message": shortened(finding.message, 1500),
+            "step": "" if finding.position is None else f"step {finding.position:,}",
+            "selected": finding is self.workspace.finding,
+        }
+
+    def _selection(self, finding: Finding) -> Selection:
+        variable = None
+        if finding.variable:
+            home = self.seen.block_of(finding.op) if finding.op else None
+            blocks = filter(None, [home, self.seen.frames[-1].block])
+            owners = (self.seen.owner(block, finding.variable) for block in blocks)
+            owner = next((block for block in owners if finding.variable in block.variables), None)
+            variable = None if owner is None else Named(owner, finding.variable)
+        return Selection(finding.op, variable, reveal=True, index=finding.index)
