@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from opstep.analysis.findings import Finding
 from opstep.breakpoints import Breakpoint, Trap
@@ -28,6 +29,9 @@ from opstep.runtime.state import RESUME, Choice, Deadlock, Frame, Setup, State, 
 from opstep.runtime.user_kernels import user_kernels
 from opstep.stop import Stop
 from opstep.watches import Watch
+
+if TYPE_CHECKING:
+    from opstep.analysis.comparing.result import Row
 
 _UPDATE_INTERVAL = 0.05
 _MEMORY_RESERVE = 256 << 20
@@ -61,6 +65,8 @@ class Stepper:
         self._twins: dict[tuple[Op, Choice], Op] = {}
         self.findings: Sequence[Finding] = ()
         """What the last analysis of this run found."""
+        self.compared: Sequence[Row] = ()
+        """The rows of the last comparison."""
         self.remarks: list[str] = []
         """Sentences for the next stop's message."""
         self.revision += 1

@@ -18,8 +18,7 @@ def drawing_of(picture: Picture, layout: Layout) -> dict[str, Any]:
             for cluster in _inside(picture.top)
         ],
         "edges": [
-            {"name": shortened(", ".join(edge.variables), 300), "points": layout["edges"][str(index)]}
-            for index, edge in enumerate(picture.edges)
+            {"name": edge.name, "points": layout["edges"][str(index)]} for index, edge in enumerate(picture.edges)
         ],
     }
 

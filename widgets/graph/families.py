@@ -15,7 +15,7 @@ _WORDS = {
 
 def family_of(op: Op) -> str:
     if op.domain == OWN_DOMAIN:
-        return "port"
+        return "port" if op.type in ("feed", "fetch") else "control"
     if op.blocks:
         return "control"
     op_type = op.type.lower()

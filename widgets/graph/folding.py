@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from functools import cached_property
+from itertools import groupby
 
-from opstep.runtime.plan import Plan, plan_of
+import numpy as np
+
 from opstep.runtime.program import OWN_DOMAIN, Block
+from opstep.widgets.graph.lens import Lens
+from opstep.widgets.graph.links import OUTSIDE, Indices, Mask, links_of
 
 MAX_NODES = 130
 """How many ops and folded groups a view holds. The ports at its border bring that to 150 at most."""
@@ -32,21 +37,34 @@ class Group:
     parent: Group | None = None
     id: int = 0
 
+    @cached_property
+    def indices(self) -> Indices:
+        return np.array(self.ops, np.intp)
+
     def path(self) -> list[Group]:
         """The groups from the top of the tree down to this one."""
         return [self] if self.parent is None else [*self.parent.path(), self]
 
 
 class Tree:
-    def __init__(self, block: Block) -> None:
-        self.top = _by_module(block)
+    def __init__(self, block: Block, lens: Lens) -> None:
+        self.lens = lens
+        self.shown = lens.shown(block)
+        self.top = _by_module(block, self.shown)
         self.groups: list[Group] = []
         self.home: list[Group] = [self.top] * len(block.ops)
         """For each op, the group that it is a child of."""
         self._block = block
-        self._crossings = _crossings(plan_of(block))
+        self._crossings = _crossings(block)
+        self._types: dict[Group, list[str]] = {}
         self._shape(self.top)
         self._link(self.top)
+
+    def commonest_types(self, group: Group) -> list[str]:
+        if group not in self._types:
+            counts = Counter(self._block.ops[index].type for index in group.ops)
+            self._types[group] = [op_type for op_type, _ in counts.most_common(2)]
+        return self._types[group]
 
     def _shape(self, group: Group) -> None:
         group.children = [_simplified(child) for child in group.children]
@@ -99,7 +117,7 @@ class Tree:
 def tree_of(block: Block) -> Tree:
     tree: Tree | None = vars(block).get("tree")
     if tree is None:
-        tree = vars(block)["tree"] = Tree(block)
+        tree = vars(block)["tree"] = Tree(block, Lens())
     return tree
 
 
@@ -127,6 +145,13 @@ class Folding:
             if len(self.nodes()) + len(largest.children) > _OVERVIEW or 3 * len(largest.ops) < len(self.root.ops):
                 break
             self.unfolded[largest] = None
+
+    def imitate(self, other: Folding) -> None:
+        """Unfold the modules that are unfolded in a tree of the same block with another lens."""
+        modules = {_module_path(group): group for group in self.tree.groups if not group.is_slice}
+        for group in other.unfolded:
+            if not group.is_slice and (twin := modules.get(_module_path(group))):
+                self.unfold(twin)
 
     def nodes(self, group: Group | None = None) -> list[Group | int]:
         """The ops and the folded groups in sight."""
@@ -168,13 +193,13 @@ class Folding:
         self.unfold(group)
 
 
-def _by_module(block: Block) -> Group:
+def _by_module(block: Block, shown: Mask) -> Group:
     top = Group(block.name)
     groups: dict[tuple[Group, str], Group] = {}
-    for index, op in enumerate(block.ops):
+    for index in np.flatnonzero(shown).tolist():
         group = top
         group.ops.append(index)
-        for name in op.module[:_MAX_DEPTH]:
+        for name in block.ops[index].module[:_MAX_DEPTH]:
             if (group, name) not in groups:
                 groups[group, name] = Group(name)
                 group.children.append(groups[group, name])
@@ -182,6 +207,10 @@ def _by_module(block: Block) -> Group:
             group.ops.append(index)
         group.children.append(index)
     return top
+
+
+def _module_path(group: Group) -> str:
+    return " › ".join(member.label for member in group.path()[1:] if not member.is_slice)
 
 
 def _is_module(child: Group | int) -> bool:
@@ -197,11 +226,11 @@ def _simplified(child: Group | int) -> Group | int:
     return child
 
 
-def _crossings(plan: Plan) -> list[int]:
-    """For each op, how many ops before it have a successor at or after it."""
-    changes = [0] * (len(plan.successors) + 1)
-    for index, successors in enumerate(plan.successors):
-        if successors and successors[-1] > index:
-            changes[index + 1] += 1
-            changes[successors[-1] + 1] -= 1
-    return list(accumulate(changes))
+def _crossings(block: Block) -> list[int]:
+    """For each op, how many ops before it have a reader at or after it."""
+    links, size = links_of(block), len(block.ops)
+    inner = links.sources != OUTSIDE
+    last = np.arange(size)
+    np.maximum.at(last, links.sources[inner], links.targets[inner])
+    crossings: list[int] = np.cumsum(1 - np.bincount(last, minlength=size)).tolist()
+    return [0, *crossings]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from opstep.runtime.plan import plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.tensor import Tensor
 from opstep.widgets.graph.families import family_of
-from opstep.widgets.graph.folding import Folding, Group, ops_of
+from opstep.widgets.graph.folding import Folding, Group, Tree
+from opstep.widgets.graph.links import is_port, links_of
 from opstep.widgets.text import dimensions, number, shortened
 
 MAX_PORTS = 10
@@ -47,6 +47,10 @@ class Edge:
     target: str
     variables: dict[str, None]
 
+    @property
+    def name(self) -> str:
+        return shortened(", ".join(islice(self.variables, 150)), 300)
+
 
 @dataclass
 class Cluster:
@@ -58,7 +62,7 @@ class Cluster:
 class Picture:
     def __init__(self, block: Block, folding: Folding, around: Sequence[Block] = ()) -> None:
         """`around` are the blocks that this one is in, outermost first. Their weights, too, sit inside the ops."""
-        self.block = block
+        self.block, self.tree = block, folding.tree
         self._weights = dict(block.weights)
         for name in plan_of(block).captures:
             owner = next((outer for outer in reversed(around) if name in outer.variables), block)
@@ -69,7 +73,7 @@ class Picture:
         """For each op, the index of the node that shows it, or `len(self.members)` if it is out of sight."""
         self.members: list[Group | int] = []
         self.top = self._cluster(folding, folding.root)
-        edges = self._edges(folding.root)
+        edges = self._edges()
         self.edges = self._shortest(edges)
         self.omitted_edges = len(edges) - len(self.edges)
 
@@ -83,9 +87,9 @@ class Picture:
             if isinstance(child, Group) and child in folding.unfolded:
                 members.append(self._cluster(folding, child))
                 continue
-            self.owners[ops_of(child)] = len(self.nodes)
+            self.owners[child.indices if isinstance(child, Group) else child] = len(self.nodes)
             node = (
-                _group_node(self.block, child)
+                _group_node(self.tree, child)
                 if isinstance(child, Group)
                 else _op_node(self.block, child, self._weights)
             )
@@ -94,16 +98,10 @@ class Picture:
             members.append(node)
         return Cluster(f"g{group.id}", shortened(group.label, 40), members)
 
-    def _edges(self, root: Group) -> list[Edge]:
-        block, plan = self.block, plan_of(self.block)
+    def _edges(self) -> list[Edge]:
         ids = [node.id for node in self.nodes] + [""]
-        node_of = [ids[owner] for owner in self.owners.tolist()]
         edges: dict[tuple[str, str], Edge] = {}
         ports: dict[str, dict[str, Node]] = {"i": {}, "x": {}}
-
-        def connect(source: str, target: str, name: str) -> None:
-            if source != target:
-                edges.setdefault((source, target), Edge(source, target, {})).variables[name] = None
 
         def port(side: str, name: str) -> str:
             known = ports[side]
@@ -114,20 +112,26 @@ class Picture:
                 known[name] = Node(f"{side}{len(known)}", "port", title, name)
             return known[name].id
 
-        for index in root.ops:
-            op = block.ops[index]
-            for name in () if _is_port(op, "feed") else plan.uses[index]:
-                if writers := plan.writers.get(name):
-                    source = node_of[writers[max(bisect_left(writers, index) - 1, 0)]]
-                    connect(source or port("i", name), node_of[index], name)
-                elif name and name not in self._weights:
-                    connect(port("i", name), node_of[index], name)
-            for name in () if _is_port(op, "fetch") else plan.writes[index]:
-                if name in block.outputs or not all(node_of[reader] for reader in plan.readers.get(name, ())):
-                    connect(node_of[index], port("x", name), name)
+        for start, end, name in self._between_nodes():
+            if ids[start] or name not in self._weights:
+                ends = ids[start] or port("i", name), ids[end] or port("x", name)
+                if ends not in edges:
+                    edges[ends] = Edge(*ends, {})
+                edges[ends].variables[name] = None
         self.top.members = [*ports["i"].values(), *self.top.members, *ports["x"].values()]
         self.nodes += [*ports["i"].values(), *ports["x"].values()]
         return list(edges.values())
+
+    def _between_nodes(self) -> list[tuple[int, int, str]]:
+        """Each variable once for each pair of owners that it passes between. Hidden ops have no edges."""
+        links, size = links_of(self.block), len(self.members) + 1
+        owners, shown = np.append(self.owners, size - 1), np.append(self.tree.shown, True)  # The last is OUTSIDE.
+        starts, ends = owners[links.sources], owners[links.targets]
+        crossing = np.flatnonzero((starts != ends) & shown[links.sources] & shown[links.targets])
+        keys = (links.variables[crossing] * size + starts[crossing]) * size + ends[crossing]
+        first = crossing[np.sort(np.unique(keys, return_index=True)[1])]
+        names = (links.names[variable] for variable in links.variables[first].tolist())
+        return list(zip(starts[first].tolist(), ends[first].tolist(), names, strict=True))
 
     def _shortest(self, edges: list[Edge]) -> list[Edge]:
         """Layout time grows quickly with the number of long edges."""
@@ -137,18 +141,18 @@ class Picture:
         return sorted(edges, key=lambda edge: abs(order[edge.source] - order[edge.target]))[:MAX_EDGES]
 
 
-def _is_port(op: Op, op_type: str) -> bool:
-    return op.domain == OWN_DOMAIN and op.type == op_type
-
-
 def _op_node(block: Block, index: int, weights: Mapping[str, Tensor]) -> Node:
     op = block.ops[index]
-    if _is_port(op, "feed") or _is_port(op, "fetch"):
+    if is_port(op, "feed") or is_port(op, "fetch"):
         variable = (op.outputs if op.type == "feed" else op.inputs)[0]
         rows = [(shortened(variable, 26), f"col {op.attrs['col']}")]
+        if variable in (layouts := plan_of(block).layouts):
+            rows.append(("layout", layouts[variable]))
+    elif op.domain == OWN_DOMAIN and op.type == "channel":
+        rows = [(shortened(op.name, 18), f"capacity {op.attrs['capacity']:,}")]
     else:
         rows = _weight_rows(op, weights) + [
-            (role, f"{len(inner.ops):,} ops") for role, inner in list(op.blocks.items())[:_MAX_ROWS]
+            (shortened(role, 20), f"{len(inner.ops):,} ops") for role, inner in list(op.blocks.items())[:_MAX_ROWS]
         ]
     return Node(f"o{index}", "op", shortened(op.type, 28), op.name, rows, family_of(op))
 
@@ -178,8 +182,7 @@ def _weight_text(weight: Tensor) -> str:
     return shortened(f"= [{values}]" if weight.shape else f"= {values}", 24)
 
 
-def _group_node(block: Block, group: Group) -> Node:
-    common = Counter(block.ops[index].type for index in group.ops).most_common(2)
-    kinds = shortened(", ".join(op_type for op_type, _ in common), 20) if group.is_slice else ""
+def _group_node(tree: Tree, group: Group) -> Node:
+    kinds = shortened(", ".join(tree.commonest_types(group)), 20) if group.is_slice else ""
     name = "/".join(member.label for member in group.path()[1:])
     return Node(f"g{group.id}", "group", shortened(group.label, 28), name, [(f"{len(group.ops):,} ops", kinds)])

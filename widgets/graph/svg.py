@@ -31,7 +31,9 @@ def to_svg(drawing: Data, look: Data, caption: str, most: tuple[int, int] | None
     """With `most`, a width and a height, only so much is drawn, around the focus, and without tooltips."""
     window = _window(drawing, look.get("focus"), most)
     legend = look.get("legend")
-    caption += f" · {legend['title']}: {legend['low']} (pale) to {legend['high']} (dark)" if legend else ""
+    caption += (
+        f" · {legend['title']}: {legend['low']} (pale) to {legend['high']} (dark)" if legend and legend["high"] else ""
+    )
     x, y, width, height = (window[key] for key in ("x", "y", "width", "height"))
     parts = [
         *(_cluster(cluster) for cluster in drawing["clusters"] if _overlap(cluster["box"], window)),
@@ -127,7 +129,8 @@ def _edges(drawing: Data, look: Data, window: Box, tips: bool) -> Iterator[str]:
 def _node(node: Data, state: str, look: Data, tip: bool) -> str:
     id, kind, box = node["id"], node["kind"], node["box"]
     width, height = box["width"], box["height"]
-    severity = _SEVERITIES.get(look.get("findings", {}).get(id))
+    finding = look["findings"].get(id, {})
+    severity = _SEVERITIES.get(finding.get("severity", ""))
     family = _BAD if state == "failed" else severity or _FAMILIES.get(node["family"], "#565d68")
     colour, share = family, 0 if kind != "op" else 0.16 if state in ("waiting", "ready") else 1
     figure = ""
@@ -138,7 +141,7 @@ def _node(node: Data, state: str, look: Data, tip: bool) -> str:
     ring = {"next": _NEXT, "running": _NEXT, "blocked": _BAD, "failed": _BAD}.get(state, severity)
     card = f'width="{width}" height="{height}" rx="{13 if kind == "port" else 6}"'
     end, dashes = ' text-anchor="end"', ' stroke-dasharray="3 2.5"' * (state == "waiting")
-    badge = " · ".join(filter(None, [look["badges"].get(id), figure]))
+    badge = " · ".join(filter(None, [finding.get("badge"), look["badges"].get(id), figure]))
     parts = [
         _tip(node["name"]) if tip else "",
         f'<rect {card} fill="none" stroke="{ring}" stroke-width="7"/>' if ring else "",
@@ -148,7 +151,7 @@ def _node(node: Data, state: str, look: Data, tip: bool) -> str:
         f'<rect {card} fill="none" stroke="{severity or outline}"{dashes}/>',
         _text(node["title"], 10, 17.5, width - 28, lettering, ' font-size="12" font-weight="600"', 12),
         _text(_SIGNS.get(state, ""), width - 8, 17.5, 20, lettering, end),
-        _text(badge, width, -6, math.inf, severity or _MUTED, end + ' font-weight="700"'),
+        _text(badge, width / 2 - 7, -6, math.inf, severity or _MUTED, end + ' font-weight="700"'),
         f'<circle cx="-3" cy="13" r="5" fill="{_BAD}"/>' if look["breakpoints"].get(id) == "on" else "",
     ]
     for row, (left, right) in enumerate(node["rows"]):

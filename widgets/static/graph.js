@@ -1,6 +1,7 @@
 // The graph panel: breadcrumbs, the drawing, and the buttons that move it.
 
 import { button, html, put, redraw, svg } from "./dom.js";
+import { graphControls } from "./graph_controls.js";
 import { Scene } from "./scene.js";
 import { Viewport } from "./viewport.js";
 
@@ -15,6 +16,7 @@ export function graph(link) {
   const crumbs = html("nav.crumbs", { "aria-label": "Where the graph is" });
   const remark = html("div.remark");
   const viewport = new Viewport(frame, content, link.signal);
+  const controls = graphControls(link);
   let scene = null;
   let attention = null;
 
@@ -27,6 +29,7 @@ export function graph(link) {
     tool("Fit to the pane", "fit", () => scene && viewport.fit(scene.whole)),
     tool("Zoom out", "minus", () => viewport.zoom(0.8)),
     tool("Zoom in", "plus", () => viewport.zoom(1.25)),
+    controls.menu,
   );
 
   function replaceScene(drawing, look) {
@@ -55,9 +58,10 @@ export function graph(link) {
     if (!drawing.nodes || look.drawing !== drawing.serial) return;
     if (scene?.drawing.serial !== drawing.serial) replaceScene(drawing, look);
     scene.restyle(look);
+    controls.update(look);
     const key = `${look.attention} ${look.focus} ${drawing.serial}`;
     if (key !== attention && scene.boxes.has(look.focus)) viewport.reveal(scene.whole, scene.boxes.get(look.focus));
     attention = key;
   }
-  return { element: html("div.fill", {}, crumbs, html("div.stage", {}, frame, remark, tools)), update };
+  return { element: html("div.fill", {}, crumbs, html("div.stage", {}, frame, controls.overlay, remark, tools)), update };
 }

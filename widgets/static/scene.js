@@ -42,18 +42,25 @@ export class Scene {
 
   /** @param {object} look for each node and edge, what the run has made of it */
   restyle(look) {
-    this.nodes.forEach(({ element, body, sign, progress, badge, dot }, i) => {
+    this.nodes.forEach(({ element, body, sign, progress, badge, reason, dot }, i) => {
       const { id, box, kind } = this.drawing.nodes[i];
       const state = look.states[i] ?? "";
       set(element, "data-state", state);
-      set(body, "aria-description", state);
+      const finding = look.findings[id];
+      const [share, figure] = look.heat[id] ?? [];
+      set(body, "aria-description", [state, finding?.message, figure].filter(Boolean).join(". "));
+      set(element, "data-finding", finding?.severity ?? "");
+      set(element, "data-paired", look.paired.includes(id));
+      set(element, "data-heat", !look.legend ? "" : share > 0.6 ? "dark" : "pale");
+      set(element, "style", look.legend ? `--os-share: ${100 * (share ?? 0)}%` : "");
       set(element, "data-selected", id === look.selected);
       set(element, "data-lit", look.lit?.nodes.includes(id) ?? "");
       set(element, "data-breakpoint", look.breakpoints[id] ?? "");
       if (kind === "op") set(dot, "aria-pressed", id in look.breakpoints);
       if (kind === "group") set(progress, "width", (look.progress[id] ?? 0) * (box.width - 16));
-      write(sign, SIGNS[state] ?? "");
-      write(badge, look.badges[id] ?? "");
+      write(sign, state === "blocked" ? "‖" : (SIGNS[state] ?? ""));
+      write(badge, [finding?.badge, look.badges[id], figure].filter(Boolean).join(" · "));
+      write(reason, finding?.message ?? "");
     });
     const [lit, selected] = [new Set(look.lit?.edges), new Set(look.selectedEdges)];
     this.edges.forEach(({ element }, i) => {
@@ -61,13 +68,18 @@ export class Scene {
       set(element, "data-selected", selected.has(i));
       set(element, "data-lit", look.lit ? lit.has(i) : "");
     });
-    if (this.#labels !== look.labels.join("\n")) this.#placeLabels(look.labels);
-    this.#labels = look.labels.join("\n");
+    const badges = this.nodes.map(({ badge }) => badge.textContent);
+    const labels = [...look.labels, ...badges].join("\n");
+    if (this.#labels !== labels) this.#placeLabels(look.labels, badges);
+    this.#labels = labels;
   }
 
   /** Graphviz leaves no room for labels, which come and go with the run. One that would cover another is left out. */
-  #placeLabels(labels) {
-    const taken = this.drawing.nodes.map(({ box }) => box);
+  #placeLabels(labels, badges) {
+    const taken = this.drawing.nodes.flatMap(({ box }, i) => {
+      const width = badges[i] && textWidth(badges[i], "700 10px");
+      return width ? [box, { x: box.x + box.width / 2 - 7 - width, y: box.y - 15, width, height: 11 }] : box;
+    });
     const named = new Set();
     this.edges.forEach(({ text, anchors }, i) => {
       const { name } = this.drawing.edges[i];

@@ -1,16 +1,16 @@
-// Finding an op by its name, type or module, or by a variable that it writes.
+// Finding an op by its name, type or module, or a tensor by its name.
 
 import { count, field, html, redraw, tail } from "./dom.js";
 
 /** @type {import("./link.js").Panel} */
 export function search(link) {
   const results = html("div.menu", { role: "listbox", "aria-label": "Ops found" });
-  const pick = (name) => {
-    link.send("select_op", { name });
+  const pick = (text, index) => {
+    link.send("select_found", { text, index });
     element.closest(".opstep").focus({ preventScroll: true });
   };
   const pickFirst = (text) => {
-    link.send("select_first", { text });
+    link.send("select_found", { text });
     input.blur();
   };
   const input = field("Find an op", pickFirst, {
@@ -28,15 +28,15 @@ export function search(link) {
   // Safari gives a button no focus, so a press on a result would close the list before the click.
   results.addEventListener("mousedown", (event) => event.preventDefault());
   const element = html("div.search", { onkeydown }, input, results);
-  const option = ({ type, name }) =>
-    html("button.option", { role: "option", onclick: () => pick(name) }, html("b", {}, type), tail(name));
+  const option = (text, { type, name }, index) =>
+    html("button.option", { role: "option", onclick: () => pick(text, index) }, html("b", {}, type), tail(name));
   return {
     element,
     update: (data) =>
       redraw(results, data, ({ text, found, total }) => [
-        found.map(option),
+        found.map((entry, index) => option(text, entry, index)),
         total > found.length && html("div.empty", {}, `and ${count(total - found.length)} more`),
-        text !== "" && !total && html("div.empty", {}, "No op matches."),
+        text !== "" && !total && html("div.empty", {}, "No op or tensor matches."),
       ]),
   };
 }

@@ -56,13 +56,13 @@ export function nodeShape(node, act) {
     svg("rect.halo", { x: -4, y: -4, width: width + 8, height: height + 8, rx: kind === "port" ? 17 : 10 }),
     kind === "group" && svg("rect.stack", { x: 3, y: 3, width, height, rx: 6 }),
     svg("rect.card", { width, height, rx: kind === "port" ? 13 : 6 }),
-    kind === "op" && svg("path.cap", { d: head }),
+    kind !== "port" && svg("path.cap", { d: head }),
     kind === "group" && [svg("path.chevron", { d: "M10 9l4 4-4 4" }), progress],
     svg("rect.outline", { width, height, rx: kind === "port" ? 13 : 6 }),
     title,
     sign,
     rows.map(([left, right], i) => {
-      const y = HEAD + ROW * i + (kind === "group" ? 9 : 14.5);
+      const y = HEAD + ROW * i + (kind === "group" ? 12 : 14.5);
       const room = width - 24 - textWidth(right, "10.5px");
       return [
         label("text.detail", left, "10.5px", room, { x: 10, y }),
@@ -77,15 +77,16 @@ export function nodeShape(node, act) {
     svg("circle.reach", { cx: -3, cy: 13, r: 10 }),
     svg("circle.disc", { cx: -3, cy: 13, r: 5.5 }),
   );
-  const badge = svg("text.badge", { x: width, y: -5 });
+  const badge = svg("text.badge", { x: width / 2 - 7, y: -6 });
+  const reason = svg("title");
   const element = svg(
     "g.node",
     { transform: `translate(${x} ${y})`, "data-kind": kind, "data-family": node.family, "data-name": name },
     body,
     kind !== "port" && dot,
-    badge,
+    svg("g", {}, reason, badge),
   );
-  return { element, body, sign, progress, badge, dot };
+  return { element, body, sign, progress, badge, reason, dot };
 }
 
 /** An unfolded group: its frame lies under the edges, and its title over them. */

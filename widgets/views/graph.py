@@ -4,19 +4,25 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from typing import Literal
 from weakref import ref
 
+from opstep.analysis.findings import Finding
+from opstep.runtime.errors import UsageError
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
 from opstep.session import Session
+from opstep.widgets.graph.dot import to_labelled_dot
 from opstep.widgets.graph.drawing import drawing_of
-from opstep.widgets.graph.folding import Folding, Group, tree_of
+from opstep.widgets.graph.folding import Folding, Group, Tree, tree_of
+from opstep.widgets.graph.heat import MEASURES, Heat
 from opstep.widgets.graph.layout import Layout, column_layout, request_layout
+from opstep.widgets.graph.lens import Cone, Lens
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.graph.svg import to_svg
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
-from opstep.widgets.views.look import Look
+from opstep.widgets.views.look import Look, partners
 from opstep.widgets.workspace import Selection
 
 _PATIENCE = 0.3
@@ -56,6 +62,14 @@ class GraphView(View):
     """Nodes or clusters that should stay where they are on the screen when the layout changes."""
     _attention = 0
     """Goes up to bring the focus back into sight."""
+    _lens = Lens()
+    _measure = ""
+    _heat: Heat | None = None
+    _lit: Finding | None = None
+    _dimmed: Finding | None = None
+    """A finding whose path the user has put out."""
+    _file: Data | None = None
+    """An export that the browser has yet to save."""
 
     def render(self) -> Data:
         vars(self.session)["_graph_view"] = ref(self)
@@ -70,6 +84,10 @@ class GraphView(View):
             "remark": self._remark(sheet),
             "anchors": list(self._anchors),
             "attention": self._attention,
+            "offers": self._offers(),
+            "filters": self._filters(),
+            "options": {"withoutShapes": self._lens.without_shapes, "measure": self._measure},
+            "file": self._file,
             "stable": sheet.drawing,
         }
 
@@ -82,6 +100,44 @@ class GraphView(View):
         drawing = drawing_of(sheet.picture, column_layout(sheet.picture)) if late else sheet.drawing
         caption = " › ".join(crumb["label"] for crumb in self._crumbs())
         return to_svg(drawing, self._look(sheet), f"{caption} · step {self.seen.position:,}", most)
+
+    def on_export(self, format: str, ticket: float) -> None:
+        """The browser makes a PNG from the SVG."""
+        with self.seen.reading():
+            if (sheet := self._shown) is not None:
+                text = to_labelled_dot(sheet.picture, self._look(sheet)["labels"]) if format == "dot" else self.svg()
+                self._file = {"text": text, "ticket": ticket}
+
+    def on_saved(self) -> None:
+        self._file = None
+
+    def on_colour_by(self, measure: str) -> None:
+        if measure and measure not in MEASURES:
+            raise UsageError(f"The graph cannot be coloured by {measure!r}.")
+        self._measure = measure
+
+    def on_hide_shapes(self, hidden: bool) -> None:
+        with self.seen.reading():
+            self._look_through(self._lens._replace(without_shapes=hidden))
+
+    def on_only(self, side: Literal["feeds", "follows"]) -> None:
+        with self.seen.reading():
+            op = self.workspace.subject(self.seen).op
+            if op is not None and (block := self.seen.block_of(op)):
+                self._go_to(op, insist=True)
+                self._look_through(self._lens._replace(cone=Cone(block, plan_of(block).indices[op.name], side)))
+
+    def on_show_all(self) -> None:
+        with self.seen.reading():
+            self._look_through(self._lens._replace(cone=None))
+
+    def on_put_out(self) -> None:
+        self._dimmed = self._lit
+
+    def on_go_to_partner(self) -> None:
+        with self.seen.reading():
+            if found := self._partners():
+                self.workspace.selection = Selection(found[0], reveal=True)
 
     def on_pick(self, id: str, drawing: int) -> None:
         with self.seen.reading():
@@ -144,14 +200,69 @@ class GraphView(View):
             if len(self._foldings) >= 64:  # The blocks of ops that are defined by functions are made anew each time.
                 self._foldings.clear()
             self._foldings[self._block] = Folding(tree_of(self._block))
+        folding, lens = self._foldings[self._block], self._lens.on(self._block)
+        if folding.tree.lens != lens:
+            self._foldings[self._block] = Folding(tree_of(self._block) if lens == Lens() else Tree(self._block, lens))
+            self._foldings[self._block].imitate(folding)
         return self._foldings[self._block]
+
+    def _look_through(self, lens: Lens) -> None:
+        """Keep the place: the op in focus stays where it is, or else the nearest op that is shown."""
+        self._lens, self._anchors = lens, ()
+        shown = self._folding.tree.top.indices
+        if self._focus is not None and len(shown):
+            self._focus = int(shown[abs(shown - self._focus).argmin()])
+            self._anchors = (f"o{self._focus}",)
+            self._folding.reveal(self._focus)
+        self._attention += 1
+
+    def _partners(self) -> list[Op]:
+        op = self.workspace.subject(self.seen).op
+        block = op and self.seen.block_of(op)
+        return [block.ops[index] for index in partners(block, op)] if block else []
+
+    def _offers(self) -> list[Data]:
+        """What can be done with the op that the inspector shows."""
+        offers: list[Data] = []
+        if (chosen := self.workspace.chosen(self.seen)) and chosen.op:
+            offers += [
+                {"label": f"Only what {side} it", "action": "only", "args": {"side": side}}
+                for side in ("feeds", "follows")
+            ]
+        if found := self._partners():
+            label = f"{'Gradient' if found[0].forward else 'Forward'}: {shortened(found[0].type, 28)}"
+            offers.append({"label": label + (f" +{len(found) - 1}" if found[1:] else ""), "action": "go_to_partner"})
+        return offers
+
+    def _filters(self) -> list[Data]:
+        """What narrows the view, each with the action that ends it."""
+        filters: list[Data] = []
+        if cone := self._lens.cone:
+            op = cone.block.ops[cone.index]
+            filters.append({"label": f"What {cone.side} {shortened(op.name, 24, 'end')}", "action": "show_all"})
+        if self._lens.without_shapes:
+            filters.append({"label": "No shape arithmetic", "action": "hide_shapes", "args": {"hidden": False}})
+        if self._lit is not None:
+            filters.append({"label": f"Path: {self._lit.kind}", "action": "put_out"})
+        return filters
 
     def _look(self, sheet: _Sheet) -> Data:
         here = sheet.picture.block is self._block and self._focus is not None
         return {
-            **sheet.look.of(self.seen, self.workspace.subject(self.seen), self.workspace.chosen(self.seen)),
+            **sheet.look.of(self.seen, self.workspace, self._lit),
+            **self._colours(sheet.picture),
             "focus": sheet.picture.node_of(self._focus or 0) if here else None,
         }
+
+    def _colours(self, picture: Picture) -> Data:
+        if not self._measure:
+            return {"heat": {}, "legend": None}
+        if self._heat is None or (self._heat.block, self._heat.measure) != (picture.block, self._measure):
+            self._heat = Heat(picture.block, self._measure)
+        colours = self._heat.of(self.seen, picture)
+        if self._heat.unfinished:
+            self.draw_soon()
+        return colours
 
     def _picture(self, drawing: int) -> Picture | None:
         """A click on a drawing that has since been replaced means nothing."""
@@ -159,7 +270,7 @@ class GraphView(View):
 
     def _group(self, id: str, drawing: int) -> Group | None:
         picture = self._picture(drawing)
-        return tree_of(picture.block).groups[int(id[1:])] if picture and picture.block is self._block else None
+        return picture.tree.groups[int(id[1:])] if picture and picture.tree is self._folding.tree else None
 
     def _keep_up(self) -> None:
         """Go to where the run has stopped, or to what was selected elsewhere. A run in progress unfolds nothing."""
@@ -170,20 +281,39 @@ class GraphView(View):
         op = next(iter(seen.failed_ops()), None) or stop.op or seen.last_op()
         if (moment := (seen.position, frame.block, op)) != self._moment:
             self._moment = moment
-            if op is not None and (op.name in frame.plan.indices or stop.reason in ("watch", "error")):
+            if op is not None and (op.name in frame.plan.indices or stop.reason in ("watch", "error", "deadlock")):
                 self._go_to(op)
             elif frame.block is not self._block:
                 self._block, self._focus = frame.block, None
+        before, self._lit = self._lit, self._finding_to_light()
+        if self._lit is not None and self._lit is not before:
+            self._go_to(self._lit.op or self._lit.path[0], insist=True)
         chosen = self.workspace.chosen(seen)
         if chosen is not self._revealed and chosen is not None and chosen.reveal and chosen.op is not None:
-            self._go_to(chosen.op)
+            self._go_to(chosen.op, insist=True)
         self._revealed = chosen
 
-    def _go_to(self, op: Op) -> None:
+    def _finding_to_light(self) -> Finding | None:
+        """The one selected or, as after `explain`, the only one."""
+        findings = () if self.workspace.findings_are_stale(self.seen) else self.seen.findings
+        finding = findings[0] if len(findings) == 1 else self.workspace.finding if findings else None
+        if finding is not self._dimmed:
+            self._dimmed = None
+        return finding if finding and finding.path and self._dimmed is None else None
+
+    def _go_to(self, op: Op, insist: bool = False) -> None:
+        """The view stays where it is for an op that the lens hides, unless it insists and so drops the lens."""
         if (block := self.seen.block_of(op)) is None:
             return
         before = [f"o{self._focus}"] if block is self._block else []
-        self._block, self._focus = block, plan_of(block).indices[op.name]
+        self._block, self._focus = block, self._focus if before else None
+        index = plan_of(block).indices[op.name]
+        for lens in (self._lens._replace(cone=None), Lens()) if insist else ():
+            if not self._folding.tree.shown[index]:
+                self._lens = lens
+        if not self._folding.tree.shown[index]:
+            return
+        self._focus = index
         groups = self._folding.tree.home[self._focus].path()
         self._anchors = (*before, *(f"g{group.id}" for group in reversed(groups)))
         self._folding.reveal(self._focus)
@@ -224,12 +354,17 @@ class GraphView(View):
         return crumbs
 
     def _remark(self, sheet: _Sheet) -> str:
-        depth = self.seen.depth_of(sheet.picture.block)
-        frame = None if depth is None else self.seen.frames[depth]
+        seen, picture = self.seen, sheet.picture
+        frame, following = seen.frame_of(picture.block), seen.next_op()
+        index = plan_of(picture.block).indices.get(following.name) if following else None
         remarks = {
             "Laying out…": sheet is not self._wanted,
             "This block is not running.": frame is None,
-            "This block has finished.": frame is self.seen.frames[-1] and bool(depth) and not (frame and frame.ready),
+            "This block has finished.": frame is not None
+            and frame.opener is not None
+            and not frame.ready
+            and 0 not in frame.waiting,
+            "The next op is hidden.": index is not None and not picture.tree.shown[index],
             "Graphviz gave no layout, so this is a plain column.": "plain" in sheet.layout.result(),
             f"The {sheet.picture.omitted_edges:,} longest edges are not drawn.": sheet.picture.omitted_edges > 0,
         }

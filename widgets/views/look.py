@@ -1,45 +1,57 @@
 """What the run has made of each node and edge of a picture. This is all that a step changes in the graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from opstep.analysis.findings import Finding
 from opstep.breakpoints import Breakpoint
 from opstep.edits import Edit, OpEdit
 from opstep.inspection import Inspector
 from opstep.runtime.plan import plan_of
-from opstep.runtime.state import DONE
+from opstep.runtime.program import Block, Op
+from opstep.runtime.state import Frame
+from opstep.widgets.graph.findings import marks_of, path_of
+from opstep.widgets.graph.links import Indices
 from opstep.widgets.graph.picture import Edge, Picture
+from opstep.widgets.graph.tally import Tally
 from opstep.widgets.text import dimensions, shortened
 from opstep.widgets.views.base import Data
-from opstep.widgets.workspace import Selection
+from opstep.widgets.workspace import Selection, Workspace
 
 
 class Look:
     def __init__(self, picture: Picture) -> None:
         self._picture, self._block, self._plan = picture, picture.block, plan_of(picture.block)
-        self._sizes = self._count(np.ones(len(picture.owners), bool))
+        size = len(picture.members)
+        self._sizes: list[int] = np.bincount(picture.owners, minlength=size)[:size].tolist()
+        self._tally = Tally(picture)
         self._breakpoint_nodes: dict[Breakpoint, list[str]] = {}
+        self._marks: tuple[Sequence[Finding], Data] = (), {}
+        self._trail: tuple[Finding | None, Data | None] = None, None
 
-    def of(self, seen: Inspector, subject: Selection, chosen: Selection | None) -> Data:
-        edges = self._picture.edges
-        labels, written = zip(*(self._label(seen, edge) for edge in edges), strict=True) if edges else ((), ())
+    def of(self, seen: Inspector, workspace: Workspace, finding: Finding | None) -> Data:
+        """`finding` is the one whose path is lit."""
+        subject, chosen = workspace.subject(seen), workspace.chosen(seen)
+        edges, frame = self._picture.edges, seen.frame_of(self._block)
+        labels = [self._label(seen, edge) for edge in edges]
+        if self._marks[0] is not seen.findings:
+            self._marks = seen.findings, marks_of(seen, self._picture)
+        if self._trail[0] is not finding:
+            self._trail = finding, finding and path_of(seen, self._picture, finding)
         return {
-            **self._states(seen),
-            "labels": list(labels),
-            "written": list(written),
+            **self._states(seen, frame),
+            "labels": [text for text, _ in labels],
+            "written": [written for _, written in labels],
             "selected": next(self._nodes_of([subject.op.name]), None) if chosen and subject.op else None,
             "selectedEdges": self._carrying(subject.variable.name) if subject.variable else [],
-            "lit": self._path(chosen),
+            "paired": sorted(set(self._nodes(partners(self._block, subject.op)))),
+            "lit": self._path(chosen) or self._trail[1],
+            "findings": {} if workspace.findings_are_stale(seen) else self._marks[1],
             "breakpoints": self._breakpoints(seen),
             "badges": self._badges(seen),
         }
-
-    def _count(self, ops: np.ndarray[tuple[int], np.dtype[np.bool]]) -> list[int]:
-        """For each node, how many of these ops it shows."""
-        size = len(self._picture.members)
-        counts: list[int] = np.bincount(self._picture.owners[ops], minlength=size)[:size].tolist()
-        return counts
 
     def _nodes(self, indices: Iterable[int]) -> Iterator[str]:
         return filter(None, map(self._picture.node_of, indices))
@@ -47,18 +59,21 @@ class Look:
     def _nodes_of(self, names: Iterable[str]) -> Iterator[str]:
         return self._nodes(self._plan.indices[name] for name in names if name in self._plan.indices)
 
-    def _states(self, seen: Inspector) -> Data:
-        nodes, depth = self._picture.nodes[: len(self._sizes)], seen.depth_of(self._block)
-        if depth is None:
+    def _states(self, seen: Inspector, frame: Frame | None) -> Data:
+        nodes = self._picture.nodes[: len(self._sizes)]
+        if frame is None:
             return {"states": ["waiting"] * len(nodes), "progress": {}}
-        waiting = np.array(seen.frames[depth].waiting, int)
-        done, ready = self._count(waiting == DONE), self._count(waiting == 0)
+        self._tally.update(seen, frame)
+        done, ready = self._tally.done[:-1].tolist(), self._tally.ready[:-1].tolist()
         notable = [seen.next_op(), *(frame.opener.op for frame in seen.frames if frame.opener), *seen.failed_ops()]
         special = {
             node: status
             for status in ("running", "next", "failed")
             for node in self._nodes_of(op.name for op in notable if op and seen.status(op) == status)
         }
+        around = (seen.index_around(blocked.op, self._block) for blocked in seen.traffic.blocked.values())
+        blocked = self._nodes(index for index in around if index is not None)
+        special = dict.fromkeys(blocked, "blocked") | special
         states = [
             special.get(node.id) or ("done" if finished == size else "ready" if able else "waiting")
             for node, finished, able, size in zip(nodes, done, ready, self._sizes, strict=True)
@@ -72,6 +87,8 @@ class Look:
         ref, declared = seen.ref_in(owner, name), owner.variables.get(name)
         if len(edge.variables) > 1:
             text = f"{len(edge.variables):,} values"
+        elif declared is not None and declared.kind == "channel":
+            text = name
         elif ref is not None:
             text = str(ref) if ref.shape is None else dimensions(ref.shape)
         else:
@@ -96,12 +113,18 @@ class Look:
     def _breakpoints(self, seen: Inspector) -> dict[str, str]:
         known, marked = self._breakpoint_nodes, {}
         self._breakpoint_nodes = {
-            each: known[each] if each in known else list(set(self._nodes(seen.selected_by(each, self._block))))
-            for each in seen.breakpoints
+            each: known[each] if each in known else self._nodes_selected(seen, each) for each in seen.breakpoints
         }
         for each in sorted(self._breakpoint_nodes, key=lambda each: each.enabled):
             marked.update(dict.fromkeys(self._breakpoint_nodes[each], "on" if each.enabled else "off"))
         return marked
+
+    def _nodes_selected(self, seen: Inspector, breakpoint: Breakpoint) -> list[str]:
+        selected: WeakKeyDictionary[Breakpoint, Indices] = vars(self._block).setdefault("selected", WeakKeyDictionary())
+        if breakpoint not in selected:
+            selected[breakpoint] = np.array(seen.selected_by(breakpoint, self._block), np.intp)
+        owners = np.unique(self._picture.owners[selected[breakpoint]]).tolist()
+        return [self._picture.nodes[owner].id for owner in owners if owner < len(self._sizes)]
 
     def _badges(self, seen: Inspector) -> dict[str, str]:
         badges = dict.fromkeys(self._nodes_of(op.name for op in seen.non_finite_origins()), "NaN/Inf")
@@ -123,3 +146,19 @@ class Look:
             return self._nodes(writers)
         ports = [node.id for node in self._picture.nodes if node.kind == "port" and node.name == name]
         return ports or self._nodes(self._plan.readers.get(name, ()))
+
+
+def partners(block: Block, op: Op | None) -> list[int]:
+    """A gradient op's forward op, or a forward op's gradient ops."""
+    if op is None:
+        return []
+    if op.forward is not None:
+        index = plan_of(block).indices.get(op.forward)
+        return [] if index is None else [index]
+    gradients: dict[str, list[int]] | None = vars(block).get("gradients")
+    if gradients is None:
+        gradients = vars(block)["gradients"] = {}
+        for index, other in enumerate(block.ops):
+            if other.forward is not None:
+                gradients.setdefault(other.forward, []).append(index)
+    return gradients.get(op.name, [])

@@ -80,7 +80,7 @@ def show(result: Comparison) -> None:
     """Put the findings in the session's panels."""
     stepper = result.session._stepper
     with stepper.gate:
-        stepper.findings = result.findings
+        stepper.findings, stepper.compared = result.findings, result.rows
         stepper.notify()
 
 
