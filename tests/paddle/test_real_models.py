@@ -33,6 +33,7 @@ def test_the_source_line_is_the_users_innermost_in_old_files_and_new():
     assert opstep.load(lac_folder("lac")).ops[4].source.file.endswith("LAC/nets.py")
 
 
+@pytest.mark.filterwarnings("ignore:No feed was given")
 def test_example_inputs_have_sequence_offsets():
     assert finished(lac_folder("rank"), None).scope["fetch"][0].lod == [[0, 16]]
 
