@@ -90,7 +90,8 @@ def test_resnet_against_its_torch_module():
     result = opstep.compare(session, module)
     assert result.ok and len(result.rows) > 100
     path = "resnet.encoder.stages.2.layers.1.layer.1"
-    module.get_submodule(path).normalization.eps = 0.1
+    norm = module.get_submodule(path).normalization
+    norm.running_mean += norm.running_var.sqrt() / 2
     result = opstep.compare(session, module)
     assert result.culprit.type == "Conv" and result.rows[0].reference.startswith(path)
 

@@ -51,8 +51,10 @@ class Evidence:
             sentences.append(f'Its counterpart is "{pair.item.name}".')
         if distances and distances[0] != distances[1]:
             nearer = "the session" if distances[0] < distances[1] else "the reference"
+            # A recording may come from other weights, and then the session's op is no measure of the truth.
+            claim = f"{nearer} is nearer the truth" if pair.item.step else f"{nearer} is nearer to what this op means"
             sentences.append(
-                f"By a float64 run, {nearer} is nearer the truth: the session is off by {number(distances[0])} "
+                f"By a float64 run, {claim}: the session is off by {number(distances[0])} "
                 f"and the reference by {number(distances[1])}."
             )
         return cls(index, sentences)
