@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import Literal
 
 from opstep import navigation, statistics
@@ -169,6 +169,11 @@ class Inspector:
         return next((op for op, choice in self._stepper.ready() if choice[0] == task and op.name == name), None)
 
     @property
+    def explained(self) -> Finding | None:
+        """The answer of `explain`, until another analysis replaces it."""
+        return self._stepper.explained if self.findings and self.findings[0] is self._stepper.explained else None
+
+    @property
     def compared(self) -> Sequence[Row]:
         return self._stepper.compared
 
@@ -192,8 +197,17 @@ class Inspector:
         step = self._stepper.history.recorded(self.position - 1)
         return None if step is None else step.op
 
-    def choices(self) -> list[Choice]:
-        return list(self._stepper.state.choices())
+    def choices(self, limit: int | None = None) -> list[Choice]:
+        return list(islice(self._stepper.state.choices(), limit))
+
+    def choice_count(self) -> int:
+        """How many `choices` there are, without listing them."""
+        state, traffic = self._stepper.state, self.traffic
+        return (not state.done) * sum(
+            1 if task in traffic.woken else len(frames[-1].ready) or len(frames) > 1
+            for task, frames in enumerate(state.tasks)
+            if task not in traffic.blocked
+        )
 
     def op_of(self, choice: Choice) -> Op:
         return self._stepper.state.op_of(choice)

@@ -65,6 +65,8 @@ class Stepper:
         self._twins: dict[tuple[Op, Choice], Op] = {}
         self.findings: Sequence[Finding] = ()
         """What the last analysis of this run found."""
+        self.explained: Finding | None = None
+        """The last answer of `explain`."""
         self.compared: Sequence[Row] = ()
         """The rows of the last comparison."""
         self.remarks: list[str] = []

@@ -44,6 +44,10 @@ def possible_clicks(user, rng):
     yield "tabs", "open", {"view": rng.choice(VIEWS[2:7])}
     yield "graph", rng.choice(["overview", "follow"]), {}
     yield "graph", "go", rng.choice(data["graph"]["crumbs"])["to"]
+    yield "graph", "hide_shapes", {"hidden": rng.random() < 0.5}
+    yield "graph", "colour_by", {"measure": rng.choice(["", "time", "memory", "range", "error"])}
+    for chip in data["graph"]["offers"] + data["graph"]["filters"]:
+        yield "graph", chip["action"], chip.get("args", {})
     for loop in toolbar["loops"]:
         yield "toolbar", "iteration", {"name": loop["name"], "iteration": rng.randrange(4)}
     on_drawing = {"drawing": drawing["serial"]}

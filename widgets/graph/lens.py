@@ -31,7 +31,7 @@ class Cone(NamedTuple):
     """An op with all that feeds it, or with all that follows it."""
 
     block: Block
-    index: int
+    op: int
     side: Literal["feeds", "follows"]
 
 
@@ -46,7 +46,7 @@ class Lens(NamedTuple):
         shown = ~_shape_arithmetic(block) if self.without_shapes else np.ones(len(block.ops), bool)
         if self.cone is not None:
             shown &= _reached(self.cone)
-            shown[self.cone.index] = True
+            shown[self.cone.op] = True
         return shown
 
 
@@ -63,7 +63,7 @@ def _neighbours(block: Block, forwards: bool) -> list[list[int]]:
 
 def _reached(cone: Cone) -> Mask:
     neighbours = _neighbours(cone.block, cone.side == "follows")
-    reached, pending = {cone.index}, [cone.index]
+    reached, pending = {cone.op}, [cone.op]
     while pending:
         new = set(neighbours[pending.pop()]) - reached
         reached |= new

@@ -63,5 +63,8 @@ export function graph(link) {
     if (key !== attention && scene.boxes.has(look.focus)) viewport.reveal(scene.whole, scene.boxes.get(look.focus));
     attention = key;
   }
-  return { element: html("div.fill", {}, crumbs, html("div.stage", {}, frame, controls.overlay, remark, tools)), update };
+  return {
+    element: html("div.fill", {}, crumbs, html("div.stage", {}, frame, controls.overlay, remark, tools)),
+    update,
+  };
 }

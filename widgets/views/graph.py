@@ -238,7 +238,7 @@ class GraphView(View):
         """What narrows the view, each with the action that ends it."""
         filters: list[Data] = []
         if cone := self._lens.cone:
-            op = cone.block.ops[cone.index]
+            op = cone.block.ops[cone.op]
             filters.append({"label": f"What {cone.side} {shortened(op.name, 24, 'end')}", "action": "show_all"})
         if self._lens.without_shapes:
             filters.append({"label": "No shape arithmetic", "action": "hide_shapes", "args": {"hidden": False}})
@@ -294,9 +294,8 @@ class GraphView(View):
         self._revealed = chosen
 
     def _finding_to_light(self) -> Finding | None:
-        """The one selected or, as after `explain`, the only one."""
-        findings = () if self.workspace.findings_are_stale(self.seen) else self.seen.findings
-        finding = findings[0] if len(findings) == 1 else self.workspace.finding if findings else None
+        stale = self.workspace.findings_are_stale(self.seen)
+        finding = None if stale else self.workspace.finding or self.seen.explained
         if finding is not self._dimmed:
             self._dimmed = None
         return finding if finding and finding.path and self._dimmed is None else None

@@ -39,7 +39,7 @@ class Look:
         if self._marks[0] is not seen.findings:
             self._marks = seen.findings, marks_of(seen, self._picture)
         if self._trail[0] is not finding:
-            self._trail = finding, finding and path_of(seen, self._picture, finding)
+            self._trail = finding, path_of(seen, self._picture, finding) if finding else None
         return {
             **self._states(seen, frame),
             "labels": [text for text, _ in labels],

@@ -65,7 +65,7 @@ def explain(session: Session, name: str, index: Any) -> Explanation:
     with stepper.reading():
         ref, records = _latest(session, name), Records(stepper)
         links = lineage(records, _element(ref, records.value(ref), index))
-        finding = _finding(records, links)
+        finding = stepper.explained = _finding(records, links)
     show(session, [finding])
     born = next((link for link in links if link.is_nan and link.step), None) if links[-1].is_nan else None
     return Explanation(born.step.op if born and born.step else finding.op, finding.path, [finding], session, links)
