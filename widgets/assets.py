@@ -4,6 +4,7 @@ anywidget takes a single module, which cannot import its neighbours. Linking the
 the two forms that these files use: `import { a, b } from "./file.js"` and `export` before a declaration.
 """
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -12,7 +13,17 @@ _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./([\w.]+)";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export (?=(?:function|class|const) (\w+))", re.MULTILINE)
 
 
-def script() -> str:
+def loader() -> str:
+    return (_STATIC / "loader.js").read_text(encoding="utf-8")
+
+
+def bundle() -> dict[str, str]:
+    """What the loader loads."""
+    texts = {"script": _script(), "styles": _styles()}
+    return {**texts, "digest": hashlib.sha256("".join(texts.values()).encode()).hexdigest()}
+
+
+def _script() -> str:
     linked: dict[str, str] = {}
 
     def link(name: str) -> None:
@@ -26,8 +37,8 @@ def script() -> str:
         )
 
     link("main.js")
-    return "\n".join(["const modules = {};", *linked.values(), 'export default { render: modules["main.js"].render };'])
+    return "\n".join(["const modules = {};", *linked.values(), 'export const { render } = modules["main.js"];'])
 
 
-def styles() -> str:
+def _styles() -> str:
     return "\n".join(path.read_text(encoding="utf-8") for path in sorted(_STATIC.glob("*.css")))

@@ -33,8 +33,8 @@ from opstep.widgets.views.toolbar import ToolbarView
 
 
 class Panel(anywidget.AnyWidget):
-    _esm = assets.script()
-    _css = assets.styles()
+    _esm = assets.loader()
+    _assets = traitlets.Dict(assets.bundle()).tag(sync=True)
     _kind = traitlets.Unicode().tag(sync=True)
     """Which arrangement of main.js to draw."""
     _views: ClassVar[tuple[type[View], ...]]

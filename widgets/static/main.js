@@ -42,9 +42,6 @@ const TABS = {
   channels: "Channels",
 };
 
-/** How many views of the widget this page has. anywidget loads the module anew for each widget. */
-let views = 0;
-
 export function render({ model, el }) {
   const shown = new AbortController();
   const kind = model.get("_kind");
@@ -66,12 +63,8 @@ export function render({ model, el }) {
     inspector,
   };
   el.append(put(root, arrangements[kind]?.() ?? panel(kind), panel("status")));
-  views += 1;
-  model.send({ shown: true });
   return () => {
     shown.abort();
     root.remove();
-    views -= 1;
-    if (!views) model.send({ shown: false });
   };
 }
