@@ -75,6 +75,7 @@ def test_every_step_and_every_variable_draws(show, make):
     user = show(session)
     while session.step().reason == "step":
         assert all(user.open(view)["rows"] for view in ("channels", "queue"))
+        assert user.see("queue")["total"] == len(session.ready)
         for row in user.open("scope")["rows"]:
             if "name" in row:
                 user.do("scope", "select_variable", name=row["name"], depth=row["depth"])

@@ -63,6 +63,14 @@ def test_a_comparison_leads_to_the_op_that_differs(show):
     assert (user.see("op")["name"], user.see("tensor")["slice"]["name"]) == ("right", "b")
 
 
+def test_a_failure_shows_what_the_op_was_given(show):
+    model = models.parse('g (float[n] x) => (float[1] y) <int64[1] at = {5}> { ["pick"] y = Gather(x, at) }')
+    user = show(opstep.debug(model, [1, 2]))
+    user.do("findings", "diagnose")
+    user.do("findings", "show", number=0)
+    assert (user.see("op")["name"], user.values()) == ("pick", [["1", "2"]])
+
+
 def test_an_endless_diagnosis_shows_progress_and_can_be_stopped(show):
     session = models.endless()
     user = show(session, Findings)

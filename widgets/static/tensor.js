@@ -152,7 +152,14 @@ export function tensor(link) {
   const [controls, values] = [axes(link), grid(link)];
   const picture = heatmap((cursor) => link.send("move", { cursor }));
   const [pins, remarks, bar, lod] = ["div.pins", "div.remarks", "div.tools", "div.lod"].map((each) => html(each));
-  const slice = html("div.slice", {}, controls.element, lod, picture.element, values.element);
+  const slice = html(
+    "div.slice",
+    {},
+    controls.element,
+    lod,
+    picture.element,
+    html("div.grid-frame", {}, values.element),
+  );
   const parts = [top, bar, pins, remarks, history, figures, slice, text];
   const element = html("section.tensor", { "aria-label": "Tensor" }, parts);
   return {

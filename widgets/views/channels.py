@@ -21,7 +21,7 @@ class ChannelsView(ListView):
         self._stuck = not self._next and not self.session.done
         tasks = range(len(seen.tasks))
         left = [task for task in tasks if not self._has_finished(task)]
-        entries = [*left, *seen.traffic.buffers, *(task for task in tasks if self._has_finished(task))]
+        entries: list[int | Channel] = [*left, *seen.traffic.buffers, *filter(self._has_finished, tasks)]
         deadlock = "Deadlock: every task that is left waits on a channel." if self._stuck else ""
         return {**self.window(entries, self._row, ""), "deadlock": deadlock}
 

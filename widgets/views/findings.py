@@ -64,10 +64,11 @@ class FindingsView(ListView):
                     if run != self.seen.run_mark:
                         raise UsageError("The run changed while it was being diagnosed. Diagnose it again.")
                     show(self.session, diagnosis.findings)
+            unsubscribe()
             workspace.diagnosing = None
             self.seen.announce()
 
-        Inspector(twin).subscribe(progressed)
+        unsubscribe = Inspector(twin).subscribe(progressed)
         workspace.diagnoser.start(twin, diagnose)
 
     def on_stop(self) -> None:
@@ -94,11 +95,11 @@ class FindingsView(ListView):
         }
 
     def _selection(self, finding: Finding) -> Selection:
-        variable = None
-        if finding.variable:
-            home = self.seen.block_of(finding.op) if finding.op else None
-            blocks = filter(None, [home, self.seen.frames[-1].block])
-            owners = (self.seen.owner(block, finding.variable) for block in blocks)
-            owner = next((block for block in owners if finding.variable in block.variables), None)
-            variable = None if owner is None else Named(owner, finding.variable)
-        return Selection(finding.op, variable, reveal=True, index=finding.index)
+        """An op that fails has no output to show, so its first input stands in."""
+        seen, op, name = self.seen, finding.op, finding.variable
+        if name is None and op and seen.status(op) != "done":
+            name = next(filter(None, op.inputs), None)
+        blocks = filter(None, [op and seen.block_of(op), seen.frames[-1].block])
+        variables = [Named(seen.owner(block, name), name) for block in blocks] if name else []
+        variable = next((each for each in variables if each.name in each.block.variables or seen.ref_in(*each)), None)
+        return Selection(op, variable, reveal=True, index=finding.index)

@@ -10,15 +10,19 @@ class ProfileView(ListView):
     _by, _order = "op", "seconds"
     _profile = Profile(())
     _made_at: object = None
+    _arranged_for: object = None
 
     def render(self) -> Data:
         moment = self.seen.position, self.seen.revision
         if moment != self._made_at and not self.seen.running:
             self._profile, self._made_at = self.session.profile(), moment
         profile = self._profile
-        rows = {"op": profile.ops, "module": profile.modules}.get(self._by)
-        rows = sorted(_by_type(profile.ops) if rows is None else rows, key=lambda row: -getattr(row, self._order))
-        steps = sum(row.steps for row in profile.ops)
+        if (arrangement := (self._made_at, self._by, self._order)) != self._arranged_for:
+            found = {"op": profile.ops, "module": profile.modules}.get(self._by)
+            found = _by_type(profile.ops) if found is None else found
+            self._rows = sorted(found, key=lambda row: -getattr(row, self._order))
+            self._steps, self._arranged_for = sum(row.steps for row in profile.ops), arrangement
+        rows, steps = self._rows, self._steps
         empty = "These ops belong to no module." if steps else "No step has been taken."
         summary = f"The last {steps:,} steps took {duration(profile.seconds)}" if steps else ""
         return {**self.window(rows, self._row, empty), "by": self._by, "order": self._order, "summary": summary}

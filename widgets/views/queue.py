@@ -11,7 +11,9 @@ class QueueView(ListView):
 
     def render(self) -> Data:
         why = "the run has finished" if self.session.done else "every task waits on a channel"
-        return self.window(self.seen.choices(), self._row, f"No op is ready: {why}.")
+        choices = self.seen.choices(self._start + self._count)
+        places = range(self.seen.choice_count())
+        return self.window(places, lambda place: self._row(choices[place]), f"No op is ready: {why}.")
 
     def on_run(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():

@@ -165,8 +165,8 @@ class TensorView(View):
         now = workspace.selection, self.seen.position
         if now != self._followed:
             self._viewed = None
-            if now[0] is not self._followed[0] and subject.index is not None:
-                self._target, self._base = subject.index, None
+            self._target = subject.index if now[0] is not self._followed[0] else None
+            self._base = self._base if self._target is None else None
         self._followed = now
         self._viewed, self._base = (pin if pin in workspace.pins else None for pin in (self._viewed, self._base))
         if any(isinstance(pin, Pin) and pin not in workspace.pins for pin in (self._drawn.source, self._drawn.base)):
