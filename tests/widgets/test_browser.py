@@ -222,3 +222,72 @@ def test_a_view_is_the_same_after_a_reload_and_still_works(notebook):
     expect(values(widget).last).to_have_text("8")
     press(widget, "Step")
     expect(node(widget, "join")).to_have_attribute("data-state", "done")
+
+
+def test_diagnose_and_a_click_on_a_finding(notebook):
+    widget = notebook.show("from tests.widgets import programs; s = programs.broken(); s")
+    expect(widget.get_by_role("tab", name="Channels")).to_be_hidden()
+    widget.get_by_role("tab", name="Findings").click()
+    press(widget, "Diagnose")
+    widget.get_by_role("list", name="Findings").get_by_role("listitem").click()
+    expect(widget.locator('td[aria-selected="true"]')).to_have_text("NaN")
+
+
+def test_a_deadlock_and_a_hostile_channel_name(notebook):
+    widget = notebook.show("from tests.widgets import programs; s = programs.stuck(models.HOSTILE[1]); s")
+    press(widget, "Continue")
+    expect(widget.locator(".os-deadlock")).to_contain_text("Deadlock")
+    table = widget.get_by_role("table", name="Tasks and channels")
+    table.get_by_role("row").filter(has_text=f'waits to send on "{models.HOSTILE[1]}"').click()
+    expect(widget.get_by_role("region", name="Tensor")).to_contain_text("It holds 2 of 2")
+    assert widget.locator("img").count() == 0
+
+
+def test_an_image_is_hovered_copied_pinned_and_subtracted(notebook):
+    widget = notebook.show("from tests.widgets import programs; run = programs.laid_out(); run.step(); run")
+    canvas = widget.locator("canvas")
+    corner = "canvas => [...canvas.getContext('2d').getImageData(63, 0, 1, 1).data]"
+    assert canvas.evaluate(corner) == [255, 0, 0, 255]
+    canvas.hover(position={"x": canvas.bounding_box()["width"] - 2, "y": 2})
+    expect(widget.locator(".os-readout")).to_have_text("[0, :, 0, 63] 1, 0, 0")
+    notebook.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    press(widget, "Copy")
+    expect(widget.get_by_text("Copied")).to_be_visible()
+    assert notebook.page.evaluate("navigator.clipboard.readText()") == "run.scope['x'][0, :, :, :]"
+    press(widget, "Pin")
+    press(widget, "Diff")
+    expect(widget.locator(".os-remarks")).to_contain_text("All elements are equal")
+
+
+def test_the_graph_exports_hostile_names_as_svg_png_and_dot(notebook):
+    widget = notebook.show("s = models.hostile(); opstep.widgets.Graph(s)")
+    files = {}
+    for kind in ("SVG", "PNG", "DOT"):
+        press(widget, "View")
+        with notebook.page.expect_download() as download:
+            press(widget, kind)
+        files[download.value.suggested_filename] = download.value.path().read_bytes()
+    assert "注意力[0]*" in files["graph.svg"].decode() and "注意力[0]*" in files["graph.dot"].decode()
+    width = int(re.search(rb'width="(\d+)"', files["graph.svg"])[1])
+    assert files["graph.png"][1:4] == b"PNG" and int.from_bytes(files["graph.png"][16:20]) == 2 * width
+    assert notebook.page.evaluate("window.hacked") is None
+
+
+def test_the_graph_shows_findings_and_colours_and_unfolds_in_place(notebook):
+    widget = notebook.show(
+        "from tests.widgets.graph_models import bad_root; s = bad_root(); s.cont(); s.explain('v119', 1); "
+        "opstep.widgets.Graph(s)"
+    )
+    press(widget, "Fold everything")
+    expect(node(widget, "net/layer.1")).to_have_attribute("data-finding", "fault")
+    expect(node(widget, "aside")).to_have_attribute("data-lit", "false")
+    press(widget, "View")
+    widget.get_by_label("Colour by").select_option("memory")
+    expect(widget.get_by_role("group", name="Legend")).to_contain_text("320 B")
+
+    before = node(widget, "net/layer.1").locator(".os-card").bounding_box()
+    node(widget, "net/layer.1").locator(".os-body").click()
+    expect(node(widget, "/net/layer.1/n4")).to_have_attribute("data-finding", "fault")
+    after = widget.locator(".os-cluster").last.bounding_box()
+    assert after["y"] == pytest.approx(before["y"], abs=2)
+    assert after["x"] + after["width"] / 2 == pytest.approx(before["x"] + before["width"] / 2, abs=2)

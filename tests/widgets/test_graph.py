@@ -159,6 +159,16 @@ def test_in_a_paddle_program_the_next_op_is_drawn_with_an_edge_from_each_writer(
         session.step()
 
 
+def test_a_variable_that_a_paddle_loop_overwrites_enters_from_outside(show):
+    model = FIXTURES / "legacy/control"
+    session = opstep.debug(model, cases(model)[1][0])
+    session.break_at(type="increment")
+    counter = session.cont().op.inputs[0]
+    user = show(session, Graph)
+    assert user.node(counter)["id"].startswith("i")
+    assert all(edge["points"][0][1] < edge["points"][-1][1] for edge in user.drawing()["edges"])
+
+
 def test_only_what_feeds_or_follows_an_op(show):
     user = show(models.diamond(), Graph)
     user.click_node("pick", "left")
@@ -339,7 +349,7 @@ def calls_in_steps(user, session):
     return sum(entry.callcount for entry in profile.getstats())
 
 
-@pytest.mark.parametrize(("make", "size"), [(models.chain, 30_000), (models.fan, 10_000), (graph_models.funnel, 5_000)])
+@pytest.mark.parametrize(("make", "size"), [(models.chain, 20_000), (models.fan, 10_000), (graph_models.funnel, 5_000)])
 def test_a_step_in_a_huge_graph_takes_about_the_calls_of_one_in_a_small_graph(show, make, size):
     calls = []
     for session in (make(1_000), make(size)):

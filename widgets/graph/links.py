@@ -20,12 +20,15 @@ class Links:
 
     def __init__(self, block: Block) -> None:
         plan = plan_of(block)
+        given = {*block.inputs, *block.weights}
         numbers: dict[str, int] = {}
         table: list[int] = []
         for index, uses in enumerate(plan.uses):
             for name in () if is_port(block.ops[index], "feed") else uses:
-                if writers := plan.writers.get(name):
-                    source = writers[max(bisect_left(writers, index) - 1, 0)]
+                writers = plan.writers.get(name, ())
+                earlier = bisect_left(writers, index)
+                if earlier or (writers and name not in given):  # In an unsorted file the writer may come later.
+                    source = writers[max(earlier - 1, 0)]
                     table += source, index, numbers.setdefault(name, len(numbers))
                 elif name and name not in block.weights:
                     table += OUTSIDE, index, numbers.setdefault(name, len(numbers))

@@ -152,9 +152,13 @@ def _op_node(block: Block, index: int, weights: Mapping[str, Tensor]) -> Node:
         rows = [(shortened(op.name, 18), f"capacity {op.attrs['capacity']:,}")]
     else:
         rows = _weight_rows(op, weights) + [
-            (shortened(role, 20), f"{len(inner.ops):,} ops") for role, inner in list(op.blocks.items())[:_MAX_ROWS]
+            (shortened(role, 20), _count(len(inner.ops))) for role, inner in list(op.blocks.items())[:_MAX_ROWS]
         ]
     return Node(f"o{index}", "op", shortened(op.type, 28), op.name, rows, family_of(op))
+
+
+def _count(ops: int) -> str:
+    return "1 op" if ops == 1 else f"{ops:,} ops"
 
 
 def _weight_rows(op: Op, weights: Mapping[str, Tensor]) -> list[tuple[str, str]]:
@@ -185,4 +189,4 @@ def _weight_text(weight: Tensor) -> str:
 def _group_node(tree: Tree, group: Group) -> Node:
     kinds = shortened(", ".join(tree.commonest_types(group)), 20) if group.is_slice else ""
     name = "/".join(member.label for member in group.path()[1:])
-    return Node(f"g{group.id}", "group", shortened(group.label, 28), name, [(f"{len(group.ops):,} ops", kinds)])
+    return Node(f"g{group.id}", "group", shortened(group.label, 28), name, [(_count(len(group.ops)), kinds)])

@@ -40,6 +40,7 @@ class Look:
             self._marks = seen.findings, marks_of(seen, self._picture)
         if self._trail[0] is not finding:
             self._trail = finding, path_of(seen, self._picture, finding) if finding else None
+        marks = {} if workspace.findings_are_stale(seen) else self._marks[1]
         return {
             **self._states(seen, frame),
             "labels": [text for text, _ in labels],
@@ -48,9 +49,9 @@ class Look:
             "selectedEdges": self._carrying(subject.variable.name) if subject.variable else [],
             "paired": sorted(set(self._nodes(partners(self._block, subject.op)))),
             "lit": self._path(chosen) or self._trail[1],
-            "findings": {} if workspace.findings_are_stale(seen) else self._marks[1],
+            "findings": marks,
             "breakpoints": self._breakpoints(seen),
-            "badges": self._badges(seen),
+            "badges": self._badges(seen, marks),
         }
 
     def _nodes(self, indices: Iterable[int]) -> Iterator[str]:
@@ -126,8 +127,9 @@ class Look:
         owners = np.unique(self._picture.owners[selected[breakpoint]]).tolist()
         return [self._picture.nodes[owner].id for owner in owners if owner < len(self._sizes)]
 
-    def _badges(self, seen: Inspector) -> dict[str, str]:
-        badges = dict.fromkeys(self._nodes_of(op.name for op in seen.non_finite_origins()), "NaN/Inf")
+    def _badges(self, seen: Inspector, marks: Data) -> dict[str, str]:
+        origins = self._nodes_of(op.name for op in seen.non_finite_origins())
+        badges = {node: "NaN/Inf" for node in origins if node not in marks}
         for edit in seen.edits:
             if edit.position > seen.position:
                 continue
