@@ -2,11 +2,12 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from opstep import navigation
-from opstep.breakpoints import Breakpoint
+from opstep.breakpoints import Breakpoint, Trap
 from opstep.edits import OpEdit, VariableEdit
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import ModelError, UnknownName, UsageError
@@ -143,8 +144,8 @@ def _replay(archive: Archive, session: Session, backends: dict[str, Any]) -> lis
             op = before.op if before else navigation.find_op(stepper, decision.op.name)
             session.set_op(op, {**dict.fromkeys(op.attrs), **attrs})
         else:
-            op = {choice: op for op, choice in stepper.ready()}.get(tuple(decision.choice))
-            if op is None or (stop := session.step(op)).reason == "error":
+            chosen = {choice: op for op, choice in stepper.ready()}.get(tuple(decision.choice))
+            if chosen is None or (stop := session.step(chosen)).reason == "error":
                 break
     else:
         stop = session.seek(end)
@@ -172,10 +173,11 @@ def _write_traps(writer: Writer, stepper: Stepper) -> list[str]:
 
 def _read_traps(archive: Archive, session: Session) -> list[str]:
     message, notes = archive.manifest.session, []
-    for saved, add in [
-        *((b, session.break_at) for b in message.breakpoints),
-        *((w, session.watch) for w in message.watches),
-    ]:
+    kinds: list[tuple[Any, Callable[..., Trap]]] = [
+        (message.breakpoints, session.break_at),
+        (message.watches, session.watch),
+    ]
+    for saved, add in ((saved, add) for messages, add in kinds for saved in messages):
         try:
             trap = add(**read_entries(archive, saved.arguments))
         except UnknownName as error:  # It was set inside the definition of a standard op, which is not open now.

@@ -32,7 +32,7 @@ def load(source: Model) -> Program:
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"A model is a path, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
     try:
-        path = _model_file(Path(source).expanduser())
+        path = model_file(Path(source).expanduser())
         if is_archive(path):
             return read_program(Archive(path))
         files = paddle_files(path)
@@ -54,7 +54,7 @@ def _read_paddle(program: Path, weights: Path | None) -> Program:
     return (read_pir if content == "json" else read_legacy)(program, weights)
 
 
-def _model_file(path: Path) -> Path:
+def model_file(path: Path) -> Path:
     if path.is_file():
         return path
     if path.is_dir():

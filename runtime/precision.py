@@ -70,7 +70,7 @@ class Precision:
         dtype, operands = self.dtype_for(op), self.operands(op, inputs)
         if kernel is None:  # ONNX Runtime has its rarer ops in float32 alone.
             operands = [converted(value, _FLOAT32) for value in operands]
-        retargeted = _cast_to(op, dtype) if op.type == "Cast" else op
+        retargeted = cast_to(op, dtype) if op.type == "Cast" else op
         outputs, note, seconds = backend.run(retargeted, kernel, operands, occurrence)
         if kernel is None and dtype.itemsize > 4:
             note = f"{note or 'ran on ONNX Runtime'}; computed in float32"
@@ -165,7 +165,7 @@ def _clamped(tensor: Tensor, dtype: DType) -> tuple[Tensor, bool, bool]:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _cast_to(op: Op, dtype: DType) -> Op:
+def cast_to(op: Op, dtype: DType) -> Op:
     if "to" not in op.attrs or onnx_dtype(op.attrs["to"]) not in _FOLLOWING:
         return op
     return replace(op, attrs=MappingProxyType({**op.attrs, "to": int(helper.np_dtype_to_tensor_dtype(dtype))}))

@@ -44,7 +44,14 @@ def write_notebook(arguments: argparse.Namespace) -> Path:
     call += [f"fetch={arguments.fetch!r}"] * bool(arguments.fetch)
     call += [f"backend={arguments.backend!r}"] * (arguments.backend != "numpy")
     source = f"import opstep\n\ns = opstep.debug({', '.join(call)})\ns"
-    cell = {"cell_type": "code", "id": "open", "source": source, "metadata": {}, "outputs": [], "execution_count": None}
+    cell: dict[str, object] = {
+        "cell_type": "code",
+        "id": "open",
+        "source": source,
+        "metadata": {},
+        "outputs": [],
+        "execution_count": None,
+    }
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     content = {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernel}, "cells": [cell]}
     for number in itertools.count(1):

@@ -17,7 +17,7 @@ from opstep.runtime.program import Variable
 from opstep.runtime.tensor import Tensor, array_of, deferred, lod_of, with_lod, wrap
 
 _INLINE_BYTES = 1024
-_DTYPES = {dtype_name(dtype): dtype for dtype in (*FLOATS, *INTS, *map(np.dtype, (bool, object, "c8", "c16")))}
+_DTYPES = {dtype_name(dtype): dtype for dtype in (*FLOATS, *INTS, *map(np.dtype, ("bool", "O", "c8", "c16")))}
 _KINDS = ("tensor", "sequence", "map", "tuple", "channel")
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 
-from opstep.runtime.formats.paddle_desc import message_class
+from opstep.runtime.formats.schemas import schema_class
 from tests.paddle.models import FIXTURES
 
 
@@ -25,7 +25,7 @@ def edited(folder):
         yield program
         path.write_text(json.dumps(program))
     else:
-        program = message_class("Program").FromString(path.read_bytes())
+        program = schema_class("paddle", "Program").FromString(path.read_bytes())
         yield program
         path.write_bytes(program.SerializeToString())
 

@@ -28,9 +28,9 @@ from opstep.analysis.comparing.wording import (
     describe_row,
     describe_targets,
 )
-from opstep.analysis.diagnosing.report import ranked
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.report import ranked
 from opstep.analysis.trace import Trace
 from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError, listed

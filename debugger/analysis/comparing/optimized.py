@@ -25,7 +25,7 @@ from opstep.analysis.trace import is_port
 from opstep.runtime.backends.extras import require
 from opstep.runtime.errors import Error, OpError, UsageError
 from opstep.runtime.formats.onnx_writer import write_model
-from opstep.runtime.loading import Model, _model_file, load
+from opstep.runtime.loading import Model, load, model_file
 from opstep.runtime.program import Op, Program
 from opstep.runtime.tensor import to_python
 from opstep.session import Session, debug
@@ -87,7 +87,7 @@ def check_optimized(
 
 def _untouched(source: Model, program: Program) -> Path | onnx.ModelProto:
     if isinstance(source, str | os.PathLike):
-        return _model_file(Path(source).expanduser())
+        return model_file(Path(source).expanduser())
     return source if isinstance(source, onnx.ModelProto) else write_model(program.block)
 
 

@@ -9,8 +9,8 @@ from html import escape
 from typing import TYPE_CHECKING, Any, Literal
 
 from opstep.analysis.comparing.judging import Verdict
-from opstep.analysis.diagnosing.report import Report
 from opstep.analysis.findings import Finding
+from opstep.analysis.report import Report
 from opstep.runtime.program import Op
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import Any
 from opstep.analysis.diagnosing.failure import Failure
 from opstep.analysis.diagnosing.forecast import Forecast
 from opstep.analysis.diagnosing.judging import Judge
-from opstep.analysis.diagnosing.report import Report, ranked
 from opstep.analysis.diagnosing.scan import Visitor, scan
 from opstep.analysis.diagnosing.spread import Spread
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.report import Report, ranked
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.loading import Model
 from opstep.runtime.program import Op

@@ -19,8 +19,8 @@ from opstep.analysis.diagnosing.record import (
     is_nan,
     spelled,
 )
-from opstep.analysis.diagnosing.report import Report
 from opstep.analysis.findings import Finding
+from opstep.analysis.report import Report
 from opstep.analysis.trace import is_port
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op

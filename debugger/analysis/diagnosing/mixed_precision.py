@@ -12,11 +12,11 @@ from opstep.analysis.diagnosing.diagnosis import show
 from opstep.analysis.diagnosing.forecast import Forecast
 from opstep.analysis.diagnosing.health import Health
 from opstep.analysis.diagnosing.record import Record
-from opstep.analysis.diagnosing.report import Report, counted
 from opstep.analysis.diagnosing.rerun import rerun
 from opstep.analysis.diagnosing.scan import scan
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.report import Report, counted
 from opstep.analysis.trace import is_port
 from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import UsageError

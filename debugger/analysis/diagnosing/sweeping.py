@@ -14,9 +14,9 @@ from typing import Any
 import onnx
 
 from opstep.analysis.diagnosing.diagnosis import examine
-from opstep.analysis.diagnosing.report import Report, counted, finding_to_dict
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.report import Report, counted, finding_to_dict
 from opstep.runtime.errors import FeedError, UnknownName, UsageError
 from opstep.runtime.loading import Model, load
 from opstep.runtime.program import Op, Program

@@ -11,7 +11,7 @@ from opstep.edits import type_of
 from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.plan import STORED, plan_of
-from opstep.runtime.precision import Precision, _cast_to, converted
+from opstep.runtime.precision import Precision, cast_to, converted
 from opstep.runtime.program import Block, Op, Variable
 from opstep.runtime.state import Step
 from opstep.runtime.tensor import Tensor, Value, tensors_in
@@ -148,5 +148,5 @@ def _in_precision(op: Op, precision: Precision | None) -> Op:
         ops = tuple(_in_precision(inner, precision) for inner in block.ops)
         return replace(block, ops=ops, variables=variables, weights=weights)
 
-    op = _cast_to(op, dtype) if op.type == "Cast" else op
+    op = cast_to(op, dtype) if op.type == "Cast" else op
     return replace(op, blocks=MappingProxyType({role: retyped(block) for role, block in op.blocks.items()}))

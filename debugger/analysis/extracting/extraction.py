@@ -19,9 +19,9 @@ from onnx import numpy_helper
 from opstep import navigation
 from opstep.analysis.comparing.comparison import default_tolerance
 from opstep.analysis.comparing.distance import coarsest, distance
-from opstep.analysis.diagnosing.report import Report, counted
 from opstep.analysis.extracting.cutting import Cut, between, cut
 from opstep.analysis.findings import Finding
+from opstep.analysis.report import Report, counted
 from opstep.analysis.trace import Trace
 from opstep.runtime.backends.extras import import_problem
 from opstep.runtime.errors import UsageError
