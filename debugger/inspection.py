@@ -1,7 +1,7 @@
 """A read-only view of a session, for panels. None of this is public."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 from typing import Literal
@@ -59,6 +59,7 @@ class Inspector:
         self._marks = Marks()
         self._marks_key: object = None
         self._marked_to = 0
+        self._focus: Sequence[Frame] = ()
         self._known_nesting: _Nesting | None = None
 
     def reading(self) -> AbstractContextManager[None]:
@@ -153,9 +154,31 @@ class Inspector:
     def traffic(self) -> Traffic:
         return self._stepper.state.traffic
 
+    @property
+    def last_task(self) -> int | None:
+        """That of the last step."""
+        step = self._stepper.history.recorded(self.position - 1)
+        return None if step is None else step.task
+
+    @contextmanager
+    def in_task(self, task: int | None) -> Iterator[None]:
+        """Several tasks may be in one block. Inside this, its ops and variables are those of `task`."""
+        before, tasks = self._focus, self.tasks
+        self._focus = tasks[task] if task is not None and task < len(tasks) > 1 else ()
+        try:
+            yield
+        finally:
+            self._focus = before
+
+    def _locate(self, op: Op) -> tuple[Frame, int] | None:
+        for frame in reversed(self._focus):
+            if (index := frame.plan.indices.get(op.name)) is not None:
+                return frame, index
+        return navigation.locate(self._stepper, op)
+
     def task_of(self, op: Op) -> int | None:
         """The task whose frame `status` and the values of the op come from."""
-        place = navigation.locate(self._stepper, op)
+        place = self._locate(op)
         return place and next(task for task, frames in enumerate(self.tasks) if place[0] in frames)
 
     def blocked_at(self, op: Op) -> Blocked | None:
@@ -231,7 +254,7 @@ class Inspector:
 
     def block_of(self, op: Op) -> Block | None:
         """None for an op of a standard op's definition, once the run has left that."""
-        place = navigation.locate(self._stepper, op)
+        place = self._locate(op)
         return place[0].block if place else self._nesting.homes.get(op.name)
 
     def chain(self, block: Block) -> list[tuple[Op | None, Block]]:
@@ -250,8 +273,8 @@ class Inspector:
         return next((outer for outer in outers if name in outer.variables or outer in started), block)
 
     def frame_of(self, block: Block) -> Frame | None:
-        """The block's frame around the next op, or else in the latest task that has it open."""
-        frames = (*self.frames, *(frame for task in reversed(self.tasks) for frame in task))
+        """The block's frame in the task in focus, around the next op, or else in the latest task that has it open."""
+        frames = (*self._focus, *self.frames, *(frame for task in reversed(self.tasks) for frame in task))
         return next((frame for frame in frames if frame.block is block), None)
 
     def repeats(self, block: Block) -> bool:
@@ -276,7 +299,7 @@ class Inspector:
     def status(self, op: Op) -> Status | None:
         """None for an op whose block is not open. "running" is an op whose own block is."""
         stepper = self._stepper
-        if (place := navigation.locate(stepper, op)) is None:
+        if (place := self._locate(op)) is None:
             return None
         frame, index = place
         if any(other.name == op.name for other in self.failed_ops()):
@@ -285,13 +308,13 @@ class Inspector:
             return "done" if frame.waiting[index] == DONE else "waiting"
         if self.blocked_at(op):
             return "waiting"
-        if (following := stepper.next_op()) and following.name == op.name:
+        if (following := stepper.next_op()) and following.name == op.name and frame in stepper.frames:
             return "next"
         inner = (f.opener for task in self.tasks if frame in task for f in task[1:])
         return "running" if any(opener and opener.op.name == op.name for opener in inner) else "ready"
 
     def waits_for(self, op: Op) -> list[Op]:
-        return navigation.waits_for(self._stepper, op)
+        return navigation.waits_for(self._locate(op))
 
     def as_edited(self, op: Op) -> Op:
         """`op` with the attributes that it would run with now."""
@@ -306,7 +329,7 @@ class Inspector:
 
     def step_of(self, op: Op) -> Step | None:
         """The record of a finished op's step, with its time, backend and note, if the journal still has it."""
-        if (place := navigation.locate(self._stepper, op)) is None:
+        if (place := self._locate(op)) is None:
             return None
         refs = (place[0].refs.get(name) for name in place[0].plan.writes[place[1]])
         steps = (self._stepper.history.recorded(ref.position) for ref in refs if ref and ref.position is not None)
@@ -329,10 +352,9 @@ class Inspector:
 
     def ref_in(self, block: Block, name: str) -> Ref | None:
         """The value of one of a block's own variables. A block that is not open has only its weights."""
-        depth = self.depth_of(block)
-        if depth is not None:
-            return self.ref(name, depth)
-        frame = self.frame_of(block)
+        frame, frames = self.frame_of(block), self.frames
+        if frame in frames:
+            return self.ref(name, frames.index(frame))
         return (frame and frame.refs.get(name)) or plan_of(block).weights.get(name)
 
     def can_set(self, name: str, ref: Ref) -> bool:

@@ -30,8 +30,8 @@ def locate(stepper: Stepper, op: Op) -> tuple[Frame, int] | None:
     return None
 
 
-def waits_for(stepper: Stepper, op: Op) -> list[Op]:
-    if (place := locate(stepper, op)) is None:
+def waits_for(place: tuple[Frame, int] | None) -> list[Op]:
+    if place is None:
         return []
     frame, index = place
     return [frame.block.ops[before] for before in frame.plan.predecessors[index] if frame.waiting[before] != DONE]
@@ -47,7 +47,7 @@ def choice_of(stepper: Stepper, op: Op) -> Choice:
             raise UsageError(f"{blocked}.")
     if place and place[0].waiting[place[1]] == DONE:
         raise UsageError(f"{op} has already run. Go back to run it again.")
-    if waiting := waits_for(stepper, op):
+    if waiting := waits_for(place):
         raise UsageError(f"{op} is not ready: it waits for {listed(other.name for other in waiting)}.")
     raise UsageError(f"{op} is not in the ready queue of the block that is running.")
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opstep.analysis.findings import Finding
@@ -37,6 +37,8 @@ class Selection:
     """Whether the graph should go to it."""
     index: tuple[int, ...] | None = None
     """The element of the variable that the tensor panel should go to."""
+    task: int | None = None
+    """Which one is meant, where several are in the op's block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +103,7 @@ class Workspace:
         """The op and the variable to show."""
         chosen = self.chosen(seen) or Selection()
         if chosen.variable is not None:
-            return chosen
+            return replace(chosen, task=seen.task_of(chosen.op)) if chosen.op and chosen.task is None else chosen
         alarming = next(iter(seen.failed_ops()), seen.stop.op) if seen.stop.reason in ALARMS else None
         op = chosen.op or alarming or seen.last_op() or seen.next_op()
         if op is None or (block := seen.block_of(op)) is None:
@@ -112,8 +114,10 @@ class Workspace:
             for names in (plan.reads, plan.writes)
         )
         reads.sort(key=lambda variable: variable.name in variable.block.weights)
-        wants_output = seen.status(op) == "done" or (chosen.op is not None and op is not alarming)
-        return Selection(op, next(iter(writes + reads if wants_output else reads + writes), None))
+        with seen.in_task(chosen.task if chosen.op or alarming else seen.last_task):
+            task, status = seen.task_of(op), seen.status(op)
+        wants_output = status == "done" or (chosen.op is not None and op is not alarming)
+        return Selection(op, next(iter(writes + reads if wants_output else reads + writes), None), task=task)
 
 
 def workspace_of(session: Session) -> Workspace:

@@ -57,16 +57,18 @@ def test_a_click_in_the_queue_picks_the_task_that_runs_a_shared_op(show, task):
     assert session.outputs["y"] == task - 1
 
 
-def test_a_task_shows_the_value_that_it_took_along(show):
+def test_each_task_in_a_shared_block_shows_its_own_state_and_values(show):
     session = programs.racing()
     user = show(session)
-    session.break_at("offer")
-    seen = set()
-    while session.cont().reason == "breakpoint":
+    session.run_to("open")
+    session.step()
+    user.do("queue", "run", name="wait", task=1)
+    assert (user.see("op")["task"], user.see("op")["standing"]) == ("runner #1", "just ran")
+    for task, state in [(1, "next"), (2, "waiting")]:
+        user.do("channels", "select_op", name="offer", task=task)
         op = user.see("op")
         user.do("op", "select_operand", op="offer", name=op["inputs"][1]["name"])
-        seen.add((op["task"], user.values()[0][0]))
-    assert seen and seen <= {("runner #1", "0"), ("runner #2", "1")}
+        assert (op["task"], op["state"], user.values()) == (f"runner #{task}", state, [[str(task - 1)]])
 
 
 @pytest.mark.parametrize("make", [programs.stuck, programs.racing])

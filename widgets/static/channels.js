@@ -3,10 +3,10 @@
 import { SIGNS, html, put, tail } from "./dom.js";
 import { list, listRow } from "./list.js";
 
-function taskRow(link, { task, state, doing, op }) {
+function taskRow(link, { task, number, state, doing, op }) {
   return listRow(
     { "data-state": state, "data-written": String(state !== "done") },
-    op !== null && (() => link.send("select_op", { name: op })),
+    op !== null && (() => link.send("select_op", { name: op, task: number })),
     html("span.state-sign", { "aria-label": state }, SIGNS[state] || "…"),
     html("b", {}, tail(task)),
     html("span", { title: doing }, doing),

@@ -15,7 +15,9 @@ export function queue(link) {
         html("span.state-sign", { "aria-label": state }, SIGNS[state]),
         html("b", {}, type),
         [taskName && html("span.chip", { title: "Its task" }, taskName), tail(name), html("span.muted", {}, remark)],
-        button("Inspect", () => link.send("select_op", { name }), { title: "Look at this op without running it" }),
+        button("Inspect", () => link.send("select_op", { name, task }), {
+          title: "Look at this op without running it",
+        }),
       ),
   });
 }

@@ -30,9 +30,9 @@ class View(ABC):
     def render(self) -> Data:
         """What to draw. The entry "stable", for what is large and seldom changes, is sent only when it has."""
 
-    def on_select_op(self, name: str) -> None:
+    def on_select_op(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():
-            self.workspace.selection = Selection(self.seen.op(name), reveal=True)
+            self.workspace.selection = Selection(self.seen.op(name), reveal=True, task=task)
 
     def on_seek(self, position: int) -> None:
         self.in_background(lambda: self.session.seek(position))

@@ -42,7 +42,7 @@ class ChannelsView(ListView):
             doing = "was woken" if task in seen.traffic.woken else "runs next" if state == "next" else "is ready"
         elif not self._has_finished(task):
             state, doing = "waiting", "was left behind"
-        return {"task": task_label(seen, task), "state": state, "doing": doing, "op": op and op.name}
+        return {"task": task_label(seen, task), "number": task, "state": state, "doing": doing, "op": op and op.name}
 
     def _channel(self, channel: Channel) -> Data:
         traffic = self.seen.traffic

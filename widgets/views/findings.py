@@ -99,7 +99,7 @@ class FindingsView(ListView):
         seen, op, name = self.seen, finding.op, finding.variable
         if name is None and op and seen.status(op) != "done":
             name = next(filter(None, op.inputs), None)
-        blocks = filter(None, [op and seen.block_of(op), seen.frames[-1].block])
+        blocks = filter(None, [seen.block_of(op) if op else None, seen.frames[-1].block])
         variables = [Named(seen.owner(block, name), name) for block in blocks] if name else []
         variable = next((each for each in variables if each.name in each.block.variables or seen.ref_in(*each)), None)
         return Selection(op, variable, reveal=True, index=finding.index)

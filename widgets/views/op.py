@@ -26,7 +26,12 @@ class OpView(View):
     name = "op"
 
     def render(self) -> Data:
-        seen, subject = self.seen, self.workspace.subject(self.seen)
+        subject = self.workspace.subject(self.seen)
+        with self.seen.in_task(subject.task):
+            return self._describe(subject)
+
+    def _describe(self, subject: Selection) -> Data:
+        seen = self.seen
         chosen = self.workspace.chosen(seen) is not None
         if subject.op is None or (block := seen.block_of(subject.op)) is None:
             return {}
@@ -63,9 +68,9 @@ class OpView(View):
 
     def on_select_operand(self, op: str, name: str) -> None:
         with self.seen.reading():
-            found = self.seen.op(op)
+            found, task = self.seen.op(op), self.workspace.subject(self.seen).task
             if block := self.seen.block_of(found):
-                self.workspace.selection = Selection(found, Named(self.seen.owner(block, name), name))
+                self.workspace.selection = Selection(found, Named(self.seen.owner(block, name), name), task=task)
 
     def on_show_block(self, name: str, role: str) -> None:
         with self.seen.reading():

@@ -18,7 +18,7 @@ from opstep.widgets.text import byte_size, number, shortened, type_text
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import message_text
 from opstep.widgets.views.course import course_of
-from opstep.widgets.workspace import Named, Pin
+from opstep.widgets.workspace import Named, Pin, Selection
 
 _REPLOTTED_UNASKED = 20_000
 """Up to this many steps, a plot across iterations grows with the run."""
@@ -60,7 +60,12 @@ class TensorView(View):
     def render(self) -> Data:
         if self.seen.running:
             return {"empty": "Values show when the run stops."}
-        variable = self._follow()
+        subject = self.workspace.subject(self.seen)
+        self._follow(subject)
+        with self.seen.in_task(subject.task):
+            return self._describe(subject.variable)
+
+    def _describe(self, variable: Named | None) -> Data:
         data: Data = {"pins": [self._chip(pin) for pin in self.workspace.pins]}
         if pin := self._viewed:
             heading = {"name": pin.name, "type": describe(pin.tensor), "about": f"pinned: {pin.origin}"}
@@ -133,7 +138,8 @@ class TensorView(View):
     def on_go_to_writer(self) -> None:
         with self.seen.reading():
             subject = self.workspace.selection = self.workspace.subject(self.seen)
-            ref = subject.variable and self.seen.ref_in(*subject.variable)
+            with self.seen.in_task(subject.task):
+                ref = subject.variable and self.seen.ref_in(*subject.variable)
         if ref and ref.position is not None:
             self.on_seek(ref.position + 1)
 
@@ -158,10 +164,9 @@ class TensorView(View):
         self._plotted = None if self._plotted == subject.variable else subject.variable
         self._course_at = None
 
-    def _follow(self) -> Named | None:
-        """The variable to show. A new selection or a step ends the look at a pin."""
+    def _follow(self, subject: Selection) -> None:
+        """A new selection or a step ends the look at a pin."""
         workspace = self.workspace
-        subject = workspace.subject(self.seen)
         now = workspace.selection, self.seen.position
         if now != self._followed:
             self._viewed = None
@@ -171,7 +176,6 @@ class TensorView(View):
         self._viewed, self._base = (pin if pin in workspace.pins else None for pin in (self._viewed, self._base))
         if any(isinstance(pin, Pin) and pin not in workspace.pins for pin in (self._drawn.source, self._drawn.base)):
             self._drawn = _Drawn()
-        return subject.variable
 
     def _chip(self, pin: Pin) -> Data:
         uses = {"viewed": pin is self._viewed, "subtracted": pin is self._base}
