@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import ModelError, UsageError, did_you_mean, listed
 from opstep.runtime.formats.archive import Archive, is_archive
 from opstep.runtime.formats.onnx_reader import read_onnx
@@ -17,6 +18,7 @@ from opstep.runtime.program import Program
 Model: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Program"
 
 
+@collector_paused()
 def load(source: Model) -> Program:
     """Read a model: an ONNX file, an `onnx.ModelProto`, a Paddle inference model, a folder that holds one, or a file
     that opstep saved.

@@ -4,6 +4,7 @@ from functools import cached_property
 from weakref import WeakSet
 
 from opstep.runtime.channels import has_effect
+from opstep.runtime.collector import collector_paused
 from opstep.runtime.layouts import PLAIN
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.ref import Ref, pinned
@@ -21,6 +22,7 @@ def column(holder: str, col: int) -> str:
 class Plan:
     """Facts about a block that every run of it shares. Ops are known by their index in the block."""
 
+    @collector_paused()
     def __init__(self, block: Block) -> None:
         self._ops = block.ops
         self.reads = list(map(reads_of, block.ops))
