@@ -23,18 +23,24 @@ function ramp(stops) {
   return Array.from({ length: 256 }, (_, i) => {
     const place = (i / 255) * (stops.length - 1);
     const low = Math.min(Math.floor(place), stops.length - 2);
-    return stops[low].map((value, channel) => value + (stops[low + 1][channel] - value) * (place - low));
+    return stops[low].map((value, channel) => Math.round(value + (stops[low + 1][channel] - value) * (place - low)));
   });
 }
+
+const RAMPS = new Map([SEQUENTIAL, DIVERGING].map((stops) => [stops, ramp(stops)]));
 
 function survey(values) {
   let [least, greatest] = [Infinity, -Infinity];
   const special = new Set();
-  for (const value of values) {
-    if (!Number.isFinite(value)) special.add(brief(value));
-    else [least, greatest] = [Math.min(least, value), Math.max(greatest, value)];
+  for (let i = 0; i < values.length; i++) {
+    const value = values[i];
+    if (!Number.isFinite(value)) special.add(value);
+    else {
+      if (value < least) least = value;
+      if (value > greatest) greatest = value;
+    }
   }
-  return { least, greatest, special: [...special] };
+  return { least, greatest, special: [...special].map((value) => brief(value)) };
 }
 
 /**
@@ -67,14 +73,15 @@ export function colorScale(values, clip) {
   let [low, high] = least <= greatest ? [least, greatest] : [0, 0];
   if (clip && values.length >= 400) {
     const stride = Math.floor(values.length / 8191) | 1;
-    const sample = values.filter((value, i) => i % stride === 0 && Number.isFinite(value)).sort();
+    const spread = new Float64Array(Math.ceil(values.length / stride)).map((_, i) => values[i * stride]);
+    const sample = (special.length ? spread.filter(Number.isFinite) : spread).sort();
     const [from, to] = [0.01, 0.99].map((share) => sample[Math.floor(share * sample.length)]);
     if (from < to) [low, high] = [low < 0 ? from : low, to];
   }
   const signed = low < 0 && high > 0;
   if (signed) [low, high] = [-Math.max(-low, high), Math.max(-low, high)];
   const stops = signed ? DIVERGING : SEQUENTIAL;
-  const colors = ramp(stops);
+  const colors = RAMPS.get(stops);
   const span = high / 2 - low / 2 || 1;
   return {
     special,

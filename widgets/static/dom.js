@@ -26,12 +26,32 @@ const ICONS = {
 /** The sign of each state of an op, so that none is told by colour alone. */
 export const SIGNS = { done: "✓", next: "▶", ready: "▷", waiting: "", failed: "✕", running: "↳" };
 
+/** By element, its listeners by event type. They are kept apart so that `patch` can hand them to another element. */
+const listeners = new WeakMap();
+
+function dispatch(event) {
+  listeners.get(event.currentTarget)?.[event.type]?.(event);
+}
+
+function listen(element, handlers) {
+  listeners.set(element, handlers);
+  for (const type in handlers) element.addEventListener(type, dispatch);
+}
+
+function nodes(children) {
+  return children.flat(Infinity).filter((child) => child != null && child !== false);
+}
+
 function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+  let handlers;
+  for (const name in attributes) {
+    const value = attributes[name];
+    if (name.startsWith("on")) (handlers ??= {})[name.slice(2)] = value;
     else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
   }
-  return put(element, children);
+  if (handlers) listen(element, handlers);
+  if (children.length) element.append(...nodes(children));
+  return element;
 }
 
 /**
@@ -40,7 +60,10 @@ function fill(element, attributes, children) {
  * @param {...Child} children
  */
 export function put(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  const wanted = nodes(children);
+  const { length } = element.childNodes;
+  const same = length === wanted.length && wanted.every((child, i) => child === element.childNodes[i].nodeValue);
+  if (!same) element.replaceChildren(...wanted);
   return element;
 }
 
@@ -134,15 +157,55 @@ const drawn = new WeakMap();
  * @param {Element} element
  * @param {*} data
  * @param {(data: *) => Child} build
+ * @param {(element: Element, children: Child) => void} place
  */
-export function redraw(element, data, build) {
+export function redraw(element, data, build, place = put) {
   const key = JSON.stringify(data);
   if (drawn.get(element) === key) return;
   drawn.set(element, key);
+  const { activeElement } = element.getRootNode();
   const focusable = () => [...element.querySelectorAll("button, input, select, [tabindex]")];
-  const focused = focusable().indexOf(element.getRootNode().activeElement);
-  put(element, build(data));
+  const focused = element.contains(activeElement) ? focusable().indexOf(activeElement) : -1;
+  place(element, build(data));
   if (focused >= 0) (focusable()[focused] ?? element.closest(".opstep")).focus({ preventScroll: true });
+}
+
+/**
+ * As `redraw`, for what changes at every step. The elements on the page are made to look like the new ones, which
+ * spares the browser most of its styling and layout. So listeners must not refer to the elements that `build` made.
+ * @type {(element: Element, data: *, build: (data: *) => Child) => void}
+ */
+export function patch(element, data, build) {
+  redraw(element, data, build, (_, children) => adopt(element, html("div", {}, children)));
+}
+
+/** A field holds what the user did to it, so it and the element around it are never used again. */
+function isReusable(old, fresh) {
+  const isField = (node) => ["INPUT", "SELECT"].includes(node?.nodeName);
+  return old.nodeName === fresh.nodeName && !isField(old) && !isField(old.firstChild);
+}
+
+function adopt(element, model) {
+  let old = element.firstChild;
+  for (const fresh of [...model.childNodes]) {
+    const next = old?.nextSibling;
+    if (!old) element.append(fresh);
+    else if (!isReusable(old, fresh)) old.replaceWith(fresh);
+    else if (old.nodeType !== Node.TEXT_NODE) resemble(old, fresh);
+    else if (old.data !== fresh.data) old.data = fresh.data;
+    old = next;
+  }
+  while (old?.nextSibling) old.nextSibling.remove();
+  old?.remove();
+}
+
+function resemble(element, model) {
+  for (const name of element.getAttributeNames()) if (!model.hasAttribute(name)) element.removeAttribute(name);
+  for (const name of model.getAttributeNames()) {
+    if (element.getAttribute(name) !== model.getAttribute(name)) element.setAttribute(name, model.getAttribute(name));
+  }
+  listen(element, listeners.get(model));
+  adopt(element, model);
 }
 
 /**
@@ -170,10 +233,8 @@ export function onResize(element, signal, action) {
   signal.addEventListener("abort", () => observer.disconnect());
 }
 
-/** @param {number} value */
-export function count(value) {
-  return value.toLocaleString("en-US");
-}
+/** @type {(value: number) => string} */
+export const count = new Intl.NumberFormat("en-US").format;
 
 /** A number to a few significant digits, or in full if it is whole. */
 export function brief(value, digits = 4) {

@@ -1,6 +1,6 @@
 // A page of a tensor's values, which can be walked through and edited.
 
-import { field, html, put, redraw } from "./dom.js";
+import { field, html, patch, put } from "./dom.js";
 
 /** @param {import("./link.js").Link} link */
 export function grid(link) {
@@ -74,7 +74,7 @@ export function grid(link) {
     update(newData) {
       data = newData;
       cursor = data.cursor;
-      redraw(element, [data.page, data.editable], ([{ rows, columns, cells }]) => [
+      patch(element, [data.page, data.editable], ([{ rows, columns, cells }]) => [
         cells.flat().length > 1 &&
           html(
             "tr",

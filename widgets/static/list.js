@@ -1,6 +1,6 @@
 // A table of any length, of which only the rows in view are sent and drawn.
 
-import { html, onResize, put, redraw } from "./dom.js";
+import { html, onResize, patch, put } from "./dom.js";
 
 const ROW_HEIGHT = 24;
 const SPARE = 4;
@@ -42,7 +42,7 @@ export function list(link, { label, columns, head, row }) {
     sheet.style.height = `${data.total * ROW_HEIGHT}px`;
     rows.style.top = `${data.start * ROW_HEIGHT}px`;
     put(empty, !data.total && data.empty);
-    redraw(rows, data.rows, (items) => items.map(row));
+    patch(rows, data.rows, (items) => items.map(row));
     if (moved && data.start) ask();
   }
   return { element, update };

@@ -1,6 +1,6 @@
 // One op: where it stands, what it reads and writes, its attributes and where it came from.
 
-import { SIGNS, button, field, html, nameLink, redraw, tail } from "./dom.js";
+import { SIGNS, button, field, html, nameLink, patch, tail } from "./dom.js";
 
 function section(title, ...rows) {
   const filled = rows.flat().filter(Boolean);
@@ -87,5 +87,5 @@ function describe(link, op) {
 /** @type {import("./link.js").Panel} */
 export function op(link) {
   const element = html("section.op", { "aria-label": "Op" });
-  return { element, update: (data) => redraw(element, data, () => data.name !== undefined && describe(link, data)) };
+  return { element, update: (data) => patch(element, data, () => data.name !== undefined && describe(link, data)) };
 }

@@ -49,21 +49,25 @@ export function linePlot(lines) {
  */
 export function histogram({ edges, counts, ends }) {
   const most = Math.max(...counts);
-  const bars = counts.map((amount, i) => {
-    const height = amount && Math.max(HEIGHT * Math.sqrt(amount / most), 3);
-    return svg(
-      "g",
-      {},
-      svg("title", {}, `${count(amount)} from ${brief(edges[i])} to ${brief(edges[i + 1])}`),
-      svg("rect.reach", { x: i, width: 1, height: HEIGHT }),
-      svg("rect", { x: i + 0.06, width: 0.88, y: HEIGHT - height, height }),
-    );
-  });
+  const bars = counts.map((amount, i) =>
+    amount ? `M${i + 0.06} ${HEIGHT}v${-Math.max(HEIGHT * Math.sqrt(amount / most), 3).toFixed(1)}h.88V${HEIGHT}` : "",
+  );
+  const onpointermove = ({ currentTarget, clientX }) => {
+    const { left, width } = currentTarget.getBoundingClientRect();
+    const i = Math.min(Math.max(Math.floor(((clientX - left) / width) * counts.length), 0), counts.length - 1);
+    currentTarget.title = `${count(counts[i])} from ${brief(edges[i])} to ${brief(edges[i + 1])}`;
+    currentTarget.querySelector(".os-reach").setAttribute("x", i);
+  };
   const box = { viewBox: `0 0 ${counts.length} ${HEIGHT}`, preserveAspectRatio: "none" };
   return html(
     "div.histogram",
-    {},
-    svg("svg", { ...box, role: "img", "aria-label": "Histogram" }, bars),
+    { onpointermove },
+    svg(
+      "svg",
+      { ...box, role: "img", "aria-label": "Histogram" },
+      svg("rect.reach", { width: 1, height: HEIGHT }),
+      svg("path", { d: bars.join("") }),
+    ),
     html(
       "div.ends",
       {},

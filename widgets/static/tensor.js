@@ -1,6 +1,6 @@
 // One value: its statistics, a picture of a slice, its exact numbers, and its course through a loop.
 
-import { button, choice, count, field, html, nameLink, redraw, tail } from "./dom.js";
+import { button, choice, count, field, html, nameLink, patch, redraw, tail } from "./dom.js";
 import { grid } from "./grid.js";
 import { heatmap } from "./heatmap.js";
 import { histogram, linePlot } from "./plots.js";
@@ -165,8 +165,8 @@ export function tensor(link) {
   return {
     element,
     update(data, { heat }) {
-      redraw(top, data.heading, (facts) => (facts ? heading(link, facts) : html("div.empty", {}, data.empty)));
-      redraw(figures, data.summary, (facts) => facts && summary(link, facts));
+      patch(top, data.heading, (facts) => (facts ? heading(link, facts) : html("div.empty", {}, data.empty)));
+      patch(figures, data.summary, (facts) => facts && summary(link, facts));
       redraw(history, data.course, (facts) => facts && course(link, facts));
       redraw(text, data.text, (words) => words);
       redraw(pins, data.pins, (all) => all?.map((pin) => pinChip(link, pin)));
