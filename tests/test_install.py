@@ -57,8 +57,9 @@ def test_an_installed_opstep_runs_and_draws_a_model(package, tmp_path):
         page = notebook.page
         page.locator(".jp-Cell .cm-content").first.click()
         page.keyboard.press("Shift+Enter")
-        left, right = (page.locator(f'.os-node[data-name="{name}"]').bounding_box() for name in ("left", "right"))
-        assert left["y"] == right["y"], "Without Graphviz, the nodes are in one column."
+        expect(page.locator(".os-node")).to_have_count(5, timeout=lab.PATIENCE * 1000)
+        rows = page.locator(".os-node .os-card").evaluate_all("all => all.map((n) => n.getBoundingClientRect().y)")
+        assert len(set(map(round, rows))) == 4, "Graphviz puts the two branches side by side."
         page.get_by_role("button", name="Continue", exact=True).click()
         expect(page.get_by_role("grid", name="Values").locator("td")).to_have_text(["-4", "9"])
         assert notebook.value("opstep.__file__").startswith(str(programs.parent))
