@@ -4,22 +4,43 @@ Run it with `python -m benchmarks.panels`. Times are wall times taken inside the
 """
 
 import statistics
+from collections import defaultdict
 
 from benchmarks.measure import print_table, use_one_thread
 from tests.widgets import lab
 
-ROUNDS, CLICKS = 3, 21
+ROUNDS, CLICKS = 3, 9
 
 SETUP = """
-import anywidget, opstep, opstep.widgets, traitlets
+import time, anywidget, opstep, opstep.widgets, traitlets
 from tests.real_models import model_feed, model_path
 from tests.widgets.models import chain_nodes, graph_of
 
-def chain(length):
-    return graph_of(chain_nodes([f"n{i}" for i in range(length)]), f"v{length - 1}"), [1, 2]
+def made(nodes):
+    return graph_of(nodes, nodes[-1][3]), [1, 2]
 
-cases = {"10 ops": chain(10), "100,000 ops": chain(100_000)}
-cases |= {name: (model_path(name), model_feed(name)) for name in ("minilm", "piper")}
+def chain(length):
+    return chain_nodes([f"n{i}" for i in range(length)])
+
+def readers(source, count):
+    return [(f"r{i}", "Neg", [source], f"w{i}") for i in range(count)]
+
+cases = {
+    "10 ops": made(chain(10)),
+    "MiniLM": (model_path("minilm"), model_feed("minilm")),
+    "Piper": (model_path("piper"), model_feed("piper")),
+    "5,000 ops with no module names": made(chain(5000)),
+    "One op with 5,000 consumers": made([*chain(1), *readers("v0", 5000), ("sum", "Sum", ["w0", "w4999"], "y")]),
+    "10,000 ready ops": made(readers("x", 10_000)),
+    "100,000 ops": made(chain(100_000)),
+}
+
+def session(name):
+    global loading
+    start = time.perf_counter()
+    opened = opstep.debug(*cases[name])
+    loading = 1000 * (time.perf_counter() - start)
+    return opened
 
 class Bare(anywidget.AnyWidget):
     _esm = '''export default {render({model, el}) {
@@ -32,6 +53,7 @@ class Bare(anywidget.AnyWidget):
 
 bare = Bare()
 bare.on_msg(lambda *_: setattr(bare, "count", bare.count + 1))
+display(bare)
 """
 
 UNTIL_PAINTED = """async ([start, selector]) => {
@@ -39,7 +61,7 @@ UNTIL_PAINTED = """async ([start, selector]) => {
     const [before, began] = [read(), performance.now()];
     await new Promise((resolve) => {
         const observer = new MutationObserver(() => read() !== before && (observer.disconnect(), resolve()));
-        observer.observe(document.body, {subtree: true, childList: true});
+        observer.observe(document.body, {subtree: true, childList: true, characterData: true});
         if (start) document.querySelector(start).click();
         else jupyterapp.commands.execute('notebook:run-cell');
     });
@@ -48,42 +70,49 @@ UNTIL_PAINTED = """async ([start, selector]) => {
 }"""
 
 
-def until_drawn(notebook, code, selector):
-    notebook.prepare(code)
-    notebook.command("notebook:clear-all-cell-outputs")
-    notebook.page.wait_for_timeout(500)
-    return notebook.page.evaluate(UNTIL_PAINTED, [None, selector])
+def until_drawn(notebook, code):
+    notebook.prepare(code, cell=0)
+    notebook.command("notebook:clear-cell-output")
+    notebook.value("__import__('gc').collect()")  # Freeing the last model is not this one's cost.
+    return notebook.page.evaluate(UNTIL_PAINTED, [None, ".os-node"])
 
 
-def click_times(notebook, button, selector, clicks):
-    times = []
-    for _ in range(clicks):
-        notebook.page.wait_for_timeout(150)
-        times.append(notebook.page.evaluate(UNTIL_PAINTED, [button, selector]))
+def click(notebook, button, selector):
+    notebook.page.wait_for_timeout(120)
+    return notebook.page.evaluate(UNTIL_PAINTED, [button, selector])
+
+
+def measure(notebook):
+    """Milliseconds by model and by what was timed. The bare widget is clicked in turn with Step."""
+    notebook.start(SETUP, cell=1)
+    notebook.page.locator(".bare").wait_for(state="attached")
+    until_drawn(notebook, "session('10 ops')")
+    times = defaultdict(lambda: defaultdict(list))
+    for name in notebook.value("list(cases)") * ROUNDS:
+        times[name]["open"].append(until_drawn(notebook, f"session({name!r})"))
+        times[name]["load"].append(notebook.value("loading"))
+        for _ in range(CLICKS):
+            times[name]["step"].append(click(notebook, "[data-command=step]", ".os-counter"))
+            times[name]["bare"].append(click(notebook, ".bare", ".bare"))
     return times
 
 
 def main():
     use_one_thread()
-    names = ["10 ops", "minilm", "piper", "100,000 ops"]
-    opening, stepping, bare = {name: [] for name in names}, {name: [] for name in names}, []
-    with lab.notebook() as notebook:
-        notebook.start(SETUP)
-        notebook.value("len(cases)")
-        for _ in range(ROUNDS):
-            until_drawn(notebook, "bare", ".bare")
-            bare += click_times(notebook, ".bare", ".bare", CLICKS)
-            for name in names:
-                opening[name].append(until_drawn(notebook, f"opstep.debug(*cases[{name!r}])", ".os-node"))
-                clicks = 10 if name == "10 ops" else CLICKS
-                stepping[name] += click_times(notebook, "[data-command=step]", ".os-counter", clicks)
+    with lab.notebook(height=1100) as notebook:
+        times = measure(notebook)
 
     def row(name):
-        first, step = statistics.median(opening[name]), statistics.median(stepping[name])
-        ratios = first / statistics.median(opening["10 ops"]), step / statistics.median(bare)
-        return [name, f"{first / 1000:.2f}", f"{ratios[0]:.1f}", f"{step:.0f}", f"{ratios[1]:.1f}"]
+        first, load, step, bare = (statistics.median(times[name][what]) for what in ("open", "load", "step", "bare"))
+        opening = (
+            f"{first / 1000:.2f}",
+            f"{load / 1000:.2f}",
+            f"{first / statistics.median(times['10 ops']['open']):.1f}×",
+        )
+        return [name, *opening, f"{step:.0f}", f"{bare:.0f}", f"{step / bare:.1f}×"]
 
-    print_table(["model", "cell to graph, s", "× 10 ops", "Step, ms", "× bare widget"], map(row, names))
+    header = ["Model", "Cell to graph, s", "Of that in `debug`, s", "Against 10 ops", "Step, ms", "Bare, ms", "Ratio"]
+    print_table(header, map(row, times))
 
 
 if __name__ == "__main__":

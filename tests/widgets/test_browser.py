@@ -187,24 +187,39 @@ def test_a_long_queue_draws_only_the_rows_in_view(notebook):
 
 
 def test_hostile_names_stay_text(notebook):
-    widget = notebook.show("s = models.hostile(); s.break_at(s.program.ops[2]); s.seek(4); s")
-    for tab in ("Ready queue", "Scope", "Breakpoints", "Profile"):
+    setup = "s = models.hostile(); s.break_at(s.program.ops[2]); s.watch('nan', on='*'); s.seek(4); s"
+    widget, page, markup = notebook.show(setup), notebook.page, models.HOSTILE[1]
+
+    def check():
+        assert widget.locator("img").count() == 0 and page.evaluate("window.hacked") is None
+        assert widget.evaluate("root => root.scrollWidth <= root.clientWidth && root.scrollHeight <= root.clientHeight")
+
+    for tab in ("Ready queue", "Breakpoints", "Profile", "Scope"):
         widget.get_by_role("tab", name=tab).click()
-        expect(widget.get_by_role("tabpanel", name=tab)).to_contain_text(models.HOSTILE[1][:20])
+        expect(widget.get_by_role("tabpanel", name=tab)).to_contain_text(markup[:20])
+        check()
+    widget.get_by_placeholder("Find an op").fill("注意力[0]*")
+    expect(widget.locator(".os-search .os-menu")).to_contain_text(models.HOSTILE[3])
+    check()
+    widget.get_by_role("tab", name="Feed/fetch").click()
+    expect(widget.get_by_role("tabpanel", name="Feed/fetch")).to_contain_text(models.HOSTILE[-1][:200])
+    notebook.value("s.restart().reason")
     press(widget, "Step")
-    press(widget, "Step")
-    expect(widget.get_by_role("region", name="Tensor")).to_contain_text(models.HOSTILE[-1])
-    assert widget.locator("img").count() == 0 and notebook.page.evaluate("window.hacked") is None
-    assert widget.evaluate("root => root.scrollWidth <= root.clientWidth")
+    for name in models.HOSTILE:
+        expect(status(widget)).to_contain_text(f"{markup}/{name[:40]}")
+        press(widget, "Step")
+        expect(widget.locator(".os-op .os-full-name")).to_have_js_property("textContent", f"{markup}/{name}")
+        expect(widget.locator(".os-tensor .os-heading bdi")).to_have_js_property("textContent", name)
+        check()
 
 
 def test_each_panel_works_alone(notebook):
     code = "s = models.diamond(); display(*(getattr(opstep.widgets, name)(s) for name in opstep.widgets.__all__))"
     notebook.show(code)
     page = notebook.page
-    expect(page.locator(".opstep")).to_have_count(9)
+    expect(page.locator(".opstep")).to_have_count(11)
     press(page.locator('.opstep[data-kind="toolbar"]'), "Step")
-    expect(page.get_by_role("status")).to_have_text(['Next: Add "left".'] * 9)
+    expect(page.get_by_role("status")).to_have_text(['Next: Add "left".'] * 11)
 
 
 def test_a_view_is_the_same_after_a_reload_and_still_works(notebook):
@@ -215,9 +230,7 @@ def test_a_view_is_the_same_after_a_reload_and_still_works(notebook):
     notebook.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     notebook.page.reload()
     notebook.wait_for_kernel()
-    # JupyterLab may give up on an output while a busy page is restoring the widgets, so the same widget is shown anew.
-    notebook.page.locator(".opstep").or_(notebook.page.get_by_text("model not found")).wait_for()
-    widget = notebook.show("s")
+    widget.wait_for()
     expect(widget.get_by_role("tab", name="Scope")).to_have_attribute("aria-selected", "true")
     expect(values(widget).last).to_have_text("8")
     press(widget, "Step")
@@ -291,3 +304,44 @@ def test_the_graph_shows_findings_and_colours_and_unfolds_in_place(notebook):
     after = widget.locator(".os-cluster").last.bounding_box()
     assert after["y"] == pytest.approx(before["y"], abs=2)
     assert after["x"] + after["width"] / 2 == pytest.approx(before["x"] + before["width"] / 2, abs=2)
+
+
+def test_keys_step_the_focused_debugger_and_leave_the_notebook_alone(notebook):
+    notebook.show("s, other = models.diamond(), models.diamond(); display(s, other)")
+    page, cells = notebook.page, notebook.page.locator(".jp-Cell")
+    first, second = (page.locator(".opstep").nth(index) for index in (0, 1))
+    press(first, "Step")
+    for key, counter in [("s", 2), ("n", 3), ("b", 2), ("c", 6), ("b", 5), ("Shift+C", 0)]:
+        page.keyboard.press(key)
+        expect(first.locator(".os-counter")).to_have_text(f"{counter} / 6")
+    first.get_by_placeholder("Find an op").press_sequentially("abs")
+    expect(first.get_by_placeholder("Find an op")).to_have_value("abs")
+    press(second, "Step")
+    page.keyboard.press("s")
+    expect(second.locator(".os-counter")).to_have_text("2 / 6")
+    assert notebook.value("[s.position, other.position]") == [0, 2]
+    expect(cells).to_have_count(2)
+
+
+def test_a_rerun_frees_the_session_that_was_on_the_page(notebook):
+    notebook.show("s = models.diamond(); first = __import__('weakref').ref(s); s")
+    for _ in range(3):  # IPython keeps the last three values as _, __ and ___.
+        notebook.show("s = models.diamond(); s")
+    assert notebook.value("[__import__('gc').collect(), first() is None][1]")
+
+
+def test_at_900_px_nothing_sticks_out_and_every_control_has_a_name(notebook):
+    page, size = notebook.page, notebook.page.viewport_size
+    page.set_viewport_size({**size, "width": 900})
+    try:
+        widget = notebook.show("s = models.diamond(); s.break_at('root'); s.seek(3); s")
+        for tab in widget.get_by_role("tab").all():
+            expect(tab).to_be_in_viewport(ratio=0.99)
+            tab.click()
+            expect(tab).to_have_attribute("aria-selected", "true")
+            roles = "button|textbox|searchbox|combobox|checkbox|spinbutton|slider|tab|table|grid|img"
+            assert re.findall(rf"- (?:{roles})(?! \")\b.*", widget.aria_snapshot()) == []
+        panes = widget.locator(".os-toolbar, .os-inspector, .os-tab-strip, .os-crumbs")
+        assert not any(panes.evaluate_all("all => all.map((pane) => pane.scrollWidth > pane.clientWidth)"))
+    finally:
+        page.set_viewport_size(size)

@@ -7,7 +7,7 @@ import { Viewport } from "./viewport.js";
 
 /** @type {import("./link.js").Panel} */
 export function graph(link) {
-  const content = svg("svg.content", { width: 1, height: 1 });
+  const content = svg("svg.content", { role: "none", width: 1, height: 1 });
   const frame = html(
     "div.canvas",
     { tabindex: 0, role: "group", "aria-label": "Graph" },
