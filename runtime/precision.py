@@ -46,6 +46,8 @@ class Precision:
         self.dtype = dtype
         self.float32_ops = tuple(float32_ops)
         self._kept = set(self.float32_ops)
+        self._converted: tuple[object, list[tuple[str, Tensor]]] = None, []
+        """The constants that `notes` looks at, with what they were found for: panels ask after every step."""
 
     def dtype_for(self, op: Op) -> DType:
         return _FLOAT32 if op.name in self._kept else self.dtype
@@ -82,8 +84,11 @@ class Precision:
         """Which constants are clamped. A large one is named once an op has read it."""
         large: dict[str, None] = {}
         small: dict[str, None] = {}
-        for name, tensor in sorted(self._constants(program), key=lambda item: item[1].size):
-            if _changes(tensor, self.dtype) and (tensor.size <= _FEW or self.dtype in _COPIES.get(tensor, ())):
+        if self._converted[0] != (key := (program.block, len(self._kept))):
+            constants = (item for item in self._constants(program) if _changes(item[1], self.dtype))
+            self._converted = key, sorted(constants, key=lambda item: item[1].size)
+        for name, tensor in self._converted[1]:
+            if tensor.size <= _FEW or self.dtype in _COPIES.get(tensor, ()):
                 for names, clamped in zip((large, small), _copy(tensor, self.dtype)[1:], strict=True):
                     if clamped:
                         names[name] = None
