@@ -298,6 +298,7 @@ def test_the_graph_shows_findings_and_colours_and_unfolds_in_place(notebook):
     widget.get_by_label("Colour by").select_option("memory")
     expect(widget.get_by_role("group", name="Legend")).to_contain_text("320 B")
 
+    widget.locator(".os-sliding").evaluate("layer => Promise.allSettled(layer.getAnimations().map(a => a.finished))")
     before = node(widget, "net/layer.1").locator(".os-card").bounding_box()
     node(widget, "net/layer.1").locator(".os-body").click()
     expect(node(widget, "/net/layer.1/n4")).to_have_attribute("data-finding", "fault")
@@ -314,6 +315,7 @@ def test_keys_step_the_focused_debugger_and_leave_the_notebook_alone(notebook):
     for key, counter in [("s", 2), ("n", 3), ("b", 2), ("c", 6), ("b", 5), ("Shift+C", 0)]:
         page.keyboard.press(key)
         expect(first.locator(".os-counter")).to_have_text(f"{counter} / 6")
+        expect(first.get_by_role("button", name="Pause")).to_be_disabled()
     first.get_by_placeholder("Find an op").press_sequentially("abs")
     expect(first.get_by_placeholder("Find an op")).to_have_value("abs")
     press(second, "Step")
