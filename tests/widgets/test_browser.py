@@ -319,7 +319,8 @@ def test_keys_step_the_focused_debugger_and_leave_the_notebook_alone(notebook):
     first.get_by_placeholder("Find an op").press_sequentially("abs")
     expect(first.get_by_placeholder("Find an op")).to_have_value("abs")
     press(second, "Step")
-    page.keyboard.press("s")
+    for key in "axdds":  # In the notebook, the first four add, cut and delete cells.
+        page.keyboard.press(key)
     expect(second.locator(".os-counter")).to_have_text("2 / 6")
     assert notebook.value("[s.position, other.position]") == [0, 2]
     expect(cells).to_have_count(2)

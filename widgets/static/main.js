@@ -45,10 +45,11 @@ const TABS = {
 export function render({ model, el }) {
   const shown = new AbortController();
   const kind = model.get("_kind");
-  // Without the last attribute, JupyterLab takes keys such as the arrows for itself.
-  const root = html("div", { class: "opstep", "data-kind": kind, tabindex: -1, "data-lm-suppress-shortcuts": "true" });
-  root.setAttribute("role", "group");
-  root.setAttribute("aria-label", `opstep ${TABS[kind] ?? kind}`);
+  const name = `opstep ${TABS[kind] ?? kind}`;
+  const root = html("div", { class: "opstep", "data-kind": kind, tabindex: -1, role: "group", "aria-label": name });
+  // Jupyter takes keys such as B and the arrows for itself, unless the very element that has the focus says no.
+  const claim = ({ target }) => root.contains(target) && target.setAttribute("data-lm-suppress-shortcuts", "true");
+  window.addEventListener("keydown", claim, { capture: true, signal: shown.signal });
   const mount = connect(model, root, shown.signal);
   const panel = (view) => mount(view, PANELS[view]);
   const inspector = () => html("div.inspector", {}, panel("op"), panel("tensor"));
