@@ -1,6 +1,7 @@
 """Time travel and its memory: `python -m benchmarks.history`."""
 
 import functools
+import gc
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import onnx
 
 import opstep
 from benchmarks.measure import medians, print_table, use_one_thread
+from opstep.runtime.kernels.buffers import POOL
 from tests.programs import chain, counter
 from tests.real_models import model_feed, model_path
 
@@ -77,6 +79,8 @@ def watch_cost() -> Iterator[Row]:
 
 def peak(function: Callable[[], object]) -> int:
     """The most that Python and NumPy hold at once, over what they held before."""
+    gc.collect()
+    POOL.release()  # Memory that it lent out again would not be counted.
     tracemalloc.start()
     try:
         function()
@@ -102,6 +106,7 @@ def memory() -> Iterator[Row]:
         program, feed = opstep.load(model_path(name)), model_feed(name)
         whole = finished(program, feed)  # This also reads the weights, so the peaks below are without them.
         live, budget = live_set(whole), sum(row.bytes for row in whole.profile().ops) // 10
+        del whole
 
         def wander(program: opstep.Program = program, feed: Any = feed, budget: int = budget) -> None:
             session = finished(program, feed, history_bytes=budget)

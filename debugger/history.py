@@ -13,6 +13,7 @@ from dataclasses import replace
 from opstep.checkpoints import Checkpoints, entries_in
 from opstep.edits import Edit
 from opstep.runtime.executor import Recall, commit, compute
+from opstep.runtime.kernels.buffers import POOL
 from opstep.runtime.ref import INDEX_BITS, Ref
 from opstep.runtime.state import Choice, Setup, State, Step
 from opstep.runtime.tensor import Value
@@ -134,6 +135,7 @@ class History:
     def free_memory(self) -> None:
         self.cache.shrink_to(0)
         self.checkpoints.drop_after(0)
+        POOL.release()
 
     def replay(
         self, start: int, stop: int, recall: Recall, poll: Callable[[], None]

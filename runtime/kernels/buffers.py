@@ -47,11 +47,21 @@ class Pool:
                 self._lock.release()
         return np.empty(shape, dtype)
 
-    def _take(self, size: int) -> memoryview | None:
-        idle = self._idle
+    def release(self) -> None:
+        """Give the idle memory back to the system."""
+        with self._lock:
+            self._collect()
+            while self._idle:
+                self.nbytes -= len(self._remove(next(iter(self._idle))))
+
+    def _collect(self) -> None:
         while self._returned:
             block = self._lent.pop(id(self._returned.popleft()))[1]
-            idle.setdefault(len(block), []).append(block)
+            self._idle.setdefault(len(block), []).append(block)
+
+    def _take(self, size: int) -> memoryview | None:
+        self._collect()
+        idle = self._idle
         if size in idle:
             return self._remove(size)
         wanted = self.nbytes - size
@@ -72,7 +82,8 @@ class Pool:
         return block
 
 
-empty = Pool(limit=256 << 20).empty
+POOL = Pool(limit=256 << 20)
+empty = POOL.empty
 
 
 def is_large(x: Array) -> bool:
