@@ -113,6 +113,17 @@ def test_the_public_surface_is_pinned():
     assert list(surface()) == PINNED.strip().splitlines()
 
 
+def test_the_panels_are_pinned():
+    from opstep import widgets
+
+    names = "Breakpoints Channels Debugger FeedFetch Findings Graph Inspector Profile Queue Scope Toolbar"
+    assert widgets.__all__ == names.split()
+    assert all(
+        list(inspect.signature(getattr(widgets, name).__init__).parameters) == ["self", "session"]
+        for name in widgets.__all__
+    )
+
+
 def test_importing_opstep_leaves_the_heavy_packages_alone():
     heavy = "{'ipywidgets', 'anywidget', 'torch', 'onnxruntime', 'opstep.widgets'}"
     script = f"import sys, opstep; opstep.debug(*opstep.examples.shapes()).cont(); print({heavy} & set(sys.modules))"

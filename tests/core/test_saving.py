@@ -50,7 +50,24 @@ def odd_types():
     return model
 
 
+def relay():
+    """A tuple, sent over a channel that was itself sent over a channel, with a feed in a layout."""
+    b = opstep.Builder()
+    x = b.feed("x", "float32", [1, 5, 2, 2], layout="NC4HW4")
+    inner = b.channel(("int64", ("float32", [1, 5, 2, 2])), capacity=1)
+    outer = b.channel(inner)
+    with b.go():
+        b.send(b.recv(outer)[0], (b.constant(7), x))
+    b.send(outer, inner)
+    (_, y), _ = b.recv(inner)
+    b.fetch(y * 2, "y")
+    return b.build()
+
+
 SOURCES = {
+    "channels": relay,
+    "paddle": lambda: TESTS / "paddle" / "fixtures" / "legacy" / "control",
+    "pir": lambda: TESTS / "paddle" / "fixtures" / "pir" / "general",
     "nested": lambda: nested(noise=True)[0],
     "odd types": odd_types,
     "wired": lambda: opstep.debug(*diamond()).program,
@@ -98,6 +115,19 @@ def test_a_session_comes_back_whole(tmp_path):
     session = busy_session()
     session.save(tmp_path / "saved")
     assert_same_future(opstep.restore(tmp_path / "saved"), session)
+
+
+def test_an_interleaving_comes_back(tmp_path):
+    x = np.arange(20, dtype=np.float32).reshape(1, 5, 2, 2)
+    session = opstep.debug(relay(), x)
+    for _ in range(8):
+        session.step(session.ready[-1])
+    session.save(tmp_path / "saved")
+    restored = opstep.restore(tmp_path / "saved")
+    assert restored._stepper.history.script.choices == session._stepper.history.script.choices != {}
+    assert [op.name for op in restored.ready] == [op.name for op in session.ready]
+    restored.cont()
+    np.testing.assert_array_equal(restored.outputs["y"], 2 * x)
 
 
 def test_version_1_file():
