@@ -7,7 +7,8 @@ BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.p
 .PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js types
 
 lab: $(VENV)/.lab
-	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-first-steps.ipynb
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
+		--LabApp.default_url=/lab/tree/01-first-steps.ipynb notebooks/01-first-steps.ipynb
 
 test: lint lint-js types
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
