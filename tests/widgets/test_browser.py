@@ -298,11 +298,14 @@ def test_the_graph_shows_findings_and_colours_and_unfolds_in_place(notebook):
     widget.get_by_label("Colour by").select_option("memory")
     expect(widget.get_by_role("group", name="Legend")).to_contain_text("320 B")
 
-    widget.locator(".os-sliding").evaluate("layer => Promise.allSettled(layer.getAnimations().map(a => a.finished))")
-    before = node(widget, "net/layer.1").locator(".os-card").bounding_box()
+    def at_rest(part):
+        widget.locator(".os-sliding").evaluate("pan => Promise.allSettled(pan.getAnimations().map(a => a.finished))")
+        return part.bounding_box()
+
+    before = at_rest(node(widget, "net/layer.1").locator(".os-card"))
     node(widget, "net/layer.1").locator(".os-body").click()
     expect(node(widget, "/net/layer.1/n4")).to_have_attribute("data-finding", "fault")
-    after = widget.locator(".os-cluster").last.bounding_box()
+    after = at_rest(widget.locator(".os-cluster").last)
     assert after["y"] == pytest.approx(before["y"], abs=2)
     assert after["x"] + after["width"] / 2 == pytest.approx(before["x"] + before["width"] / 2, abs=2)
 

@@ -60,7 +60,8 @@ export function graph(link) {
     scene.restyle(look);
     controls.update(look);
     const key = `${look.attention} ${look.focus} ${drawing.serial}`;
-    if (key !== attention && scene.boxes.has(look.focus)) viewport.reveal(scene.whole, scene.boxes.get(look.focus));
+    const box = scene.boxes.get(look.focus);
+    if (key !== attention && box && !look.held) viewport.reveal(scene.whole, box);
     attention = key;
   }
   return {

@@ -62,6 +62,8 @@ class GraphView(View):
     """Nodes or clusters that should stay where they are on the screen when the layout changes."""
     _attention = 0
     """Goes up to bring the focus back into sight."""
+    _held: int | None = None
+    """The attention at the last fold or unfold. Until that goes up, what the user clicked stays under the pointer."""
     _lens = Lens()
     _measure = ""
     _heat: Heat | None = None
@@ -84,6 +86,7 @@ class GraphView(View):
             "remark": self._remark(sheet),
             "anchors": list(self._anchors),
             "attention": self._attention,
+            "held": self._held == self._attention,
             "offers": self._offers(),
             "filters": self._filters(),
             "options": {"withoutShapes": self._lens.without_shapes, "measure": self._measure},
@@ -161,13 +164,13 @@ class GraphView(View):
         with self.seen.reading():
             if group := self._group(id, drawing):
                 self._folding.unfold(group)
-                self._focus, self._anchors = group.ops[0], (id,)
+                self._focus, self._anchors, self._held = group.ops[0], (id,), self._attention
 
     def on_fold(self, id: str, drawing: int) -> None:
         with self.seen.reading():
             if group := self._group(id, drawing):
                 self._folding.fold(group)
-                self._focus, self._anchors = group.ops[0], (id,)
+                self._focus, self._anchors, self._held = group.ops[0], (id,), self._attention
 
     def on_go(self, level: int, group: int) -> None:
         """Follow a breadcrumb: to a block around this one, or to one of this block's groups."""
