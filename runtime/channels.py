@@ -20,7 +20,6 @@ The body of `go` takes the values that it uses from the blocks around it, as the
 An op that cannot finish takes a step to block its task. Once another task has woken it, it takes a second to finish.
 """
 
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -28,6 +27,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opstep.runtime.backends.base import Occurrence
+from opstep.runtime.backends.dispatch import generator_for
 from opstep.runtime.program import OWN_DOMAIN, Op, Variable
 from opstep.runtime.ref import INDEX_BITS, Ref
 from opstep.runtime.tensor import Handle, Tensor, Value, describe, wrap
@@ -152,8 +152,7 @@ def take_effect(
             return Effect(traffic, traffic, Outcome(len(cases)), offered=True)
         return Effect(traffic, replace(traffic, blocked={**traffic.blocked, task: Blocked(op, cases)}), None, True)
     # Go picks among the ready cases at random. Here the seed does, so a replay picks the same one.
-    seed = [zlib.crc32(op.name.encode(errors="replace")), *occurrence]
-    chosen = ready[np.random.default_rng(seed).integers(len(ready))] if len(ready) > 1 else ready[0]
+    chosen = ready[generator_for(op, occurrence).integers(len(ready))] if len(ready) > 1 else ready[0]
     after, outcome = _transfer(traffic, chosen, cases[chosen])
     return Effect(traffic, after, outcome, offered=True)
 

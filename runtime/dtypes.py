@@ -26,6 +26,9 @@ def dtype_name(dtype: DType) -> str:
     return "string" if dtype.kind == "O" else dtype.name
 
 
+DTYPES_BY_NAME = {dtype_name(d): d for d in (*FLOATS, *INTS, *map(np.dtype, ("bool", "O", "complex64", "complex128")))}
+
+
 @functools.cache
 def limits(dtype: DType) -> Any:
     """The `iinfo` or `finfo` of an integer or float dtype, the narrow ones included."""

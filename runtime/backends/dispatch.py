@@ -54,6 +54,11 @@ def _call_widened(
     return tuple(results)
 
 
+def generator_for(op: Op, occurrence: Occurrence) -> np.random.Generator:
+    """The random numbers of one run of an op, which neither the order of steps nor the backend changes."""
+    return np.random.default_rng([zlib.crc32(op.name.encode(errors="replace")), *occurrence])
+
+
 def _keywords(op: Op, kernel: Kernel, occurrence: Occurrence) -> Mapping[str, Any]:
     accepted = kernel.keywords
     if accepted is None:
@@ -64,5 +69,5 @@ def _keywords(op: Op, kernel: Kernel, occurrence: Occurrence) -> Mapping[str, An
     if "n_outputs" in accepted:
         keywords["n_outputs"] = len(op.outputs)
     if "rng" in accepted:
-        keywords["rng"] = np.random.default_rng([zlib.crc32(op.name.encode(errors="replace")), *occurrence])
+        keywords["rng"] = generator_for(op, occurrence)
     return keywords

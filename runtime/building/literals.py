@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from opstep.runtime.dtypes import FLOATS, INTS, DType, dtype_name
+from opstep.runtime.dtypes import DTYPES_BY_NAME, FLOATS, DType, dtype_name
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.program import Variable
 from opstep.runtime.tensor import Tensor, host_copy, wrap
 
-_DTYPES = {dtype_name(d): d for d in (*FLOATS, *INTS, *map(np.dtype, ("bool", "O", "complex64", "complex128")))}
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 
 
@@ -25,9 +24,11 @@ def as_dtype(dtype: Any) -> DType:
         name = dtype if isinstance(dtype, str) or dtype is None else dtype_name(np.dtype(dtype))
     except (TypeError, ValueError):
         name = None
-    if name not in _DTYPES:
-        raise UsageError(f'{dtype!r} is not a dtype, such as "float32" or "int64".{did_you_mean(name or "", _DTYPES)}')
-    return _DTYPES[name]
+    if name not in DTYPES_BY_NAME:
+        raise UsageError(
+            f'{dtype!r} is not a dtype, such as "float32" or "int64".{did_you_mean(name or "", DTYPES_BY_NAME)}'
+        )
+    return DTYPES_BY_NAME[name]
 
 
 def as_shape(shape: Any) -> tuple[int | str | None, ...] | None:
@@ -91,7 +92,7 @@ def literal_dtype(schema: Any, position: int, dtypes: Sequence[DType | None]) ->
         return None
     (only,) = wanted.types
     name = only.removeprefix("tensor(").removesuffix(")")
-    return _DTYPES.get({"float": "float32", "double": "float64"}.get(name, name))
+    return DTYPES_BY_NAME.get({"float": "float32", "double": "float64"}.get(name, name))
 
 
 def as_attribute(schema: Any, name: str, value: Any) -> Any:

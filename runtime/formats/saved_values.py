@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS, INTS, DType, dtype_name
+from opstep.runtime.dtypes import DTYPES_BY_NAME, DType, dtype_name
 from opstep.runtime.errors import ModelError, UsageError
 from opstep.runtime.formats.archive import Archive, Writer
 from opstep.runtime.formats.weight_file import Extent
@@ -17,7 +17,6 @@ from opstep.runtime.program import Variable
 from opstep.runtime.tensor import Tensor, array_of, deferred, lod_of, with_lod, wrap
 
 _INLINE_BYTES = 1024
-_DTYPES = {dtype_name(dtype): dtype for dtype in (*FLOATS, *INTS, *map(np.dtype, ("bool", "O", "c8", "c16")))}
 _KINDS = ("tensor", "sequence", "map", "tuple", "channel")
 
 
@@ -71,7 +70,7 @@ def read_value(archive: Archive, message: Any, name: str) -> Any:
             case "variable":
                 return read_variable(archive, content)
             case "dtype":
-                return _DTYPES[content]
+                return DTYPES_BY_NAME[content]
         return content
     return None
 
@@ -106,7 +105,7 @@ def read_variable(archive: Archive, message: Any) -> Variable:
         raise ValueError(f'"{message.name}" has no valid type')
     return Variable(
         text(message.name),
-        _DTYPES[message.dtype] if message.HasField("dtype") else None,
+        DTYPES_BY_NAME[message.dtype] if message.HasField("dtype") else None,
         shape,
         message.kind,
         message.optional,
@@ -157,7 +156,7 @@ def _write_tensor(writer: Writer, message: Any, tensor: Tensor, is_weight: bool)
 
 
 def _read_tensor(archive: Archive, message: Any, name: str) -> Tensor:
-    dtype: DType = _DTYPES[message.dtype]
+    dtype: DType = DTYPES_BY_NAME[message.dtype]
     shape = tuple(message.shape)
     if min(shape, default=0) < 0:
         raise ValueError(f'"{name}" has a negative size')
