@@ -188,7 +188,7 @@ def _reader(state: State, step: Step, values: Sequence[Value], recall: Recall) -
 
 
 def _size(step: Step) -> int:
-    """What Python needs to hold a record, as measured with tracemalloc."""
+    """An estimate of what Python needs to hold a record."""
     size = 400 + 8 * len(step.inputs) + 200 * len(step.outputs)
     if step.left is not None:
         size += 700 + 40 * len(step.left.refs) + 8 * len(step.left.waiting)
