@@ -39,10 +39,13 @@ def inverse_dft(x, axis=1):
 
 
 ROUNDED_TOO_EARLY = {
-    # The stored output took every step of the softmax in float16, and is up to 0.87 of its tolerance off.
+    # The stored output rounds to float16 twice inside Softmax, after Exp and after the sum. With Softmax rounded once,
+    # 2 of 192 elements are 2 ulps from it, 1.04 and 1.23 times the tolerance, and both are nearer to float64 than it
+    # is. ONNX Runtime misses one of the two in the first case, and passes the expansion.
     "test_attention_4d_causal_fp16_expanded": causal_attention,
     "test_attention_4d_causal_fp16": causal_attention,
-    # The stored output has 1.9e-7, the noise of NumPy's float32 FFT, where the answer is 0 and 1e-7 is allowed.
+    # In 10 of 200 elements the answer is 0 and 1e-7 is allowed, but 1.9e-7 is stored: the noise of NumPy's float32 FFT.
+    # So only that FFT passes. Torch's gives 0, float64 gives 7e-16, and ONNX Runtime misses 20 elements.
     "test_dft_inverse": inverse_dft,
     "test_dft_inverse_opset19": inverse_dft,
 }
@@ -95,6 +98,28 @@ def run_case(case, backend):
         check(case, got, [exact.astype(outputs[0].dtype)])
         return False
     return True
+
+
+def stored(name):
+    return next(case.data_sets[0] for case in CASES if case.name == name)
+
+
+def test_the_stored_attention_is_a_softmax_that_rounds_inside():
+    (q, k, v), (expected,) = stored("test_attention_4d_causal_fp16")
+    scale = np.float16(q.shape[-1] ** -0.25)
+    scores = np.where(np.tri(4, 6, dtype=bool), (q * scale) @ (k * scale).mT, -np.inf)
+
+    def attention(inside):
+        powers = np.exp((scores - scores.max(-1, keepdims=True)).astype(np.float64)).astype(inside)
+        return (powers / powers.sum(-1, keepdims=True)).astype(np.float16) @ v
+
+    np.testing.assert_array_equal(attention(np.float16), expected)
+    assert not np.allclose(attention(np.float64).astype(np.float64), expected, rtol=1e-3, atol=1e-7)
+
+
+def test_the_exact_inverse_dft_misses_the_stored_one():
+    (x, _), (expected,) = stored("test_dft_inverse")
+    assert not np.allclose(inverse_dft(x.astype(np.float64)), expected, rtol=1e-3, atol=1e-7)
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=str)
