@@ -5,8 +5,8 @@ from functools import singledispatch
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, is_host, namespace, scalar
-from opstep.runtime.kernels.buffers import empty, is_large, pooled
+from opstep.runtime.kernels.arrays import astype, broadcast_shape, dtype_of, is_host, library, namespace, scalar
+from opstep.runtime.kernels.buffers import room
 from opstep.runtime.registry import kernel
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -22,17 +22,18 @@ def clamp_in_place(x: Array, low: float, high: float) -> Array:
 
 @singledispatch
 def logistic(x: Array) -> Array:
-    y = np.negative(x, out=np.empty_like(x))
+    y = np.asarray(np.negative(x, out=room(x)))
     np.exp(y, out=y)
     y += 1
-    return np.reciprocal(y, out=y)
+    return np.divide(1, y, out=y)
 
 
-def _clamp(x: Array, low: Array, high: Array) -> Array:
-    if not is_large(x):
-        return x.clip(low, high)
-    # With one bound NumPy takes a maximum or a minimum, which is twice as slow.
-    return x.clip(-np.inf if low is None else low, np.inf if high is None else high, out=empty(x.shape, x.dtype))
+@singledispatch
+def clamp(x: Array, low: Array, high: Array) -> Array:
+    """Each bound is a number, a 0-d array, or None."""
+    if x.dtype.kind == "f":  # With one bound NumPy takes a maximum or a minimum, which is twice as slow.
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+    return x.clip(low, high, out=room(x))
 
 
 @kernel("Sigmoid")
@@ -42,29 +43,33 @@ def sigmoid(x: Array) -> Array:
 
 @kernel("Relu")
 def relu(x: Array) -> Array:
-    return np.maximum(x, 0) if is_host(x) and not is_large(x) else _clamp(x, 0, None)
+    return np.maximum(x, 0) if is_host(x) and x.size < 4096 else clamp(x, 0, None)
 
 
 @kernel("Clip")
 def clip_by_attributes(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
-    return _clamp(x, min, max)
+    return clamp(x, min, max)
 
 
 @kernel("Clip", since=11)
 def clip(x: Array, low: Array = None, high: Array = None) -> Array:
     if low is None and high is None:
         return x
-    return _clamp(x, None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
+    return clamp(x, None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
+
+
+@singledispatch
+def leak(x: Array, alpha: float) -> Array:
+    if not 0 < alpha <= 1:
+        return np.where(x < 0, x * alpha, x)
+    # `where` stalls on signs that it cannot predict, and `maximum` does not.
+    out = room(x)
+    return np.maximum(x, np.multiply(x, alpha, out=out), out=out)
 
 
 @kernel("LeakyRelu")
 def leaky_relu(x: Array, *, alpha: float = _HUNDREDTH) -> Array:
-    xp = namespace(x)
-    # `where` stalls on signs that it cannot predict, and `maximum` does not.
-    if 0 < alpha <= 1 and is_large(x):
-        y = pooled(np.multiply, x, alpha)
-        return np.maximum(x, y, out=y)
-    return xp.maximum(x, x * alpha) if 0 < alpha <= 1 else xp.where(x < 0, x * alpha, x)
+    return leak(x, alpha)
 
 
 @kernel("PRelu")
@@ -99,7 +104,7 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
 
 @kernel("HardSigmoid")
 def hard_sigmoid(x: Array, *, alpha: float = _FIFTH, beta: float = 0.5) -> Array:
-    y = x * alpha
+    y = library(x).multiply(x, alpha, out=room(x))
     y += beta
     return clamp_in_place(y, 0, 1)
 

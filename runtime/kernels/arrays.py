@@ -6,7 +6,7 @@ Functions under `singledispatch` have NumPy as their default. `torch_primitives`
 import importlib
 import math
 from collections.abc import Iterable, Sequence
-from functools import singledispatch
+from functools import lru_cache, singledispatch
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +20,9 @@ Shape: TypeAlias = tuple[int, ...]
 _NUMPY = (np.ndarray, np.generic)
 _LARGE = 1 << 24
 """Below this many elements, a result is not worth asking the system how much memory is free."""
+
+NUMPY_DTYPES: dict[Any, DType] = {}
+"""By the dtypes of other libraries. `torch_primitives` enters torch's."""
 
 
 class NeedsHost(NotImplementedError):
@@ -35,16 +38,25 @@ def namespace(x: Array) -> Any:
     return np if isinstance(x, _NUMPY) else device_namespace(x)
 
 
+def library(x: Array) -> Any:
+    """NumPy or torch itself, for the functions that they share. These take `out`, and skip the array API's wrappers."""
+    return np if isinstance(x, _NUMPY) else device_library(x)
+
+
+@singledispatch
+def device_library(x: Array) -> Any:
+    return device_namespace(x)
+
+
 @singledispatch
 def device_namespace(x: Array) -> Any:
     raise TypeError(f"needs a tensor, got {'none' if x is None else 'a sequence' if type(x) is list else type(x)}")
 
 
-@singledispatch
 def dtype_of(x: Array) -> DType:
     """The NumPy dtype of an array of any backend."""
-    dtype: DType = x.dtype
-    return dtype
+    dtype = x.dtype
+    return dtype if isinstance(dtype, np.dtype) else NUMPY_DTYPES[dtype]
 
 
 @singledispatch
@@ -55,7 +67,7 @@ def native_dtype(like: Array, dtype: Any) -> Any:
 
 @singledispatch
 def beside(like: Array, host: Any) -> Array:
-    """A NumPy array or scalar, on the device of `like` and with its own dtype."""
+    """A NumPy array or scalar, on the device of `like` and with its own dtype. What is there already stays."""
     return np.asarray(host)
 
 
@@ -63,6 +75,16 @@ def beside(like: Array, host: Any) -> Array:
 def to_host(x: Array) -> HostArray:
     """Read an array's values. On a device this waits and copies, so reduce first and read little."""
     return np.asarray(x)
+
+
+def readable(x: Array) -> Array:
+    """`x` as a NumPy array if that takes no transfer, and else as it is. For indices, bounds and the like."""
+    return x if isinstance(x, _NUMPY) else host_view(x)
+
+
+@singledispatch
+def host_view(x: Array) -> Array:
+    return x
 
 
 @singledispatch
@@ -82,7 +104,11 @@ def full(like: Array, shape: Sequence[int], value: Any, dtype: Any = None) -> Ar
     """A new array on the device of `like`, by default with its dtype."""
     native = like.dtype if dtype is None else native_dtype(like, dtype)
     check_fits(like, shape, dtype)
-    return namespace(like).full(tuple(shape), value, dtype=native, device=like.device)
+    if not isinstance(like, _NUMPY):
+        return namespace(like).full(tuple(shape), value, dtype=native, device=like.device)
+    y = np.empty(shape, native)
+    np.copyto(y, value, "unsafe")
+    return y
 
 
 def arange(like: Array, stop: int) -> Array:
@@ -139,6 +165,7 @@ def on_axis(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape((size(vector), *[1] * (rank - axis - 1)))
 
 
+@lru_cache(maxsize=4096)
 def broadcast_shape(first: Shape, second: Shape) -> Shape:
     if len(first) < len(second):
         first, second = second, first
@@ -151,10 +178,15 @@ def broadcast_shape(first: Shape, second: Shape) -> Shape:
     return tuple(result)
 
 
-def check_broadcast(a: Array, b: Array) -> None:
-    """Refuse operands that do not broadcast, or whose result would not fit in memory."""
-    if a.shape != b.shape and a.shape and b.shape:
-        check_fits(a, broadcast_shape(a.shape, b.shape))
+def check_broadcast(a: Array, b: Array) -> Shape:
+    """The shape of the result. Refuses operands that do not broadcast, or whose result would not fit in memory."""
+    first: Shape = a.shape
+    second: Shape = b.shape
+    if first == second or not second:
+        return first
+    shape = broadcast_shape(first, second)
+    check_fits(a, shape)
+    return shape
 
 
 def check_fits(like: Array, shape: Sequence[int], dtype: Any = None) -> None:

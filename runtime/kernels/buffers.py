@@ -1,9 +1,10 @@
-"""Memory for large results on the host, used again once nothing refers to it.
+"""Memory for large results on the CPU, used again once nothing refers to it.
 
 History keeps every result, so a run needs far more memory than its live values do. The C allocator gives that back
 to the system when the run is dropped, and faulting it in again can take longer than the next run's arithmetic.
 """
 
+import functools
 import math
 import threading
 import weakref
@@ -15,6 +16,7 @@ import numpy as np
 
 from opstep.runtime.device import Array, HostArray
 from opstep.runtime.dtypes import DType
+from opstep.runtime.kernels.arrays import library
 
 SMALLEST = 32 << 10
 """In bytes. A smaller result is not worth the bookkeeping."""
@@ -86,12 +88,23 @@ POOL = Pool(limit=256 << 20)
 empty = POOL.empty
 
 
-def is_large(x: Array) -> bool:
-    """Whether `x` is a host array of floats whose like would come from the pool."""
-    return type(x) is np.ndarray and x.nbytes >= SMALLEST and x.dtype.kind == "f"
+def room(like: Array, shape: Sequence[int] | None = None) -> Array | None:
+    """The `out` argument for a result with the dtype, the device and by default the shape of `like`.
+
+    It is None where the library had better allocate: for a small result, and on a GPU.
+    """
+    if shape is None:
+        shape = like.shape
+    return None if math.prod(shape) * like.itemsize < SMALLEST else lend(like, shape, like.dtype)
 
 
-def pooled(ufunc: np.ufunc, a: HostArray, b: Any) -> HostArray:
-    """`ufunc(a, b)`, for a result with the dtype of `a`."""
-    result: HostArray = ufunc(a, b, out=empty(np.broadcast(a, b).shape, a.dtype))
-    return result
+def blank(like: Array, shape: Sequence[int]) -> Array:
+    """A new array with the dtype and device of `like`, for the caller to fill."""
+    out = room(like, shape)
+    return library(like).empty(shape, dtype=like.dtype, device=like.device) if out is None else out
+
+
+@functools.singledispatch
+def lend(like: Array, shape: Sequence[int], dtype: Any) -> Array | None:
+    """An array from the pool, of the same library as `like` and with one of its dtypes, if the pool can serve it."""
+    return None if dtype.hasobject else empty(shape, dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from opstep.runtime.device import Array, HostArray
 from opstep.runtime.dtypes import FLOATS, INTS, NARROW_FLOATS, NARROW_INTS, DType, dtype_name, limits, onnx_dtype
 from opstep.runtime.kernels.arrays import astype, choose, dtype_of, is_host, native_dtype
+from opstep.runtime.kernels.buffers import SMALLEST, lend
 from opstep.runtime.registry import kernel
 
 _POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -58,8 +59,14 @@ def _bits(dtype: DType) -> int:
 
 def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Array:
     """`x` as another dtype, by Cast's rules."""
-    if not is_host(x) or x.dtype == dtype or not (dtype in _UNUSUAL or x.dtype in _UNUSUAL):
-        return astype(x, dtype)
+    source = dtype_of(x)
+    if source == dtype:
+        return x
+    if not is_host(x) or not (dtype in _UNUSUAL or source in _UNUSUAL):
+        if x.nbytes < SMALLEST or (y := lend(x, x.shape, native_dtype(x, dtype))) is None:
+            return astype(x, dtype)
+        y[...] = x
+        return y
     if x.dtype in _UNUSUAL:
         x = _parse(x, dtype) if x.dtype == object else x.astype(np.int8 if x.dtype in INTS else np.float32)
     if dtype.kind == "O":

@@ -111,9 +111,11 @@ def conv_integer(
     # A device's own convolution may choose Winograd or an FFT, and neither is exact.
     window = conv_window(x, w, None, group, **geometry)
     batch, maps, depth = x.shape[0], w.shape[0], math.prod(w.shape[1:])
-    columns = unfold(centered(x, x_zero), window).reshape(batch, group, depth, math.prod(window.output))
-    weights = centered(w.reshape(maps, depth), None if w_zero is None else w_zero.reshape(-1, 1))
-    return exact_matmul(weights.reshape(group, maps // group, depth), columns).reshape(batch, maps, *window.output)
+    x, x_bound = centered(x, x_zero)
+    w, w_bound = centered(w.reshape(maps, depth), None if w_zero is None else w_zero.reshape(-1, 1))
+    columns = unfold(x, window).reshape(batch, group, depth, math.prod(window.output))
+    y = exact_matmul(w.reshape(group, maps // group, depth), columns, w_bound, x_bound)
+    return y.reshape(batch, maps, *window.output)
 
 
 @kernel("QLinearConv", since=10, raw=True)

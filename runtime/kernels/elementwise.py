@@ -18,9 +18,11 @@ from opstep.runtime.kernels.arrays import (
     dtype_of,
     first_true,
     is_host,
+    library,
     namespace,
+    readable,
 )
-from opstep.runtime.kernels.buffers import is_large, pooled
+from opstep.runtime.kernels.buffers import room
 from opstep.runtime.registry import kernel
 
 
@@ -31,6 +33,13 @@ def _unary(name: str) -> Callable[[Array], Array]:
     return unary
 
 
+def _real(name: str) -> Callable[[Array], Array]:
+    def real(x: Array) -> Array:
+        return getattr(library(x), name)(x, out=room(x))
+
+    return real
+
+
 def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     def binary(a: Array, b: Array) -> Array:
         check_broadcast(a, b)
@@ -39,10 +48,10 @@ def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array
     return binary
 
 
-def _arithmetic(function: Callable[[Array, Array], Array], ufunc: np.ufunc) -> Callable[[Array, Array], Array]:
+def _arithmetic(function: Callable[[Array, Array], Array], name: str) -> Callable[[Array, Array], Array]:
     def arithmetic(a: Array, b: Array) -> Array:
-        check_broadcast(a, b)
-        return pooled(ufunc, a, b) if (is_large(a) or is_large(b)) and a.dtype == b.dtype else function(a, b)
+        out = room(a, check_broadcast(a, b))
+        return function(a, b) if out is None or a.dtype != b.dtype else getattr(library(a), name)(a, b, out=out)
 
     return arithmetic
 
@@ -57,18 +66,22 @@ def _fold(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
 
 
 for _op_type in (
-    *("Abs", "Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Abs", "Ceil", "Floor", "Round", "Reciprocal", "Expm1", "Log", "Log1p", "IsNaN"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
 ):
     kernel(_op_type)(_unary(_op_type.lower()))
+
+for _op_type in ("Sqrt", "Exp", "Tanh"):
+    kernel(_op_type)(_real(_op_type.lower()))
 
 kernel("Neg")(_unary("negative"))
 kernel("Not")(_unary("logical_not"))
 kernel("BitwiseNot")(_unary("bitwise_invert"))
 
-kernel("Add")(_arithmetic(operator.add, np.add))
-kernel("Sub")(_arithmetic(operator.sub, np.subtract))
-kernel("Mul")(_arithmetic(operator.mul, np.multiply))
+kernel("Add")(_arithmetic(operator.add, "add"))
+kernel("Sub")(_arithmetic(operator.sub, "subtract"))
+multiply = kernel("Mul")(_arithmetic(operator.mul, "multiply"))
+_divide = _arithmetic(operator.truediv, "divide")
 
 for _op_type, _function in {
     "Equal": operator.eq,
@@ -112,9 +125,9 @@ def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> A
 
 @kernel("Div")
 def divide(a: Array, b: Array) -> Array:
-    check_broadcast(a, b)
     if dtype_of(a) not in INTS:
-        return pooled(np.divide, a, b) if is_large(a) and a.dtype == b.dtype else a / b
+        return _divide(a, b)
+    check_broadcast(a, b)
     return (a - _remainder(a, b, "fmod")) // b  # Integers round toward zero.
 
 
@@ -140,9 +153,10 @@ def power(x: Array, y: Array) -> Array:
     base, exponent = dtype_of(x), dtype_of(y)
     if base in INTS and exponent in INTS:
         return _integer_power(x, astype(y, "int64"))
-    if is_host(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):
+    if is_host(known := readable(y)) and known.size == 1 and y.ndim <= x.ndim and known.item() in (2, 3):
         # Layer norms and GELUs. Multiplying is many times faster than the general power.
-        return x * x if y.item() == 2 else x * x * x
+        square = multiply(x, x)
+        return square if known.item() == 2 else multiply(square, x)
     if base == exponent:
         return namespace(x).pow(x, y)
     return astype(namespace(x).pow(astype(x, "float64"), astype(y, "float64")), base)
@@ -170,4 +184,4 @@ def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
 @kernel("Where", raw=True)
 def where(condition: Array, x: Array, y: Array) -> Array:
     check_fits(x, broadcast_shape(condition.shape, broadcast_shape(x.shape, y.shape)))
-    return namespace(x).where(condition, x, y)
+    return library(x).where(condition, x, y)

@@ -3,6 +3,7 @@
 Indices are checked before anything is launched, since a failed assertion on a GPU ends its context.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from functools import singledispatch
@@ -27,6 +28,7 @@ from opstep.runtime.kernels.arrays import (
     namespace,
     normal_axis,
     on_axis,
+    readable,
     scalar,
     size,
     to_host,
@@ -69,7 +71,7 @@ def true_positions(mask: Array) -> Array:
 def checked(indices: Array, axis: int, length: int, component: Sequence[int] = ()) -> Array:
     """Indices into an axis of this length, as int64 and counted from the front."""
     indices = astype(indices, "int64")
-    if is_host(indices) and indices.size and indices.view(np.uint64).max() < length:
+    if is_host(known := readable(indices)) and known.size and known.view(np.uint64).max() < length:
         return indices  # Seen as unsigned, a negative index is huge, so one pass rules out both.
     outside = (indices < -length) | (indices >= length)
     if any_true(outside):
@@ -84,8 +86,10 @@ def checked(indices: Array, axis: int, length: int, component: Sequence[int] = (
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normal_axis(axis, x.ndim)
     length = x.shape[axis]
+    if is_host(known := readable(indices)) and not known.ndim and -length <= (index := known.item()) < length:
+        return x[along(axis, index) if axis else (index, ...)]
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if is_host(indices) and indices.size == 1 and -length <= (index := indices.item()) < length:
+    if is_host(known) and known.size == 1 and -length <= (index := known.item()) < length:
         return x[along(axis, index)].reshape(shape)
     check_fits(x, shape)
     return take(x, checked(indices, axis, length).reshape(-1), axis).reshape(shape)
@@ -113,12 +117,17 @@ def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array, tupl
         raise ValueError(f"an index can have {x.ndim - batch_dims} components at most, got {indices.shape[-1]}")
     shape = (*indices.shape[:-1], *x.shape[depth:])
     check_fits(x, shape)
+    rows = x.reshape((math.prod(x.shape[:depth]), math.prod(x.shape[depth:])))
+    indices = readable(indices)
+    if is_host(indices) and indices.size and not batch_dims:
+        with contextlib.suppress(ValueError):  # An index is negative or out of range.
+            return rows, beside(x, np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), x.shape[:depth])), shape
     batches = arange(indices, math.prod(x.shape[:batch_dims]))
     batches = batches.reshape((*x.shape[:batch_dims], *[1] * (indices.ndim - 1 - batch_dims)))
-    row = batches if indices.shape[-1] else namespace(x).broadcast_to(batches, indices.shape[:-1])
+    row = batches if indices.shape[-1] else namespace(indices).broadcast_to(batches, indices.shape[:-1])
     for component, axis in enumerate(range(batch_dims, depth)):
         row = row * x.shape[axis] + checked(indices[..., component], axis, x.shape[axis], [component])
-    return x.reshape((math.prod(x.shape[:depth]), math.prod(x.shape[depth:]))), row.reshape(-1), shape
+    return rows, beside(x, row.reshape(-1)), shape
 
 
 @kernel("GatherND", raw=True)

@@ -1,19 +1,23 @@
 """Matrix products, in floats and in exact integers."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import broadcast_shape, check_fits, is_host, namespace
+from opstep.runtime.kernels.arrays import astype, broadcast_shape, check_fits, dtype_of, is_host, namespace, readable
 from opstep.runtime.kernels.attributes import forwards_to
 from opstep.runtime.kernels.buffers import empty
+from opstep.runtime.kernels.cast import convert
 from opstep.runtime.registry import kernel
 
-EXACT_DEPTH = 256
-"""So many products of numbers within ±255 sum to less than 2**24, up to which float32 holds every integer."""
+EXACT = 2**24
+"""Up to here float32 holds every integer."""
+
+_INT32 = np.dtype(np.int32)
 
 
 @functools.singledispatch
@@ -26,14 +30,14 @@ def product(a: Array, b: Array) -> Array:
             return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
     if a.ndim < 2 or b.ndim < 2 or not a.size or not b.size:
         return a @ b
-    y = empty(_product_shape(a, b), np.promote_types(a.dtype, b.dtype))
+    y = empty(product_shape(a, b), np.promote_types(a.dtype, b.dtype))
     if b.ndim == 2:  # One large product is quicker than a batch of small ones.
         np.matmul(a.reshape(-1, a.shape[-1]), b, out=y.reshape(-1, b.shape[1]))
         return y
     return np.matmul(a, b, out=y)
 
 
-def _product_shape(a: Array, b: Array) -> tuple[int, ...]:
+def product_shape(a: Array, b: Array) -> tuple[int, ...]:
     return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
@@ -43,7 +47,7 @@ def _check_product(a: Array, b: Array) -> None:
     if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError("inner dimensions must agree")
     if a.ndim > 1 and b.ndim > 1:
-        check_fits(a, _product_shape(a, b))
+        check_fits(a, product_shape(a, b))
 
 
 @kernel("MatMul")
@@ -108,26 +112,26 @@ def det(x: Array) -> Array:
     return namespace(x).linalg.det(x)
 
 
-def centered(x: Array, zero: Array | None) -> Array:
-    """8-bit integers less their zero point, as float32."""
-    xp = namespace(x)
-    y = xp.astype(x, xp.float32)
-    if zero is not None and (not is_host(zero) or zero.any()):
-        y -= xp.astype(zero, xp.float32)
-    return y
+def centered(x: Array, zero: Array | None) -> tuple[Array, int]:
+    """8-bit integers less their zero point, as float32, and a bound on their magnitude."""
+    y = astype(x, np.float32)
+    if zero is None or (is_host(known := readable(zero)) and not known.any()):
+        return y, 128 if dtype_of(x).kind == "i" else 255
+    y -= astype(zero, np.float32)
+    return y, 255
 
 
-def exact_matmul(a: Array, b: Array) -> Array:
+def exact_matmul(a: Array, b: Array, a_bound: int, b_bound: int) -> Array:
     """The int32 product of two results of `centered`. Neither BLAS nor CUDA multiplies integer matrices."""
-    xp = namespace(a)
-    if is_host(a) and a.size and np.abs(a).sum(axis=-1).max() <= 255 * EXACT_DEPTH:
-        return product(a, b).astype(np.int32)  # The same bound holds for the whole depth, as it mostly does.
-    total = None
-    for start in range(0, max(a.shape[-1], 1), EXACT_DEPTH):
-        part = slice(start, start + EXACT_DEPTH)
-        term = xp.astype(product(a[..., part], b[..., part, :] if b.ndim > 1 else b[part]), xp.int32)
-        total = term if total is None else total + term
-    return total
+    depth = EXACT // (a_bound * b_bound)
+    # Real rows are mostly far from the bound, and then no sum can pass it at any depth.
+    if a.shape[-1] <= depth or (
+        is_host(known := readable(a)) and known.size and np.abs(known).sum(axis=-1).max() < EXACT // b_bound
+    ):
+        return convert(product(a, b), _INT32)
+    parts = [slice(start, start + depth) for start in range(0, a.shape[-1], depth)]
+    terms = (convert(product(a[..., part], b[..., part, :] if b.ndim > 1 else b[part]), _INT32) for part in parts)
+    return functools.reduce(operator.iadd, terms)
 
 
 def _by_row(values: Array | None, a: Array) -> Array | None:
@@ -138,7 +142,8 @@ def _by_row(values: Array | None, a: Array) -> Array | None:
 @kernel("MatMulInteger", since=10)
 def matmul_integer(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
     _check_product(a, b)
-    return exact_matmul(centered(a, _by_row(a_zero, a)), centered(b, b_zero))
+    (a, a_bound), (b, b_bound) = centered(a, _by_row(a_zero, a)), centered(b, b_zero)
+    return exact_matmul(a, b, a_bound, b_bound)
 
 
 def requantize(total: Array, a_scale: Array, b_scale: Array, y_scale: Array, y_zero: Array) -> Array:

@@ -7,7 +7,9 @@ import numpy as np
 
 from opstep.runtime.device import Array
 from opstep.runtime.dtypes import NARROW_FLOATS, onnx_dtype
-from opstep.runtime.kernels.arrays import astype, choose, dtype_of, full, namespace, normal_axis, on_axis
+from opstep.runtime.kernels.arrays import astype, choose, dtype_of, full, library, namespace, normal_axis, on_axis
+from opstep.runtime.kernels.buffers import room
+from opstep.runtime.kernels.reduce import mean as _mean
 from opstep.runtime.registry import kernel
 
 # Attributes are float32, and so are their defaults. It shows in a float64 result.
@@ -18,15 +20,11 @@ def widened(x: Array) -> Array:
     return astype(x, np.float32) if dtype_of(x) in NARROW_FLOATS else x
 
 
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return namespace(x).sum(x, axis=axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
-
-
 @functools.singledispatch
 def standardize(rows: Array, epsilon: float) -> tuple[Array, Array, Array]:
     """A new matrix whose rows have mean 0 and variance 1, and columns of the means and inverse deviations."""
     mean = _mean(rows, (1,))
-    y = rows - mean
+    y = library(rows).subtract(rows, mean, out=room(rows))
     inverse = 1 / namespace(y).sqrt(_mean(y * y, (1,)) + epsilon)
     y *= inverse
     return y, mean, inverse
@@ -35,7 +33,7 @@ def standardize(rows: Array, epsilon: float) -> tuple[Array, Array, Array]:
 @functools.singledispatch
 def normalize_channels(x: Array, scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> Array:
     """Batch normalisation of [N, C, ...] with the given statistics."""
-    y = x - on_axis(mean, 1, x.ndim)
+    y = np.subtract(x, on_axis(mean, 1, x.ndim), out=room(x))
     y *= on_axis(scale / namespace(x).sqrt(var + epsilon), 1, x.ndim)
     y += on_axis(bias, 1, x.ndim)
     return y

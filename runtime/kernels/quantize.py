@@ -7,7 +7,20 @@ import numpy as np
 from opstep.runtime.device import Array
 from opstep.runtime.dtypes import INTS, NARROW_FLOATS, DType, limits, onnx_dtype
 from opstep.runtime.kernels.activations import clamp_in_place
-from opstep.runtime.kernels.arrays import arange, astype, dtype_of, full, namespace, normal_axis, on_axis, size
+from opstep.runtime.kernels.arrays import (
+    arange,
+    astype,
+    beside,
+    dtype_of,
+    full,
+    is_host,
+    library,
+    namespace,
+    normal_axis,
+    on_axis,
+    readable,
+    size,
+)
 from opstep.runtime.kernels.cast import convert
 from opstep.runtime.kernels.indexing import take
 from opstep.runtime.registry import kernel
@@ -37,7 +50,8 @@ def _rounded(x: Array, precision: DType) -> Array:
 
 
 def _to_integers(ratio: Array, zero: Array, dtype: DType) -> Array:
-    y = namespace(ratio).round(ratio)
+    """`ratio` is overwritten."""
+    y = library(ratio).round(ratio, out=ratio if ratio.ndim else None)
     y += zero
     ends = limits(dtype)
     return convert(clamp_in_place(y, int(ends.min), int(ends.max)), dtype)
@@ -85,11 +99,16 @@ def dequantize(
 
 @kernel("DynamicQuantizeLinear", raw=True)
 def quantize_dynamically(x: Array) -> tuple[Any, Any, Any]:
-    xp = namespace(x)
     x = astype(x, _FLOAT32)
     seen = x if size(x) else full(x, (), 0)
-    low, high = xp.min(seen).clip(None, 0), xp.max(seen).clip(0, None)
-    # A divisor on the device keeps this a true division, which CUDA would turn into a product with 1 / 255.
-    scale = xp.where(high == low, xp.ones_like(low), (high - low) / xp.full_like(low, 255))
-    zero = xp.round((-low / scale).clip(0, 255))
+    low, high = readable(library(x).amin(seen)), readable(library(x).amax(seen))
+    if is_host(low):  # NumPy's scalars are much quicker than arrays. A NaN comes first, and so is kept.
+        low, high = min(low[()], np.float32(0)), max(high[()], np.float32(0))
+        scale = np.float32(1) if high == low else (high - low) / 255
+        scale, zero = beside(x, scale), beside(x, np.rint(min(max(-low / scale, np.float32(0)), np.float32(255))))
+    else:
+        xp, low, high = namespace(x), low.clip(None, 0), high.clip(0, None)
+        # A divisor on the device keeps this a true division, which CUDA would turn into a product with 1 / 255.
+        scale = xp.where(high == low, xp.ones_like(low), (high - low) / xp.full_like(low, 255))
+        zero = xp.round((-low / scale).clip(0, 255))
     return _to_integers(x / scale, zero, np.dtype(np.uint8)), scale, astype(zero, np.uint8)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import singledispatch
+from functools import cache, lru_cache, singledispatch
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opstep.runtime.device import Array
-from opstep.runtime.dtypes import INTS
+from opstep.runtime.dtypes import INTS, DType
 from opstep.runtime.kernels.arrays import (
     along,
     astype,
@@ -26,6 +26,9 @@ Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[Array, Axes], Array]
 """Reduces over the axes, which may be none at all, and keeps them with size 1."""
 
+SHORT_ROW = 1024
+"""Up to this length BLAS, which sums in many lanes, is as exact as NumPy's pairwise sum and starts much sooner."""
+
 
 def reduction(op_type: str) -> Callable[[Reducer], Reducer]:
     """Register a Reduce op. Its axes were an attribute in older opsets, and one signature takes both forms."""
@@ -33,7 +36,7 @@ def reduction(op_type: str) -> Callable[[Reducer], Reducer]:
     def register(reducer: Reducer) -> Reducer:
         @kernel(op_type, host_inputs=("axes",))
         def reduce(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-            chosen = () if axes is None else tuple({normal_axis(axis, x.ndim) for axis in ints(axes)})
+            chosen = () if axes is None else _distinct(x.ndim, *ints(axes))
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.ndim))
             y = reducer(x, chosen)
@@ -42,6 +45,11 @@ def reduction(op_type: str) -> Callable[[Reducer], Reducer]:
         return reducer
 
     return register
+
+
+@lru_cache(maxsize=256)
+def _distinct(rank: int, *axes: int) -> Axes:
+    return tuple(sorted({normal_axis(axis, rank) for axis in axes}))
 
 
 def _kept(shape: Sequence[int], axes: Axes) -> list[int]:
@@ -58,9 +66,28 @@ def _in_floats(reducer: Reducer) -> Reducer:
     return reduce
 
 
+@singledispatch
+def add_up(x: Array, axes: Axes) -> Array:
+    """The sum over some axes, which are kept with size 1."""
+    if axes == (x.ndim - 1,) and x.dtype.char in "fd" and x.shape[-1] <= SHORT_ROW and x.strides[-1] == x.itemsize:
+        return np.vecdot(x, _ones(x.dtype)[: x.shape[-1]], keepdims=True)
+    return np.add.reduce(x, axes, x.dtype, keepdims=True)
+
+
+@cache
+def _ones(dtype: DType) -> Array:
+    return np.ones(SHORT_ROW, dtype)
+
+
+@singledispatch
+def average(x: Array, axes: Axes) -> Array:
+    """The mean of floats over some axes, which are kept with size 1."""
+    return add_up(x, axes) / math.prod([x.shape[axis] for axis in axes])
+
+
 @reduction("ReduceSum")
 def total(x: Array, axes: Axes) -> Array:
-    return x.sum(axis=axes, dtype=x.dtype, keepdims=True) if axes else x
+    return add_up(x, axes) if axes else x
 
 
 @reduction("ReduceProd")
@@ -72,9 +99,9 @@ def product(x: Array, axes: Axes) -> Array:
 
 @reduction("ReduceMean")
 def mean(x: Array, axes: Axes) -> Array:
-    count = math.prod([x.shape[axis] for axis in axes])
     if dtype_of(x) not in INTS:
-        return total(x, axes) / count
+        return average(x, axes) if axes else x
+    count = math.prod([x.shape[axis] for axis in axes])
     wide, count = total(x if dtype_of(x).itemsize == 8 else astype(x, "int64"), axes), max(count, 1)
     return astype((wide - namespace(x).fmod(wide, count)) // count, dtype_of(x))
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import beside, check_fits, choose, dtype_of, full, namespace, normal_axes
+from opstep.runtime.kernels.arrays import along, beside, check_fits, choose, dtype_of, full, namespace, normal_axes
 from opstep.runtime.kernels.attributes import forwards_to
+from opstep.runtime.kernels.buffers import blank
 from opstep.runtime.registry import kernel
 
 TRANSFORMATIONS = (
@@ -120,7 +121,8 @@ def _table(stretch: Stretch, method: Method) -> tuple[HostArray, HostArray | Non
     return indices.clip(0, last).astype(np.int64), weights / weights.sum(axis=0), outside
 
 
-def repeats(stretches: Sequence[Stretch], method: Method) -> dict[int, int] | None:
+@functools.lru_cache(maxsize=256)
+def _repeats(stretches: tuple[Stretch, ...], method: Method) -> dict[int, int] | None:
     """By axis, how often each element is repeated, if that is all that happens."""
     factors = {}
     for stretch in stretches:
@@ -133,6 +135,17 @@ def repeats(stretches: Sequence[Stretch], method: Method) -> dict[int, int] | No
         ):
             return None
     return factors
+
+
+def _repeat_axis(x: Array, axis: int, factor: int) -> Array:
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    y = blank(x, (*before, length, factor, *after))
+    if after or factor > 8:
+        y[...] = x[along(axis + 1, None)]
+    else:  # Broadcasting would copy a few elements at a time.
+        for place in range(factor):
+            y[..., place] = x
+    return y.reshape(*before, length * factor, *after)
 
 
 def _resample_axis(x: Array, axis: int, indices: HostArray, weights: HostArray | None) -> Array:
@@ -152,8 +165,11 @@ def _resample_axis(x: Array, axis: int, indices: HostArray, weights: HostArray |
     return total
 
 
-@functools.singledispatch
 def resample(x: Array, stretches: Sequence[Stretch], method: Method) -> Array:
+    if factors := _repeats(tuple(stretches), method):
+        for axis in sorted(factors, reverse=True):
+            x = _repeat_axis(x, axis, factors[axis])
+        return x
     xp = namespace(x)
     # Axes that shrink go first, and inner axes before outer ones, whose rows are cheap to copy.
     for stretch in sorted(stretches, key=lambda s: (s.output > s.size, -s.axis)):

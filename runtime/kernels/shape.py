@@ -1,15 +1,19 @@
-"""Ops that read shapes, or move elements without looking at them."""
+"""Ops that read shapes, or move elements without looking at them.
+
+Models repeat a few shapes very often, so what an op works out from shapes alone, checks included, is remembered.
+"""
 
 import itertools
 import math
 from collections.abc import Sequence
-from functools import singledispatch
+from functools import lru_cache, singledispatch
 from typing import Any
 
 import numpy as np
 
 from opstep.runtime.device import Array
 from opstep.runtime.kernels.arrays import (
+    Shape,
     along,
     arange,
     broadcast_shape,
@@ -17,13 +21,18 @@ from opstep.runtime.kernels.arrays import (
     choose,
     full,
     ints,
+    is_host,
+    library,
     namespace,
     normal_axes,
     normal_axis,
     scalar,
     size,
 )
+from opstep.runtime.kernels.buffers import room
 from opstep.runtime.registry import kernel
+
+_remembered = lru_cache(maxsize=4096)
 
 
 @kernel("Identity", raw=True)
@@ -43,12 +52,17 @@ def size_of(x: Array) -> Array:
 
 @kernel("Reshape", raw=True, host_inputs=("shape",))
 def reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
-    sizes = ints(shape)
+    return x.reshape(_reshaped(x.shape, allowzero, *ints(shape)))
+
+
+@_remembered
+def _reshaped(shape: Shape, allowzero: int, *wanted: int) -> Shape:
+    sizes = list(wanted)
     if not allowzero and 0 in sizes:
-        if 0 in sizes[x.ndim :]:
-            raise ValueError(f"a 0 in {sizes} copies the size of an axis that rank {x.ndim} does not have")
-        sizes = [n or x.shape[axis] for axis, n in enumerate(sizes)]
-    count, known = size(x), math.prod(sizes)
+        if 0 in sizes[len(shape) :]:
+            raise ValueError(f"a 0 in {sizes} copies the size of an axis that rank {len(shape)} does not have")
+        sizes = [n or shape[axis] for axis, n in enumerate(sizes)]
+    count, known = math.prod(shape), math.prod(sizes)
     if sizes and min(sizes) < 0:
         if min(sizes) < -1 or sizes.count(-1) > 1 or known == 0:
             raise ValueError(f"the new shape may have one -1, beside sizes that are positive, got {sizes}")
@@ -57,7 +71,7 @@ def reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
         fits = count == known
     if not fits:
         raise ValueError(f"{count:,} elements do not fill the shape {sizes}")
-    return x.reshape(sizes)
+    return tuple(sizes)
 
 
 @kernel("Flatten", raw=True)
@@ -77,25 +91,39 @@ def squeeze(x: Array, axes: Any = None) -> Array:
 
 @kernel("Unsqueeze", raw=True, host_inputs=("axes",))
 def unsqueeze(x: Array, axes: Any) -> Array:
-    sizes, added = list(x.shape), ints(axes)
-    for axis in sorted(normal_axes(added, len(sizes) + len(added))):
+    return x.reshape(_unsqueezed(x.shape, *ints(axes)))
+
+
+@_remembered
+def _unsqueezed(shape: Shape, *axes: int) -> Shape:
+    sizes = list(shape)
+    for axis in sorted(normal_axes(axes, len(sizes) + len(axes))):
         sizes.insert(axis, 1)
-    return x.reshape(sizes)
+    return tuple(sizes)
 
 
 @kernel("Transpose", raw=True)
 def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
-    axes = list(range(x.ndim))
-    if perm is not None and sorted(perm) != axes:
-        raise ValueError(f"perm must name each of the {x.ndim} axes once, got {list(perm)}")
-    return namespace(x).permute_dims(x, tuple(axes[::-1] if perm is None else perm))
+    axes = _permutation(x.ndim, None if perm is None else tuple(perm))
+    return x.transpose(axes) if is_host(x) else x.permute(axes)
+
+
+@_remembered
+def _permutation(rank: int, perm: Shape | None) -> Shape:
+    if perm is not None and sorted(perm) != list(range(rank)):
+        raise ValueError(f"perm must name each of the {rank} axes once, got {list(perm)}")
+    return tuple(range(rank))[::-1] if perm is None else perm
 
 
 @kernel("Expand", raw=True, host_inputs=("shape",))
 def expand(x: Array, shape: Any) -> Array:
     sizes = broadcast_shape(x.shape, tuple(counts(shape, "sizes")))
+    if sizes == x.shape:
+        return x
+    if math.prod(sizes) == size(x) > 0:
+        return x.reshape(sizes)
     check_fits(x, sizes)
-    return x if sizes == x.shape else namespace(x).broadcast_to(x, sizes)
+    return library(x).broadcast_to(x, sizes)
 
 
 @kernel("Tile", raw=True, host_inputs=("repeats",))
@@ -117,22 +145,32 @@ def counts(values: Any, name: str) -> list[int]:
 
 @kernel("Concat", raw=True)
 def concat(first: Array, *rest: Array, axis: int) -> Array:
-    axis = normal_axis(axis, first.ndim)
-    before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
-    for part in rest:
-        if part.ndim != first.ndim or part.shape[:axis] != before or part.shape[axis + 1 :] != after:
-            return _concat_filled((first, *rest), axis)
-        length += part.shape[axis]
-    check_fits(first, (*before, length, *after))
-    return namespace(first).concat((first, *rest), axis=axis)
+    parts = (first, *rest)
+    axis, shape, kept = _joined(axis, *[part.shape for part in parts])
+    if kept:
+        parts = tuple([parts[position] for position in kept])
+    check_fits(first, shape)
+    return library(first).concatenate(parts, axis, out=room(first, shape))
 
 
-def _concat_filled(parts: Sequence[Array], axis: int) -> Array:
-    """ONNX Runtime overlooks the sizes of a part that is empty along the axis, and models with a cache rely on it."""
-    filled = [part for part in parts if part.ndim != parts[0].ndim or part.shape[axis]]
-    if not 0 < len(filled) < len(parts) or filled[0].ndim != parts[0].ndim:
-        raise ValueError(f"shapes must agree on every axis but {axis}")
-    return concat(*filled, axis=axis)
+@_remembered
+def _joined(axis: int, *shapes: Shape) -> tuple[int, Shape, Shape]:
+    """The axis from the front, the shape of the result, and which parts to keep if not all."""
+    rank = len(shapes[0])
+    axis = normal_axis(axis, rank)
+
+    def others(shape: Shape) -> tuple[int, Shape, Shape]:
+        return len(shape), shape[:axis], shape[axis + 1 :]
+
+    kept: Shape = ()
+    if len(set(map(others, shapes))) > 1:
+        # ONNX Runtime overlooks the sizes of a part that is empty along the axis, and models with a cache rely on it.
+        kept = tuple(position for position, shape in enumerate(shapes) if len(shape) != rank or shape[axis])
+        shapes = tuple(shapes[position] for position in kept)
+        if len(set(map(others, shapes))) != 1 or len(shapes[0]) != rank:
+            raise ValueError(f"shapes must agree on every axis but {axis}")
+    _, before, after = others(shapes[0])
+    return axis, (*before, sum(shape[axis] for shape in shapes), *after), kept
 
 
 @kernel("Split", raw=True, host_inputs=("split",))
@@ -169,25 +207,31 @@ def cut(x: Array, sizes: list[int], axis: int) -> list[Array]:
 
 
 @singledispatch
-def strided(x: Array, slices: Sequence[slice]) -> Array:
+def strided(x: Array, slices: tuple[slice, ...]) -> Array:
     """`x[slices]`, with one slice for each axis, whose steps may be negative."""
     return x[(*slices, ...)]
 
 
 @kernel("Slice", raw=True, host_inputs=("starts", "ends", "axes", "steps"))
 def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
-    starts, ends = ints(starts), ints(ends)
-    axes = normal_axes(range(len(starts)) if axes is None else ints(axes), x.ndim)
-    steps = [1] * len(starts) if steps is None else ints(steps)
+    given = [None if values is None else tuple(ints(values)) for values in (starts, ends, axes, steps)]
+    return strided(x, _slices(x.shape, *given))
+
+
+@_remembered
+def _slices(shape: Shape, starts: Shape, ends: Shape, axes: Shape | None, steps: Shape | None) -> tuple[slice, ...]:
+    axes = normal_axes(range(len(starts)) if axes is None else axes, len(shape))
+    steps = (1,) * len(starts) if steps is None else steps
     if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise ValueError(f"starts, ends, axes and steps must be as long, got {starts}, {ends}, {list(axes)}, {steps}")
+        given = ", ".join(str(list(values)) for values in (starts, ends, axes, steps))
+        raise ValueError(f"starts, ends, axes and steps must be as long, got {given}")
     if 0 in steps:
-        raise ValueError(f"steps must not be 0, got {steps}")
-    slices = [slice(None)] * x.ndim
+        raise ValueError(f"steps must not be 0, got {list(steps)}")
+    slices = [slice(None)] * len(shape)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Going backwards from before the front, Python takes nothing. ONNX starts at the first element.
-        slices[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return strided(x, slices)
+        slices[axis] = slice(max(start, -shape[axis]), min(max(end, -shape[axis] - 1), shape[axis]), step)
+    return tuple(slices)
 
 
 @kernel("Trilu", raw=True, host_inputs=("k",))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels.arrays import choose, full, namespace
+from opstep.runtime.kernels.arrays import check_fits, choose, full, namespace
+from opstep.runtime.kernels.buffers import blank
 
 Sizes = tuple[int, ...]
 
@@ -47,6 +48,11 @@ class Window:
     def interior(self) -> tuple[Any, ...]:
         """The index of the input inside the padded input."""
         return (..., *(slice(b, b + n) for b, n in zip(self.before, self.size, strict=True)))
+
+    @functools.cached_property
+    def pointwise(self) -> bool:
+        """Whether the windows are the input's elements, one each."""
+        return self.size == self.extent == self.output and max(self.kernel) == 1
 
     def pad(self, x: Array, fill: float = 0) -> Array:
         if self.extent == self.size:
@@ -120,8 +126,14 @@ def unfold(x: Array, window: Window) -> Array:
 
 def fold(columns: Array, window: Window) -> Array:
     """[N, C, taps, *output] to [N, C, *size]: the transpose of `unfold`, which sums where windows overlap."""
-    padded = full(columns, (*columns.shape[:2], *window.extent), 0)
-    for i, tap in enumerate(window.taps):
-        target = padded[tap]
-        target += columns[:, :, i]
+    shape = (*columns.shape[:2], *window.extent)
+    check_fits(columns, shape)
+    padded = blank(columns, shape)
+    padded[...] = 0
+    for i, (_, *tap) in enumerate(window.taps):
+        target = padded[(..., *tap)]
+        if all(part.start < part.step for part in tap):  # No earlier tap meets these elements.
+            target[...] = columns[:, :, i]
+        else:
+            target += columns[:, :, i]
     return padded[window.interior]

@@ -8,16 +8,24 @@ import numpy as np
 
 from opstep.runtime.device import Array
 from opstep.runtime.kernels.arrays import arange, full, namespace, normal_axis, on_axis
-from opstep.runtime.kernels.buffers import pooled
+from opstep.runtime.kernels.buffers import room
+from opstep.runtime.kernels.reduce import add_up
 from opstep.runtime.registry import kernel
 
 
 @functools.singledispatch
 def softmax(x: Array, axis: int) -> Array:
-    y = pooled(np.subtract, x, x.max(axis=axis, keepdims=True))
+    y = np.subtract(x, _peaks(x, axis), out=room(x))
     np.exp(y, out=y)
-    y /= y.sum(axis=axis, keepdims=True)
+    y /= add_up(y, (axis,))
     return y
+
+
+def _peaks(x: Array, axis: int) -> Array:
+    if axis < x.ndim - 1:
+        return x.max(axis=axis, keepdims=True)
+    # This starts on each row sooner than `max` does.
+    return np.maximum.reduceat(x.reshape(-1), np.arange(0, x.size, x.shape[-1])).reshape(*x.shape[:-1], 1)
 
 
 def log_softmax(x: Array, axis: int) -> Array:

@@ -1,18 +1,26 @@
 """Dtypes, transfers and memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat.torch
 import numpy as np
 import torch
 
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import DType, dtype_name
-from opstep.runtime.kernels import arrays
+from opstep.runtime.device import Array, HostArray
+from opstep.runtime.dtypes import DTYPES_BY_NAME, dtype_name
+from opstep.runtime.kernels import arrays, buffers
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 _TO_TORCH = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 """The dtypes that torch can compute with. It can only store the wide unsigned ones and float8."""
+
+arrays.NUMPY_DTYPES.update({getattr(torch, name): d for name, d in DTYPES_BY_NAME.items() if hasattr(torch, name)})
+
+
+def in_host_memory(x: torch.Tensor) -> bool:
+    """A subclass may keep its data anywhere, whatever device it names."""
+    return type(x) is torch.Tensor and x.is_cpu
 
 
 @arrays.device_namespace.register
@@ -20,24 +28,41 @@ def _namespace(x: torch.Tensor) -> Any:
     return array_api_compat.torch
 
 
-@arrays.dtype_of.register
-def _dtype_of(x: torch.Tensor) -> DType:
-    return np.dtype(str(x.dtype).removeprefix("torch."))
+@arrays.device_library.register
+def _library(x: torch.Tensor) -> Any:
+    return torch
+
+
+@arrays.host_view.register
+def _host_view(x: torch.Tensor) -> Array:
+    return x.numpy() if in_host_memory(x) and x.dtype is not torch.bfloat16 else x
+
+
+@buffers.lend.register
+def _lend(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+    if in_host_memory(like) and dtype is not torch.bfloat16:
+        return torch.from_numpy(buffers.empty(shape, arrays.NUMPY_DTYPES[dtype]))
+    return None
 
 
 @arrays.native_dtype.register
 def _native_dtype(like: torch.Tensor, dtype: Any) -> Any:
     native = _TO_TORCH.get(np.dtype(dtype))
-    if native is None or (like.device.type == "mps" and native in (torch.float64, torch.complex128)):
+    if native is None or (native in (torch.float64, torch.complex128) and like.device.type == "mps"):
         raise arrays.NeedsHost(f"the device has no {dtype_name(np.dtype(dtype))}")
     return native
 
 
 @arrays.beside.register
 def _beside(like: torch.Tensor, host: Any) -> torch.Tensor:
+    if isinstance(host, torch.Tensor):
+        return host
     array = np.array(host, order="C")
     native = _native_dtype(like, array.dtype)
-    return torch.from_numpy(array.view(np.int16) if native is torch.bfloat16 else array).view(native).to(like.device)
+    tensor = (
+        torch.from_numpy(array.view(np.int16)).view(native) if native is torch.bfloat16 else torch.from_numpy(array)
+    )
+    return tensor if in_host_memory(like) else tensor.to(like.device)
 
 
 @arrays.to_host.register

@@ -1,4 +1,4 @@
-"""Torch's convolution, pooling, resizing, normalisation and activation functions."""
+"""Torch's convolution, pooling, normalisation and activation functions."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,11 @@ import torch
 from torch.nn import functional
 
 from opstep.runtime.device import Array
-from opstep.runtime.kernels import convolve, gaussian, matmul, normalization, pooling, resize, softmax
+from opstep.runtime.kernels import convolve, gaussian, matmul, normalization, pooling, softmax
 from opstep.runtime.kernels.arrays import NeedsHost
+from opstep.runtime.kernels.buffers import room
 from opstep.runtime.kernels.sliding import Sizes, Window, fold, unfold
+from opstep.runtime.kernels.torch_primitives.arrays import in_host_memory
 
 CONVOLVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 CONVOLVE_TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
@@ -18,6 +20,12 @@ AVERAGE_POOL = {2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
 def _within(y: Array, sizes: Sizes) -> Array:
     return y if y.shape[2:] == sizes else y[(..., *map(slice, sizes))]
+
+
+def _pooled(y: torch.Tensor) -> Array:
+    """For a function that takes no `out`. The copy costs less than fresh pages for every result would."""
+    out = room(y)
+    return y if out is None else out.copy_(y)
 
 
 def _padded(x: torch.Tensor, window: Window, fill: float, most: Sizes | None) -> tuple[torch.Tensor, Sizes]:
@@ -35,14 +43,18 @@ def _convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, windo
         y = weights @ unfold(x, window).reshape(x.shape[0], group, weights.shape[2], -1)
         y = y.reshape(x.shape[0], w.shape[0], -1)
         return (y if bias is None else y + bias[:, None]).reshape(*y.shape[:2], *window.output)
+    if window.pointwise and group == len(x) == 1 and in_host_memory(x):
+        weights, columns = w.flatten(1), x.reshape(x.shape[1], -1)
+        y = torch.mm(weights, columns, out=room(x, (len(w), columns.shape[1])))
+        return (y if bias is None else y.add_(bias.unsqueeze(1))).view(1, -1, *window.output)
     x, padding = _padded(x, window, 0, None)
     y = CONVOLVE[len(window.size)](x, w, bias, window.strides, padding, window.dilations, group)
-    return _within(y, window.output)
+    return _pooled(_within(y, window.output))
 
 
 @convolve.convolve_transposed.register
 def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group: int) -> Array:
-    if len(window.size) not in CONVOLVE_TRANSPOSED:
+    if len(window.size) not in CONVOLVE_TRANSPOSED or in_host_memory(x):
         return fold(convolve.spread(x, w, window, group), window)
     y = CONVOLVE_TRANSPOSED[len(window.size)](x, w, None, window.strides, 0, 0, group, window.dilations)
     if window.extent != window.reach:
@@ -53,7 +65,7 @@ def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group
 
 @pooling.window_max.register
 def _window_max(x: torch.Tensor, window: Window) -> Array:
-    if len(window.size) not in MAX_POOL or not x.is_floating_point() or not x.numel():
+    if len(window.size) not in MAX_POOL or not x.is_floating_point() or not x.numel() or in_host_memory(x):
         return pooling.window_max.dispatch(object)(x, window)
     x, padding = _padded(x, window, -torch.inf, window.kernel)
     return _within(MAX_POOL[len(padding)](x, window.kernel, window.strides, padding, window.dilations), window.output)
@@ -67,17 +79,6 @@ def _window_sum(x: torch.Tensor, window: Window) -> Array:
     return _within(y, window.output)
 
 
-@resize.resample.register
-def _resample(x: torch.Tensor, stretches: Sequence[resize.Stretch], method: resize.Method) -> Array:
-    # Torch's linear and cubic modes turn Inf into NaN through taps of weight 0, and its coordinates are float32.
-    # So it takes only the commonest case, repeating pixels, where neither matters.
-    factors = resize.repeats(stretches, method)
-    if factors and 3 <= x.ndim <= 5 and min(factors) >= 2 and x.is_floating_point():
-        shape = [x.shape[axis] * factors.get(axis, 1) for axis in range(2, x.ndim)]
-        return functional.interpolate(x, shape, mode="nearest-exact")
-    return resize.resample.dispatch(object)(x, stretches, method)
-
-
 def _floats_only(x: torch.Tensor) -> None:
     if not x.is_floating_point():
         raise NeedsHost("a GPU has no integer matrix product")
@@ -86,7 +87,7 @@ def _floats_only(x: torch.Tensor) -> None:
 @matmul.product.register
 def _product(a: torch.Tensor, b: torch.Tensor) -> Array:
     _floats_only(a)
-    return a @ b
+    return torch.matmul(a, b, out=room(a, matmul.product_shape(a, b)) if a.ndim > 1 and b.ndim > 1 else None)
 
 
 @matmul.contract.register
@@ -107,12 +108,12 @@ def _standardize(rows: torch.Tensor, epsilon: float) -> Array:
 def _normalize_channels(
     x: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor, mean: torch.Tensor, var: torch.Tensor, epsilon: float
 ) -> Array:
-    return torch.batch_norm(x, scale, bias, mean, var, False, 0.0, epsilon, False)
+    return _pooled(torch.batch_norm(x, scale, bias, mean, var, False, 0.0, epsilon, False))
 
 
 @gaussian.error_function.register
 def _error_function(x: torch.Tensor) -> Array:
-    return torch.erf(x).to(x.dtype)
+    return torch.erf(x, out=room(x)) if x.is_floating_point() else torch.erf(x).to(x.dtype)
 
 
-softmax.softmax.register(torch.Tensor, torch.softmax)
+softmax.softmax.register(torch.Tensor, lambda x, axis: torch.softmax(x, axis, out=room(x)))
