@@ -10,7 +10,7 @@ from opstep.runtime.control import Call, Control, Turn, control_of
 from opstep.runtime.errors import OpError
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import OWN_DOMAIN, Op
-from opstep.runtime.ref import INDEX_BITS, Ref
+from opstep.runtime.ref import INDEX_BITS, INDEX_MASK, Ref
 from opstep.runtime.registry import Kernel, built_in
 from opstep.runtime.slots import run_by_slots
 from opstep.runtime.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
@@ -28,15 +28,16 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
     frame = frames[-1]
     if index == RESUME:
         return _resume(state, task, setup, recall)
-    op, kernel = frame.block.ops[index], None
-    if op.name in state.overrides:
+    plan, op, kernel = frame.plan, frame.block.ops[index], None
+    if state.overrides and op.name in state.overrides:
         op, kernel = state.overrides[op.name]
     ticket = frame.ticket_of(index) if state.fifo else index
+    position, occurrence = state.position, frame.occurrence
     refs: list[Ref] = []
     try:
         local, live, inputs = frame.refs, state.live, []
-        for name in frame.plan.reads[index]:
-            ref = local[name] if name in local else state.find(frames, name)
+        for name in plan.reads[index]:
+            ref = local.get(name) or (not state.weights and plan.weights.get(name)) or state.find(frames, name)
             refs.append(ref)
             if ref.key < 0:
                 inputs.append(ref.pinned)
@@ -44,27 +45,29 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
                 inputs.append(live[ref.key])
         if len(inputs) < len(refs):
             inputs = _read(state, refs, recall)
-        kernel = kernel or setup.kernels.get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
-        step = Step(state.position, task, ticket, op, refs, (), setup, kernel, frame.occurrence, 0.0, "")
-        step.turn = state.turn
+        if kernel is None:
+            kernel = setup.kernels.get((op.domain, op.type)) if setup.kernels else None
+            kernel = kernel or built_in(op.domain, op.type, op.version)
+        step = Step(position, state.turn, task, ticket, op, tuple(refs), (), setup, kernel, occurrence, 0.0, "")
         if op.domain == OWN_DOMAIN and has_effect(op):
-            outputs = _communicate(state, step, inputs, recall)
-        elif (op.blocks or op._expand) and (control := _control(op, kernel, setup, inputs)):
-            step.opener = Opener(op, control, ticket, state.position)
-            outputs = _take_turn(state, step, frame, inputs, recall)
-        else:
-            outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, frame.occurrence)
-            outputs = _record_outputs(step, frame, outputs)
+            return step, _communicate(state, step, inputs, recall)
+        if (op.blocks or (op._expand and kernel is None)) and (control := _control(op, kernel, setup, inputs)):
+            step.opener = Opener(op, control, ticket, position)
+            return step, _take_turn(state, step, frame, inputs, recall)
+        outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence)
+        names = plan.writes[index]
+        if len(outputs) == 1 == len(names) and not plan.layouts and names[0] not in local:  # As for nearly every op.
+            step.outputs = (Ref(names[0], position << INDEX_BITS, outputs[0]),)
+            return step, outputs
+        return step, _record_outputs(step, frame, outputs)
     except Exception as error:
-        raise _failure(op, state.position, refs, error) from error
-    return step, outputs
+        raise _failure(op, position, refs, error) from error
 
 
 def commit(state: State, step: Step, values: Sequence[Value]) -> None:
-    live = state.live
-    for index, ref in enumerate(step.outputs):
+    for ref in step.outputs:
         if ref.name:
-            live[ref.key] = values[index]
+            state.live[ref.key] = values[ref.key & INDEX_MASK]
     state.apply(step)
 
 
@@ -91,6 +94,8 @@ def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value]
         if op.type not in ("feed", "fetch"):
             return regroup(op, inputs), "", 0.0
         return transfer(op, (_operands(op, setup, inputs) if op.type == "feed" else inputs)[0], setup.backend)
+    if setup.precision is None and op.slots is None:
+        return setup.backend.run(op, kernel, inputs, occurrence)
     run = setup.backend.run if setup.precision is None else partial(setup.precision.run, setup.backend)
     if op.slots is not None:
         return run_by_slots(run, op, kernel, inputs, occurrence)
@@ -155,8 +160,6 @@ def _communicate(state: State, step: Step, inputs: list[Value], recall: Recall) 
 
 def _refs(step: Step, names: Sequence[str], values: Sequence[Value]) -> tuple[Ref, ...]:
     first = step.position << INDEX_BITS
-    if len(names) == 1:
-        return (Ref(names[0], first, values[0]),)
     return tuple(map(Ref, names, range(first, first + len(names)), values))
 
 
@@ -182,8 +185,9 @@ def _resume(state: State, task: int, setup: Setup, recall: Recall) -> tuple[Step
     refs = [state.find(outer, name) for name in opener.op.inputs] + [
         state.find(frames, name) for name in frame.block.outputs
     ]
-    step = Step(state.position, task, opener.ticket, opener.op, refs, (), setup, None, outer[-1].occurrence, 0.0, "")
-    step.opener, step.left, step.turn = opener, frame.copy(), state.turn
+    occurrence = outer[-1].occurrence
+    step = Step(state.position, state.turn, task, opener.ticket, opener.op, refs, (), setup, None, occurrence, 0.0, "")
+    step.opener, step.left = opener, frame.copy()
     try:
         return step, _take_turn(state, step, outer[-1], _read(state, refs, recall), recall)
     except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.backends import get_backend
+from opstep.runtime.collector import collector_paused, collector_slowed
 from opstep.runtime.errors import FeedError, OpError
 from opstep.runtime.example_feed import example_feed
 from opstep.runtime.executor import commit, compute
@@ -24,6 +25,7 @@ from opstep.runtime.wiring import Fetch, wired
 GUESSED = "No feed was given and the inputs' sizes were guessed, which may be the cause: pass a real feed."
 
 
+@collector_paused()
 def prepare(program: Program, feed: Any, fetch: Fetch, seed: int) -> tuple[Program, Feed]:
     """The program with its feed and fetch ops, and the feed, checked against it."""
     copy = wired(program, fetch)
@@ -49,6 +51,7 @@ def fetched(program: Program, values: Sequence[Value]) -> dict[str, Any]:
     return {v.name: to_python(value, np.array) for v, value in zip(program.fetches, values, strict=True)}
 
 
+@collector_slowed()
 def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = "numpy") -> dict[str, Any]:
     """Run a model to its end, freeing each value after its last use. Returns NumPy arrays by name, in fetch order."""
     setup = Setup(get_backend(backend), user_kernels())
@@ -64,7 +67,8 @@ def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = 
 
     try:
         while not state.done:
-            commit(state, *compute(state, state.first_choice(), setup, recall))
+            step, values = compute(state, state.first_choice(), setup, recall)
+            commit(state, step, values)
     except OpError as error:
         if checked.guessed:
             raise OpError(f"{error} {GUESSED}", error.op) from error.__cause__

@@ -1,6 +1,10 @@
-"""Which op of a block must wait for which, and when a value has been read for the last time."""
+"""Which op of a block must wait for which, and which ops read and write each name."""
 
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, filterfalse, pairwise
 from weakref import WeakSet
 
 from opstep.runtime.channels import has_effect
@@ -24,78 +28,106 @@ class Plan:
 
     @collector_paused()
     def __init__(self, block: Block) -> None:
-        self._ops = block.ops
-        self.reads = list(map(reads_of, block.ops))
-        self.writes = list(map(writes_of, block.ops))
-        self.uses = [_with_captures(op, reads) for op, reads in zip(block.ops, self.reads, strict=True)]
-        """What an op reads, itself or through its blocks."""
+        self._ops, self._variables = block.ops, block.variables
+        self.outputs = dict.fromkeys(block.outputs)
         self.weights: dict[str, Ref] = {name: pinned(name, weight) for name, weight in block.weights.items()}
         STORED.update(block.weights.values())
-
-        self.writers: dict[str, list[int]] = {}
-        for index, names in enumerate(self.writes):
-            for name in names:
-                self.writers.setdefault(name, []).append(index)
-        self.readers: dict[str, list[int]] = {}
-        for index, names in enumerate(self.uses):
-            for name in names:
-                self.readers.setdefault(name, []).append(index)
-        self.writers.pop("", None)
-        self.readers.pop("", None)
-        self.captures = tuple(name for name in (*self.readers, *block.outputs) if name not in block.variables)
-        """The names that this block takes from those around it."""
-
-        self.effects = [index for index, op in enumerate(block.ops) if has_effect(op) or _holds_effects(op)]
-        """The ops that keep their order."""
         self.layouts = {name: variable.layout for name, variable in block.variables.items() if variable.layout != PLAIN}
 
-        self.predecessors = self._predecessors({*block.inputs, *block.weights})
-        self.successors: list[list[int]] = [[] for _ in block.ops]
-        for index, before in enumerate(self.predecessors):
-            for predecessor in before:
-                self.successors[predecessor].append(index)
-        self.counts = [len(before) for before in self.predecessors]
-        self.sources = [index for index, count in enumerate(self.counts) if not count]
+        self.reads = [op.inputs for op in block.ops]
+        self.writes = [op.outputs for op in block.ops]
+        self.uses = self.reads.copy()
+        """What an op reads, itself or through its blocks."""
+        self.effects: list[int] = []
+        """The ops that keep their order."""
+        for index, op in enumerate(block.ops):
+            if op.domain == OWN_DOMAIN or op.blocks:
+                self.reads[index], self.writes[index] = reads_of(op), writes_of(op)
+                self.uses[index] = _with_captures(op, self.reads[index])
+                if has_effect(op) or _holds_effects(op):
+                    self.effects.append(index)
 
-        self.releases: list[list[tuple[str, list[int]]]] = [[] for _ in block.ops]
-        """The names that may be freed after an op, if their readers are done. The likeliest to lag is listed first."""
-        for name in {*block.inputs, *self.writers}.difference(block.outputs):
-            readers, writers = self.readers.get(name, []), self.writers.get(name, ())
-            release = name, readers[::-1]
-            for index in readers if readers and len(writers) < 2 else (*readers, *writers):
-                self.releases[index].append(release)
+        self.readers = _by_name(self.uses)
+        given = {*block.inputs, *block.weights}
+        written = list(filter(None, chain.from_iterable(self.writes)))
+        overwritten = given.intersection(written)
+        if len(set(written)) < len(written):
+            overwritten.update(name for name, count in Counter(written).items() if count > 1)
+        self.unread = overwritten.union(filterfalse(self.readers.__contains__, written))
+        """The names whose value may have no reader left as soon as it is written."""
+
+        self.successors = self._successors(overwritten, given)
+        self.counts = [0] * len(block.ops)
+        for successor in chain.from_iterable(self.successors):
+            self.counts[successor] += 1
+        self.sources = [index for index, count in enumerate(self.counts) if not count]
 
     @cached_property
     def indices(self) -> dict[str, int]:
         """By op name."""
         return {op.name: index for index, op in enumerate(self._ops)}
 
-    def _predecessors(self, given: set[str]) -> list[tuple[int, ...]]:
-        """Read-after-write and, where a name is written more than once, write-after-read and write-after-write."""
-        predecessors = []
-        last_writer: dict[str, int] = {}
-        read_since: dict[str, list[int]] = {
-            name: [] for name, writers in self.writers.items() if len(writers) > 1 or name in given
-        }
-        previous_effect = dict(zip(self.effects[1:], self.effects, strict=False))
-        for index, uses in enumerate(self.uses):
-            before = [previous_effect[index]] if index in previous_effect else []
-            for name in uses:
-                if name not in last_writer and name not in given and name in self.writers:
-                    before.append(self.writers[name][0])  # The file is unsorted.
-                    continue
-                if name in last_writer:
-                    before.append(last_writer[name])
-                if name in read_since:
-                    read_since[name].append(index)
-            for name in self.writes[index]:
-                if name in read_since:
-                    before += [other for other in (*read_since[name], last_writer.get(name, index)) if other != index]
-                    read_since[name] = []
-                if name:
-                    last_writer[name] = index
-            predecessors.append(tuple(dict.fromkeys(before) if len(before) > 1 else before))
+    @cached_property
+    @collector_paused()
+    def writers(self) -> dict[str, list[int]]:
+        return _by_name(self.writes)
+
+    @cached_property
+    @collector_paused()
+    def predecessors(self) -> list[list[int]]:
+        predecessors: list[list[int]] = [[] for _ in self._ops]
+        for index, successors in enumerate(self.successors):
+            for successor in successors:
+                predecessors[successor].append(index)
         return predecessors
+
+    @cached_property
+    def captures(self) -> tuple[str, ...]:
+        """The names that this block takes from those around it."""
+        return tuple(name for name in (*self.readers, *self.outputs) if name not in self._variables)
+
+    def _successors(self, overwritten: set[str], given: set[str]) -> list[Sequence[int]]:
+        """An op is followed by the readers of what it writes. Most ops share that list with `readers`."""
+        readers = self.readers
+        if overwritten:
+            readers = {name: indices for name, indices in readers.items() if name not in overwritten}
+        successors: list[Sequence[int]] = [
+            readers.get(names[0], ()) if len(names) == 1 else sorted({i for n in names for i in readers.get(n, ())})
+            for names in self.writes
+        ]
+        more = defaultdict(set)
+        for before, after in chain(pairwise(self.effects), *(self._hazards(n, n in given) for n in overwritten)):
+            more[before].add(after)
+        for before, others in more.items():
+            successors[before] = sorted(others.union(successors[before]))
+        return successors
+
+    def _hazards(self, name: str, given: bool) -> Iterator[tuple[int, int]]:
+        """For a name with several values in turn: write-after-write, read-after-write and write-after-read."""
+        writers = self.writers[name]
+        yield from pairwise(writers)
+        for reader in self.readers.get(name, ()):
+            earlier = bisect_left(writers, reader)
+            if not earlier and not given:  # The file is unsorted.
+                yield writers[0], reader
+                continue
+            if earlier:
+                yield writers[earlier - 1], reader
+            if earlier < len(writers) and writers[earlier] != reader:
+                yield reader, writers[earlier]
+
+
+def _by_name(names_by_op: Sequence[tuple[str, ...]]) -> dict[str, list[int]]:
+    """For each name, the ops that list it, once each and in order."""
+    found: dict[str, list[int]] = {}
+    for index, names in enumerate(names_by_op):
+        for name in names:
+            if name not in found:
+                found[name] = [index]
+            elif found[name][-1] != index:
+                found[name].append(index)
+    found.pop("", None)
+    return found
 
 
 def plan_of(block: Block) -> Plan:

@@ -11,6 +11,8 @@ from opstep.runtime.tensor import Tensor, Value, describe, format_shape, tensors
 T = TypeVar("T")
 
 INDEX_BITS = 20
+INDEX_MASK = (1 << INDEX_BITS) - 1
+"""The bits of a key that say which of its step's outputs a value is."""
 
 
 class Ref:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 
 from opstep.runtime.control import control_of
 from opstep.runtime.errors import ModelError, did_you_mean, listed
@@ -33,11 +33,11 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
     written = {"", *block.inputs, *block.weights}
     in_order = True
     for op in block.ops:
-        for name in reads_of(op):
-            if name not in written:
+        if not written.issuperset(op.inputs):
+            for name in filterfalse(written.__contains__, reads_of(op)):
                 _require(name, visible, f"{op} reads")
                 in_order &= name not in block.variables
-        for role, inner in op.blocks.items():
+        for role, inner in op.blocks.items() if op.blocks else ():
             yield from _check_block(inner, [] if role == "function" else visible)
             in_order &= all(name in written or name not in block.variables for name in plan_of(inner).captures)
         written.update(op.outputs)
@@ -46,10 +46,13 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
     if not in_order:
         _refuse_cycle(block)
         yield f'The ops of "{block.name}" are not sorted in the file. Each runs once its inputs are ready.'
+    given = {*block.inputs, *block.weights}
+    if len(written) > len(given) + sum([len(op.outputs) for op in block.ops]):  # Only "" is there beside them.
+        return
     # A format with slots overwrites names as a matter of course.
     once = (name for op in block.ops if op.slots is None for name in writes_of(op) if name)
-    writes = Counter([*{*block.inputs, *block.weights}, *once])
-    if repeated := [name for name, count in writes.items() if count > 1]:
+    counts = Counter([*given, *once])
+    if repeated := [name for name, count in counts.items() if count > 1]:
         yield f"{listed(repeated)} is written more than once. An op reads the last value written before it in the file."
 
 
@@ -61,7 +64,7 @@ def _require(name: str, visible: Sequence[Block], reader: str) -> None:
 
 def _refuse_cycle(block: Block) -> None:
     plan = plan_of(block)
-    waiting = [len(before) for before in plan.predecessors]
+    waiting = plan.counts.copy()
     runnable = list(plan.sources)
     for index in runnable:
         for successor in plan.successors[index]:

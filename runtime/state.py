@@ -86,6 +86,8 @@ class Step:
     """The record of one step: enough to undo it, to redo it, and to compute its values again. It never changes."""
 
     position: int
+    turn: int
+    """Which task's turn it was."""
     task: int
     ticket: int
     """The op's entry in the ready queue of its frame."""
@@ -106,8 +108,6 @@ class Step:
     effect: Effect | None = None
     layouts: Mapping[str, str] | None = None
     """By variable, where some are not stored in the logical order."""
-    turn: int = 0
-    """Which task's turn it was."""
 
     @property
     def begins(self) -> bool:
@@ -119,7 +119,7 @@ class Deadlock(OpError):
     """Every task that has not finished waits on a channel."""
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class State:
     tasks: list[list[Frame]]
     """Each task is a stack of frames."""
@@ -218,7 +218,7 @@ class State:
             return
         if step.left is None:
             ready = frames[-1].ready
-            del ready[bisect_left(ready, step.ticket)]
+            del ready[0 if ready[0] == step.ticket else bisect_left(ready, step.ticket)]
             if step.entered is None:
                 self._finish(frames[-1], step)
             else:
@@ -267,26 +267,29 @@ class State:
         return effect.outcome is not None
 
     def _finish(self, frame: Frame, step: Step) -> None:
-        plan, refs, waiting, live = frame.plan, frame.refs, frame.waiting, self.live
+        plan, refs, waiting = frame.plan, frame.refs, frame.waiting
         index = step.ticket % len(waiting)
         waiting[index] = DONE
-        for ref in step.overwritten:
-            live.pop(ref.key, None)
+        if step.overwritten:
+            for ref in step.overwritten:
+                self.live.pop(ref.key, None)
+        used = plan.uses[index]
         for ref in step.outputs if step.effect is None else step.outputs[: len(step.op.outputs)]:
-            if ref.name:
-                refs[ref.name] = ref
-        priority = (step.position + 1) * len(waiting) if self.fifo else 0
+            if name := ref.name:
+                refs[name] = ref
+                if name in plan.unread:
+                    used = (*used, name)
         for successor in plan.successors[index]:
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                insort(frame.ready, priority + successor)
-        for name, readers in plan.releases[index]:
-            for reader in readers:
-                if waiting[reader] != DONE:
-                    break
-            else:
-                if name in refs:
-                    live.pop(refs[name].key, None)
+            waiting[successor] = count = waiting[successor] - 1
+            if not count:
+                insort(frame.ready, (step.position + 1) * len(waiting) + successor if self.fifo else successor)
+        for name in used:
+            if name in refs and name not in plan.outputs:
+                readers = plan.readers.get(name)
+                # The last reader is the likeliest to lag, so that one is looked at first.
+                if readers and (waiting[readers[-1]] != DONE or (len(readers) > 1 and _any_waits(waiting, readers))):
+                    continue
+                self.live.pop(refs[name].key, None)
 
     def _unfinish(self, frame: Frame, step: Step) -> None:
         waiting = frame.waiting
@@ -329,6 +332,13 @@ class State:
         for key in keys:
             self.live.pop(key, None)
         return gathered
+
+
+def _any_waits(waiting: list[int], indices: list[int]) -> bool:
+    for index in reversed(indices):  # noqa: SIM110  A generator would take longer than the search.
+        if waiting[index] != DONE:
+            return True
+    return False
 
 
 def _written_since(ref: Ref, opener: Opener) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import chain
 from time import perf_counter
 from types import MappingProxyType
 
@@ -14,6 +15,8 @@ from opstep.runtime.program import OWN_DOMAIN, Block, Names, Op, Program, Variab
 from opstep.runtime.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
 
 Fetch = str | Op | Sequence[str | Op] | None
+
+_PORTS = ("feed", "fetch")
 
 
 def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> Program:
@@ -77,17 +80,18 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
     fetch_ops = _checked(block, "fetch", program.fetches)
     if fetch is None and not overridden and fetch_ops and len(feed_ops) == len(program.feeds):
         return program  # It has all its own, and they keep their names and places.
-    body = [op for op in block.ops if op.domain != OWN_DOMAIN or op.type not in ("feed", "fetch")]
+    body = [op for op in block.ops if op.domain != OWN_DOMAIN or op.type not in _PORTS]
     feeds, fetches = (*program.feeds, *overridden), program.fetches
     if fetch is not None:
         fetches = tuple(_fetchable(program, name) for name in fetch)
         body, needed = _needed(block, body, fetch)
         feeds = tuple(variable for variable in feeds if variable.name in needed)
 
-    variable_names = Names([name.partition("[")[0] for name in block.variables] + list(block.variables))
+    variable_names = Names([name.partition("[")[0] for name in block.variables if name.startswith(_PORTS)])
     feed_holder = feed_ops[0].inputs[0] if feed_ops else variable_names.claim("feed")
     fetch_holder = fetch_ops[0].outputs[0] if fetch_ops else variable_names.claim("fetch")
-    op_names = Names([op.name for _, op in replace(block, ops=tuple(body)).walk()])
+    inner = (op for holder in body if holder.blocks for held in holder.blocks.values() for _, op in held.walk())
+    op_names = Names([op.name for op in chain(body, inner) if op.name.startswith(_PORTS)])
 
     def port(op_type: str, col: int, name: str, inputs: str, outputs: str) -> Op:
         layout = block.variables[name].layout
@@ -101,11 +105,15 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
     )
     inputs = {column(feed_holder, col): variable for col, variable in enumerate(feeds)}
     outputs = {column(fetch_holder, col): variable for col, variable in enumerate(fetches)}
-    weights = {name: weight for name, weight in block.weights.items() if all(name != v.name for v in overridden)}
-    written = {name for op in body for name in op.outputs}
+    replaced = {variable.name for variable in overridden}
+    weights = {name: weight for name, weight in block.weights.items() if name not in replaced}
+    kept = block.variables.copy() if isinstance(block.variables, MappingProxyType) else dict(block.variables)
+    if len(body) < len(block.ops) or len(feeds) != len(block.inputs):
+        written = {name for op in body for name in op.outputs}
+        kept = {name: variable for name, variable in kept.items() if name in written or name in weights}
     variables = {
         **{name: replace(variable, name=name, layout=PLAIN) for name, variable in inputs.items()},
-        **{name: variable for name, variable in block.variables.items() if name in written or name in weights},
+        **kept,
         **{variable.name: variable for variable in feeds},
         **{name: replace(variable, name=name, layout=PLAIN) for name, variable in outputs.items()},
     }

@@ -91,7 +91,9 @@ def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int,
     """Each field of a message: its number, and the offsets of its tag, its content and its end."""
     while at < end:
         start = at
-        tag, body = _varint(data, at)
+        tag, body = data[at], at + 1
+        if tag > 127:
+            tag, body = _varint(data, at)
         if tag & 7 == 0:
             _, at = _varint(data, body)
         elif tag & 7 == 2:
@@ -109,6 +111,9 @@ def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int,
 
 
 def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+    head = data[at : at + 2]
+    if len(head) == 2 and head[1] < 128:  # Nearly all are this short.
+        return (head[0], at + 1) if head[0] < 128 else (head[0] & 127 | head[1] << 7, at + 2)
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 127) << 7 * count

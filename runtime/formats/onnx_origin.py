@@ -1,5 +1,6 @@
 """What exporters leave in a node about the Python that made it: the module path and the source line."""
 
+import functools
 import re
 
 import onnx
@@ -14,13 +15,25 @@ _FRAMEWORK = re.compile(r"(^|[/\\])torch[/\\]")
 
 
 def origin(node: onnx.NodeProto, name: str) -> tuple[tuple[str, ...], Source | None]:
-    metadata = {entry.key: text(entry.value) for entry in node.metadata_props} if node.metadata_props else {}
-    if scopes := metadata.get("pkg.torch.onnx.name_scopes"):
-        module = _relative(_QUOTED.findall(scopes)[:-1])
-    else:
-        module = tuple(filter(None, name.split("/")[:-1]))
-    trace = metadata.get("pkg.torch.onnx.stack_trace") or text(node.doc_string)
-    return module, source_line(trace, _FRAMEWORK) if trace else None
+    module, trace = _module(name.rpartition("/")[0]) if "/" in name else (), node.doc_string
+    if entries := node.metadata_props:
+        metadata = {entry.key: entry for entry in entries[:]}
+        if (entry := metadata.get("pkg.torch.onnx.name_scopes")) and (scopes := text(entry.value)):
+            module = _relative(_QUOTED.findall(scopes)[:-1])
+        if entry := metadata.get("pkg.torch.onnx.stack_trace"):
+            trace = entry.value or trace
+    return module, _source(trace) if trace else None
+
+
+@functools.lru_cache(maxsize=256)
+def _module(path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.split("/")))
+
+
+@functools.lru_cache(maxsize=256)
+def _source(trace: str) -> Source | None:
+    """Every layer of a kind has the same trace."""
+    return source_line(text(trace), _FRAMEWORK)
 
 
 def _relative(scopes: list[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -17,12 +17,24 @@ from opstep.runtime.errors import ModelError, listed
 from opstep.runtime.formats.onnx_file import Spans, read_model
 from opstep.runtime.formats.onnx_functions import Signature, count_ops, definition, has_definition, signature
 from opstep.runtime.formats.onnx_origin import origin
-from opstep.runtime.formats.onnx_tensors import TensorReader, read_variable, text
-from opstep.runtime.program import EMPTY, MAX_DEPTH, MAX_OPS, Block, Names, Op, Program, Variable
+from opstep.runtime.formats.onnx_tensors import TensorReader, read_variable, text, texts
+from opstep.runtime.program import EMPTY, MAX_DEPTH, MAX_OPS, Block, Names, Op, Program, new_op, new_variable
 from opstep.runtime.soundness import check_program
 from opstep.runtime.tensor import Tensor, Value, wrap
 
 _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
+_GRAPH = AttributeProto.GRAPH
+_PLAIN_ATTRIBUTES: dict[int, Callable[[AttributeProto], Any]] = {
+    AttributeProto.INT: lambda a: a.i,
+    AttributeProto.INTS: lambda a: tuple(a.ints[:]),
+    AttributeProto.FLOAT: lambda a: a.f,
+    AttributeProto.FLOATS: lambda a: tuple(a.floats[:]),
+    AttributeProto.STRING: lambda a: a.s.decode(errors="surrogateescape"),  # It may be binary, for a custom op.
+    AttributeProto.STRINGS: lambda a: tuple(item.decode(errors="surrogateescape") for item in a.strings),
+    AttributeProto.TYPE_PROTO: lambda a: read_variable(a.name, a.tp),
+}
+
+Expander: TypeAlias = Callable[[Op, Sequence[Value]], Block | None]
 
 
 def read_onnx(source: Path | onnx.ModelProto) -> Program:
@@ -31,8 +43,8 @@ def read_onnx(source: Path | onnx.ModelProto) -> Program:
     if not model.HasField("graph"):
         raise ModelError("The model holds no graph.")
     reader = _Reader(path, model.functions)
-    if count_ops(model.graph.node, reader.functions) > MAX_OPS:
-        raise ModelError(f"The model has more than {MAX_OPS:,} ops, which is the limit.")
+    if reader.functions:
+        _check_size(count_ops(model.graph.node, reader.functions))
     opsets = _opsets(model.opset_import)
     notes = []
     if not opsets:
@@ -50,6 +62,11 @@ def read_onnx(source: Path | onnx.ModelProto) -> Program:
     if reader.renamed:
         notes.append(f"Ops with an empty or repeated name were given one: {listed(reader.renamed, 3)}.")
     return replace(program, notes=(*notes, *check_program(program)))
+
+
+def _check_size(ops: int) -> None:
+    if ops > MAX_OPS:
+        raise ModelError(f"The model has more than {MAX_OPS:,} ops, which is the limit.")
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,7 @@ class _Reader:
         self._tensors = TensorReader(path)
         self._names = Names()
         self._given_out: set[str] = set()
+        self._nodes = 0
 
     def graph(self, graph: onnx.GraphProto, context: _Context, spans: Spans | None = None) -> Block:
         weights = {
@@ -108,55 +126,61 @@ class _Reader:
     ) -> Block:
         if context.depth > MAX_DEPTH:
             raise ModelError(f'The block "{name}" is nested more than {MAX_DEPTH} deep, which is the limit.')
-        self._names.reserve(context.prefix + text(node.name) for node in nodes)
-        ops = []
-        for index, node in enumerate(nodes):
-            if node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.output) == 1:
-                weights[text(node.output[0])] = self._constant(node, context)
-            else:
-                ops.append(self._op(node, index, context))
-        types = {text(info.name): info.type for info in declared}
-        variables = {
-            local: read_variable(local, types[local]) if local in types else Variable(local)
-            for local in (*inputs, *(output for op in ops for output in op.outputs if output))
-        }
-        variables.update((local, Variable(local, weight.dtype, weight.shape)) for local, weight in weights.items())
+        self._nodes += len(nodes)
+        _check_size(self._nodes)
+        ops = self._ops(nodes[:], weights, context)
+        written = (output for op in ops for output in op.outputs if output)
+        variables = {local: new_variable(local) for local in (*inputs, *written)}
+        for info in declared:
+            if (local := text(info.name)) in variables and local not in weights:
+                variables[local] = read_variable(local, info.type)
+        variables.update((local, new_variable(local, weight.dtype, weight.shape)) for local, weight in weights.items())
         return Block(name, tuple(ops), inputs, outputs, MappingProxyType(variables), MappingProxyType(weights))
 
-    def _op(self, node: onnx.NodeProto, index: int, context: _Context) -> Op:
-        op_type, domain, given = text(node.op_type), _domain(node.domain), text(node.name)
-        name = context.prefix + given
-        if not given or name in self._given_out:
-            name = self._names.claim(name if given else f"{context.prefix}{op_type}_{index}")
-            if not context.prefix:
-                self.renamed.append(name)
-        self._given_out.add(name)
+    def _ops(self, nodes: Sequence[onnx.NodeProto], weights: dict[str, Tensor], context: _Context) -> list[Op]:
+        """The ops among the nodes. Constants are added to `weights`.
+
+        Each read of a protobuf field is slow, and a slice is much quicker to walk than protobuf's own container.
+        """
+        prefix, given_out, ops = context.prefix, self._given_out, []
+        names = texts([node.name for node in nodes])
+        self._names.reserve([prefix + name for name in names] if prefix else names)
+        kinds = functools.cache(functools.partial(_kind, context.opsets))
+        for index, (node, given) in enumerate(zip(nodes, names, strict=True)):
+            op_type, domain, version, expand = kinds(node.op_type, node.domain)
+            outputs = texts(node.output[:])
+            if op_type == "Constant" and not domain and len(outputs) == 1:
+                weights[outputs[0]] = self._constant(outputs[0], node, context)
+                continue
+            name = prefix + given
+            if not given or name in given_out:
+                name = self._names.claim(name if given else f"{prefix}{op_type}_{index}")
+                if not prefix:
+                    self.renamed.append(name)
+            given_out.add(name)
+            attrs = blocks = EMPTY
+            if (attributes := node.attribute) or self.functions:
+                attrs, blocks = self._attributes(node, _resolved(attributes, context), name, context)
+            module, source = origin(node, given)
+            inputs = texts(node.input[:])
+            ops.append(new_op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks, expand))
+        return ops
+
+    def _attributes(
+        self, node: onnx.NodeProto, attributes: Sequence[AttributeProto], name: str, context: _Context
+    ) -> tuple[Mapping[str, Any], Mapping[str, Block]]:
         attrs, blocks = {}, {}
-        attributes = _resolved(node, context)
         for attribute in attributes:
-            if attribute.type == AttributeProto.GRAPH:
+            if attribute.type == _GRAPH:
                 blocks[text(attribute.name)] = self.graph(attribute.g, replace(context, depth=context.depth + 1))
             else:
                 attrs[text(attribute.name)] = self._attribute(attribute, name)
         if self.functions and (function := self.functions.get((node.domain, node.op_type, node.overload))):
             blocks = {"function": self.function(function, name, attributes, context)}
-        version = context.opsets.get(domain, 1)
-        return Op(
-            name,
-            op_type,
-            tuple(map(text, node.input[:])),  # A slice is much quicker to walk than protobuf's own container.
-            tuple(map(text, node.output[:])),
-            MappingProxyType(attrs) if attrs else EMPTY,
-            domain,
-            version,
-            *origin(node, given),
-            MappingProxyType(blocks) if blocks else EMPTY,
-            expander(domain, op_type, version),
-        )
+        return MappingProxyType(attrs) if attrs else EMPTY, MappingProxyType(blocks) if blocks else EMPTY
 
-    def _constant(self, node: onnx.NodeProto, context: _Context) -> Tensor:
-        name = text(node.output[0])
-        for attribute in _resolved(node, context):
+    def _constant(self, name: str, node: onnx.NodeProto, context: _Context) -> Tensor:
+        for attribute in _resolved(node.attribute, context):
             if attribute.name == "value" and attribute.HasField("t"):
                 return self._tensors.read(attribute.t, name)
             if attribute.name == "sparse_value":
@@ -166,36 +190,25 @@ class _Reader:
         raise ModelError(f'The Constant that writes "{name}" has no value.')
 
     def _attribute(self, attribute: AttributeProto, owner: str) -> Any:
-        match attribute.type:
-            case AttributeProto.INT:
-                return attribute.i
-            case AttributeProto.INTS:
-                return tuple(attribute.ints[:])
-            case AttributeProto.FLOAT:
-                return attribute.f
-            case AttributeProto.FLOATS:
-                return tuple(attribute.floats)
-            case AttributeProto.STRING:
-                return attribute.s.decode(errors="surrogateescape")  # It may be binary, for a custom op.
-            case AttributeProto.STRINGS:
-                return tuple(item.decode(errors="surrogateescape") for item in attribute.strings)
+        kind = attribute.type
+        if read := _PLAIN_ATTRIBUTES.get(kind):
+            return read(attribute)
+        match kind:
             case AttributeProto.TENSOR:
                 return self._tensors.read(attribute.t, owner).numpy()
             case AttributeProto.TENSORS:
                 return tuple(self._tensors.read(tensor, owner).numpy() for tensor in attribute.tensors)
             case AttributeProto.SPARSE_TENSOR:
                 return self._tensors.read_sparse(attribute.sparse_tensor, owner).numpy()
-            case AttributeProto.TYPE_PROTO:
-                return read_variable(attribute.name, attribute.tp)
         raise ModelError(f'The attribute "{attribute.name}" of the op "{owner}" has no type that opstep can read.')
 
 
-def _resolved(node: onnx.NodeProto, context: _Context) -> Sequence[AttributeProto]:
+def _resolved(given: Sequence[AttributeProto], context: _Context) -> Sequence[AttributeProto]:
     """A node's attributes, with those that refer to a function's own replaced by the caller's."""
     if context.arguments is None:
-        return node.attribute[:]
+        return given[:]
     attributes = []
-    for attribute in node.attribute:
+    for attribute in given:
         if not attribute.ref_attr_name:
             attributes.append(attribute)
         elif attribute.ref_attr_name in context.arguments:
@@ -203,6 +216,12 @@ def _resolved(node: onnx.NodeProto, context: _Context) -> Sequence[AttributeProt
             attributes[-1].CopyFrom(context.arguments[attribute.ref_attr_name])
             attributes[-1].name = attribute.name
     return attributes
+
+
+def _kind(opsets: Mapping[str, int], op_type: str, domain: str) -> tuple[str, str, int, Expander | None]:
+    op_type, domain = text(op_type), _domain(domain)
+    version = opsets.get(domain, 1)
+    return op_type, domain, version, expander(domain, op_type, version)
 
 
 def _domain(domain: str) -> str:
@@ -213,7 +232,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def expander(domain: str, op_type: str, version: int) -> Callable[[Op, Sequence[Value]], Block | None] | None:
+def expander(domain: str, op_type: str, version: int) -> Expander | None:
     """What an op of this type has as `Op._expand`."""
     return _expand if has_definition(domain, op_type, version) else None
 

@@ -1,6 +1,7 @@
 """ONNX's tensors and types, as ours."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.errors import ModelError
 from opstep.runtime.formats.weight_file import WeightFile, inside_folder
 from opstep.runtime.kernels.arrays import check_fits
-from opstep.runtime.program import Variable
+from opstep.runtime.program import Variable, new_variable
 from opstep.runtime.tensor import Tensor, array_of, deferred, format_shape, wrap
 
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -32,8 +33,8 @@ def read_variable(name: str, declared: onnx.TypeProto) -> Variable:
     kind = declared.WhichOneof("value")
     if kind == "tensor_type":
         tensor = declared.tensor_type
-        shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-        return Variable(name, _DTYPES.get(tensor.elem_type), shape)
+        shape = tuple(map(_size, tensor.shape.dim[:])) if tensor.HasField("shape") else None
+        return new_variable(name, _DTYPES.get(tensor.elem_type), shape)
     if kind == "sequence_type":
         element = read_variable(name, declared.sequence_type.elem_type)
         return Variable(name, element.dtype, element.shape, "sequence")
@@ -44,8 +45,8 @@ def read_variable(name: str, declared: onnx.TypeProto) -> Variable:
 
 
 def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dimension.HasField("dim_value"):
-        return dimension.dim_value if dimension.dim_value >= 0 else None
+    if (size := dimension.dim_value) or dimension.HasField("dim_value"):
+        return size if size >= 0 else None
     symbol = text(dimension.dim_param)
     return None if symbol in ("", "?") or symbol.startswith("-") else symbol
 
@@ -53,6 +54,13 @@ def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
 def text(string: str | bytes) -> str:
     """protobuf gives bytes for a string field that is not valid UTF-8."""
     return string if isinstance(string, str) else string.decode(errors="backslashreplace")
+
+
+def texts(strings: Sequence[str]) -> tuple[str, ...]:
+    for string in strings:
+        if type(string) is not str:
+            return tuple(map(text, strings))
+    return tuple(strings)
 
 
 class TensorReader:
@@ -65,20 +73,20 @@ class TensorReader:
 
     def read(self, proto: onnx.TensorProto, name: str, span: tuple[int, int] | None = None) -> Tensor:
         """`span` is where the data lies in the model's own file, if it was left there."""
-        if proto.data_type not in _DTYPES:
-            raise ModelError(f'The tensor "{name}" has the unknown element type {proto.data_type}.')
-        dtype, shape = _DTYPES[proto.data_type], tuple(proto.dims[:])
+        code = proto.data_type
+        if code not in _DTYPES:
+            raise ModelError(f'The tensor "{name}" has the unknown element type {code}.')
+        dtype, shape = _DTYPES[code], tuple(proto.dims[:])
         if span is None and proto.data_location != _EXTERNAL:
             try:
-                plain = proto.HasField("raw_data") and dtype.kind in "fiu" and proto.data_type not in _PACKED_BITS
-                array = np.frombuffer(proto.raw_data, dtype).reshape(shape) if plain else numpy_helper.to_array(proto)
+                raw = proto.raw_data if dtype.kind in "fiu" and code not in _PACKED_BITS else None
+                array = np.frombuffer(raw, dtype).reshape(shape) if raw else numpy_helper.to_array(proto)
                 if array.shape != shape:
                     raise ValueError("a size is negative")
             except (ValueError, TypeError, IndexError) as error:
                 raise ModelError(_misfit(name, dtype, shape)) from error
             return wrap(array)
 
-        code = proto.data_type
         length = (math.prod(shape) * _PACKED_BITS.get(code, 8 * dtype.itemsize) + 7) // 8
         if span is None:
             file, offset, stored = self._external(proto, name)
