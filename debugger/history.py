@@ -14,7 +14,7 @@ from opstep.checkpoints import Checkpoints, entries_in
 from opstep.edits import Edit
 from opstep.runtime.executor import Recall, commit, compute
 from opstep.runtime.kernels.buffers import POOL
-from opstep.runtime.ref import INDEX_BITS, Ref
+from opstep.runtime.ref import INDEX_BITS, INDEX_MASK, Ref
 from opstep.runtime.state import Choice, Setup, State, Step
 from opstep.runtime.tensor import Value
 from opstep.script import Script
@@ -54,11 +54,11 @@ class History:
 
     def record(self, step: Step, values: Sequence[Value], out_of_turn: Choice | None) -> None:
         """Take a new step from the horizon."""
-        script = self.script
         if out_of_turn is not None:
-            script.choices[step.position] = out_of_turn
-        if not script.setups or script.setups[-1][1] is not step.setup:
-            script.setups.append((step.position, step.setup))
+            self.script.choices[step.position] = out_of_turn
+        setups = self.script.setups
+        if not setups or setups[-1][1] is not step.setup:
+            setups.append((step.position, step.setup))
         self.horizon += 1
         self._append(step, values)
 
@@ -124,12 +124,10 @@ class History:
         return [edit for edits in self.script.edits.values() for edit in edits]
 
     def keep(self, step: Step, values: Sequence[Value]) -> None:
-        repeatable = step.setup.backend.repeatable and not (step.kernel and step.kernel.user)
-        cache = self.cache
-        for index, ref in enumerate(step.outputs):
-            cache.put(ref, values[index], repeatable)
-        room = self.budget - self._journal_bytes - self.checkpoints.nbytes
-        if cache.nbytes > room:
+        cache, repeatable = self.cache, step.setup.backend.repeatable and not (step.kernel and step.kernel.user)
+        for ref in step.outputs:
+            cache.put(ref, values[ref.key & INDEX_MASK], repeatable)
+        if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
             cache.shrink_to(room)
 
     def free_memory(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from opstep.gate import Gate, interrupts_call
 from opstep.history import History
 from opstep.recall import Recaller
 from opstep.runtime.backends.base import Backend
+from opstep.runtime.collector import collector_slowed
 from opstep.runtime.errors import FeedError, OpError, UsageError
 from opstep.runtime.executor import compute
 from opstep.runtime.feeds import Feed
@@ -60,7 +62,7 @@ class Stepper:
 
     def begin(self, program: Program, feed: Feed, history: History) -> None:
         self.program, self._first_feed, self.history = program, feed, history
-        self.recaller = Recaller(history, self._poll, self._differs)
+        self.recaller = Recaller(history, _weakly(self._poll), _weakly(self._differs))
         self.warnings: list[str] = []
         self._twins: dict[tuple[Op, Choice], Op] = {}
         self.findings: Sequence[Finding] = ()
@@ -143,7 +145,7 @@ class Stepper:
             subscriber()
 
     def add(self, trap: Breakpoint | Watch) -> None:
-        trap._changed = self._trap_changed
+        trap._changed = _weakly(self._trap_changed)
         if isinstance(trap, Breakpoint):
             self.breakpoints = [*self.breakpoints, trap]
         else:
@@ -196,6 +198,7 @@ class Stepper:
             self.notify()
             return self.stop
 
+    @collector_slowed()
     def run(self, goal: Goal | None, first: Choice | None = None, *, travel: bool = False) -> Stop:
         """Step until `goal`, a breakpoint, a watch, a pause, a failure or the end.
 
@@ -212,9 +215,13 @@ class Stepper:
             self.setup = self.setup._replace(kernels=user_kernels())
         self.running = True
         update = perf_counter() + _UPDATE_INTERVAL
-        while not state.done:
-            if travel and state.position < history.horizon:
-                step = history.redo(self.recaller.values)
+        main, recall = state.tasks[0], self.recaller.values
+        while main[0].ready or len(main) > 1:  # That is `not state.done`, without a call for every step.
+            if state.position == history.horizon and first is None:
+                step, values = compute(state, state.first_choice(), self.setup, recall)
+                history.record(step, values, None)
+            elif travel and state.position < history.horizon:
+                step = history.redo(recall)
             else:
                 step = self._step(first)
             first, self.unannounced = None, False
@@ -326,6 +333,17 @@ class Stepper:
         if message not in self.warnings:
             self.warnings.append(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """So that a session is in no cycle, and its tensors are freed as soon as it is dropped."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*arguments: object) -> None:
+        if (bound := reference()) is not None:
+            bound(*arguments)
+
+    return call
 
 
 class _Superseded(BaseException):

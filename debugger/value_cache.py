@@ -6,6 +6,8 @@ import copy
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from numpy import ndarray
+
 from opstep.runtime.device import HOST
 from opstep.runtime.ref import Ref
 from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
@@ -14,7 +16,7 @@ ENTRY_BYTES = 400
 """What Python needs to hold a tensor in the cache, beside its data."""
 
 _SMALL = 1024
-"""An array of fewer bytes is counted by itself. That it may be counted again for a view is not worth finding out."""
+"""A host allocation of fewer bytes is counted again for each view of it, which is quicker than keeping track."""
 
 
 class ValueCache:
@@ -37,20 +39,20 @@ class ValueCache:
         """A value that might come out differently the next time leaves its fingerprint when it is evicted."""
         if ref.key not in self._values:
             self._values[ref.key] = value
-            self._count(value, 1)
+            self.nbytes += self._count(value, 1)
             if not repeatable:
                 self._unrepeatable[ref.key] = ref
 
     def shrink_to(self, limit: int) -> None:
         while self.nbytes > limit and self._values:
             key, value = self._values.popitem(last=False)
-            self._count(value, -1)
+            self.nbytes -= self._count(value, -1)
             if (ref := self._unrepeatable.pop(key, None)) and ref.known("fingerprint") is None:
                 ref.remember("fingerprint", fingerprint(value))
 
     def drop_from(self, first_key: int) -> None:
         for key in [key for key in self._values if key >= first_key]:
-            self._count(self._values.pop(key), -1)
+            self.nbytes -= self._count(self._values.pop(key), -1)
             self._unrepeatable.pop(key, None)
 
     def copy(self) -> ValueCache:
@@ -59,20 +61,22 @@ class ValueCache:
         twin._unrepeatable = self._unrepeatable.copy()
         return twin
 
-    def _count(self, value: Value, change: int) -> None:
-        size = 0
+    def _count(self, value: Value, change: int) -> int:
+        """Note one holder more or less for the value's memory. Returns the bytes that this takes or frees."""
         if type(value) is not Tensor:
-            for tensor in tensors_in(value):
-                self._count(tensor, change)
-        elif (array := value._array) is None:
-            pass  # A weight that an op passed on as it was. Its program holds it anyway.
-        elif value._device is not HOST or array.base is not None or (size := array.nbytes) >= _SMALL:
-            allocation, size = value._device.allocation(array)
-            before = self._holders.pop(allocation, 0)
-            if after := before + change:
-                self._holders[allocation] = after
-                size = 0 if before else size
-        self.nbytes += change * (ENTRY_BYTES + size)
+            return ENTRY_BYTES + sum(self._count(tensor, change) for tensor in tensors_in(value))
+        array = value._array
+        if array is None:  # A weight that an op passed on as it was. Its program holds it anyway.
+            return ENTRY_BYTES
+        if value._device is HOST:
+            owner = array if array.base is None else array.base
+            if type(owner) is ndarray and owner.base is None and (size := owner.nbytes) < _SMALL:
+                return ENTRY_BYTES + size
+        allocation, size = value._device.allocation(array)
+        before = self._holders.pop(allocation, 0)
+        if after := before + change:
+            self._holders[allocation] = after
+        return ENTRY_BYTES if before and after else ENTRY_BYTES + size
 
 
 def fingerprint(value: Value) -> tuple[int, ...]:

@@ -1,27 +1,31 @@
 """Calling a kernel: dtypes, attributes, random numbers, and the shape of its result."""
 
+import contextvars
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opstep.runtime.backends.base import Occurrence
 from opstep.runtime.backends.signatures import Roundings, check_dtypes
-from opstep.runtime.dtypes import NARROW_FLOATS
+from opstep.runtime.dtypes import NARROW_FLOATS, DType
 from opstep.runtime.errors import listed
 from opstep.runtime.kernels.arrays import astype, dtype_of
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value
 
 Caller: TypeAlias = Callable[[Op, Kernel, Sequence[Any], Occurrence], tuple[Any, ...]]
 
+QUIET = contextvars.Context()
+"""Kernels run in a copy of this, where NumPy does not warn. `numpy.errstate` takes as long as a small op."""
+QUIET.run(np.seterr, all="ignore")
 
-def caller(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> Caller:
-    """How to call a built-in kernel on these inputs, on any backend. Refuses dtypes that the op does not take."""
-    dtypes = tuple([value.dtype if type(value) is Tensor else None for value in inputs])
+
+def caller(op: Op, kernel: Kernel, dtypes: tuple[DType | None, ...]) -> Caller:
+    """How to call a built-in kernel on any backend, given each tensor's dtype. Refuses the wrong ones."""
     roundings = check_dtypes(op.domain, op.type, op.version, dtypes)
     return call_kernel if roundings is None or kernel.raw else functools.partial(_call_widened, roundings)
 
@@ -32,8 +36,7 @@ def call_kernel(op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Oc
         result = kernel.function(*arguments, **_keywords(op, kernel, occurrence))
     else:
         result = kernel.function(*arguments)
-    results = result if isinstance(result, tuple) else (result,)
-    wanted = len(op.outputs)
+    results, wanted = result if isinstance(result, tuple) else (result,), len(op.outputs)
     if len(results) == wanted:
         return results
     if any(op.outputs[len(results) :]):
@@ -65,7 +68,9 @@ def _keywords(op: Op, kernel: Kernel, occurrence: Occurrence) -> Mapping[str, An
         return op.attrs
     if not accepted.issuperset(op.attrs):
         raise NotImplementedError(f"the attribute {listed(sorted(op.attrs.keys() - accepted))} is not implemented")
-    keywords = dict(op.attrs.items())
+    keywords = op.attrs.copy() if type(op.attrs) is MappingProxyType else dict(op.attrs)
+    if not kernel.wants_context:
+        return keywords
     if "n_outputs" in accepted:
         keywords["n_outputs"] = len(op.outputs)
     if "rng" in accepted:

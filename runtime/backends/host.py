@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import call_kernel, caller
+from opstep.runtime.backends.dispatch import QUIET, call_kernel, caller
 from opstep.runtime.backends.fallback import run_without_kernel
 from opstep.runtime.device import HOST
+from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
@@ -19,20 +20,23 @@ from opstep.runtime.tensor import Tensor, Value, host_copy, to_python, wrap
 class NumpyBackend(Backend):
     name = "numpy"
 
-    @np.errstate(all="ignore")
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         if kernel is None:
             return run_without_kernel(op, inputs)
         if kernel.user:
             return _run_for_user(op, kernel, inputs, occurrence)
-        call, arguments = caller(op, kernel, inputs), []
+        arguments: list[Any] = []
+        dtypes: tuple[DType | None, ...] = ()
         for value in inputs:
             if type(value) is Tensor and value._device is HOST:
                 arguments.append(value._array if value._load is None else value._load())
+                dtypes += (value.dtype,)
             else:
                 arguments.append(to_python(value))
+                dtypes += (value.dtype if type(value) is Tensor else None,)
+        call, context = caller(op, kernel, dtypes), QUIET.copy()
         start = perf_counter()
-        results = call(op, kernel, arguments, occurrence)
+        results = context.run(call, op, kernel, arguments, occurrence)
         seconds = perf_counter() - start
         if len(results) == 1 and type(results[0]) is np.ndarray:
             return (wrap(results[0]),), "", seconds
@@ -47,6 +51,7 @@ def _value(result: Any) -> Value:
     return result if result is None or isinstance(result, dict) else wrap(np.asarray(result))
 
 
+@np.errstate(all="ignore")
 def _run_for_user(op: Op, kernel: Kernel, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
     """The function sees read-only views, and whatever it returns is copied, since it may keep and change that."""
     arguments = [to_python(value) for value in inputs]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -11,12 +12,12 @@ import numpy as np
 import torch
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import call_kernel, caller
+from opstep.runtime.backends.dispatch import QUIET, call_kernel, caller
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.backends.torch_device import CudaDevice, MpsDevice, TorchDevice
 from opstep.runtime.backends.torch_settings import own_settings
 from opstep.runtime.device import HOST, HostArray
-from opstep.runtime.dtypes import dtype_name
+from opstep.runtime.dtypes import DType, dtype_name
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.registry import Kernel
@@ -65,20 +66,21 @@ class TorchBackend(Backend):
             start = perf_counter()
             return [wrap(call_kernel(op, kernel, inputs, occurrence)[0])], "", perf_counter() - start
         steering = _steering_positions(kernel)
-        dtypes = set()
-        only_shapes = True
-        for position, value in enumerate(inputs):
-            if position not in steering:
+        dtypes: tuple[DType | None, ...] = ()
+        only_shapes, lacking = True, None
+        for value in inputs:
+            if len(dtypes) not in steering and value is not None:
                 for operand in (value,) if type(value) is Tensor else tensors_in(value):
-                    dtypes.add(operand.dtype)
-                    only_shapes = only_shapes and _is_about_shapes(operand)
+                    if not _is_about_shapes(operand):
+                        only_shapes = False
+                        lacking = lacking if self.device.holds(operand.dtype) else operand.dtype
+            dtypes += (value.dtype if type(value) is Tensor else None,)
         if only_shapes:
-            random = kernel.keywords is not None and "rng" in kernel.keywords
+            random = kernel.wants_context and "rng" in (kernel.keywords or ())
             return self._on_host(op, kernel, inputs, occurrence, "random numbers are drawn there" if random else "")
-        for dtype in dtypes:
-            if not self.device.holds(dtype):
-                return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(dtype)}")
-        call = caller(op, kernel, inputs)
+        if lacking is not None:
+            return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(lacking)}")
+        call = caller(op, kernel, dtypes)
         try:
             return self._on_device(call, op, kernel, inputs, occurrence)
         except (RuntimeError, TypeError) as error:
@@ -88,7 +90,6 @@ class TorchBackend(Backend):
             reason = re.split(r"\n|\. ", str(error), maxsplit=1)[0].rstrip(".") or f"{self.device.name} lacks this op"
         return self._on_host(op, kernel, inputs, occurrence, reason)
 
-    @np.errstate(all="ignore")
     def _on_device(
         self,
         call: Callable[..., Sequence[Any]],
@@ -97,24 +98,28 @@ class TorchBackend(Backend):
         inputs: Sequence[Value],
         occurrence: Occurrence,
     ) -> Result:
-        steering, fetch = _steering_positions(kernel), self.device.fetch
-        arguments = [to_python(v, _host_array if i in steering else fetch) for i, v in enumerate(inputs)]
+        steering, device = _steering_positions(kernel), self.device
+        arguments: list[Any] = []
+        for value in inputs:
+            convert = _host_array if len(arguments) in steering else device.fetch
+            arguments.append(convert(value) if type(value) is Tensor else to_python(value, convert))
         settings = own_settings(self._device_type, tf32=self._tf32)
         try:
-            stop_clock = self.device.start_clock()
-            results = call(op, kernel, arguments, occurrence)
+            stop_clock = device.start_clock()
+            results = QUIET.copy().run(call, op, kernel, arguments, occurrence)
             seconds = stop_clock()
         finally:
             if settings is not None:
                 settings.close()
-        return [self._value(result) for result in results], "", seconds
+        return list(map(self._value, results)), "", seconds
 
     def _on_host(
         self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence, reason: str
     ) -> Result:
         outputs, note, seconds = self._host.run(op, kernel, inputs, occurrence)
-        placed = [value if _is_about_shapes(value) else self.place(value) for value in outputs]
-        return placed, note or (reason and f"ran on the host: {reason}"), seconds
+        if not all(map(_is_about_shapes, outputs)):
+            outputs = [value if _is_about_shapes(value) else self.place(value) for value in outputs]
+        return outputs, note or (reason and f"ran on the host: {reason}"), seconds
 
     def _value(self, result: Any) -> Value:
         if isinstance(result, torch.Tensor):
@@ -128,15 +133,15 @@ class TorchBackend(Backend):
 
 
 def _host_array(tensor: Tensor) -> HostArray:
-    return device_of(tensor).download(array_of(tensor))
+    return array_of(tensor) if tensor._device is HOST else tensor._device.download(array_of(tensor))
 
 
 def _is_about_shapes(value: Value) -> bool:
     return (
         type(value) is Tensor
-        and device_of(value) is HOST
+        and value._device is HOST
         and value.dtype in _SHAPE_DTYPES
-        and value.size <= _SHAPE_SIZE
+        and math.prod(value.shape) <= _SHAPE_SIZE
     )
 
 

@@ -40,10 +40,9 @@ class TorchDevice(Device):
 
     def fetch(self, tensor: Tensor) -> torch.Tensor:
         """The tensor's data on this device. One that lives elsewhere moves once, and the copy dies with it."""
-        source = device_of(tensor)
-        array: torch.Tensor | None = array_of(tensor) if source is self else self._copies.get(tensor)
+        array: torch.Tensor | None = tensor._array if tensor._device is self else self._copies.get(tensor)
         if array is None:
-            array = self._copies[tensor] = self.upload(source.download(array_of(tensor)))
+            array = self._copies[tensor] = self.upload(device_of(tensor).download(array_of(tensor)))
         return array
 
     def upload(self, array: HostArray) -> torch.Tensor:
