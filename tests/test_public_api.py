@@ -1,11 +1,26 @@
 """Whatever is listed here is promised to keep working. Add to it deliberately, and never take away."""
 
+import argparse
 import dataclasses
+import functools
+import importlib
 import inspect
 import subprocess
 import sys
 
 import opstep
+from opstep import cli
+from opstep.analysis.comparing.optimized import OptimizedCheck
+from opstep.analysis.comparing.result import Comparison, Row
+from opstep.analysis.diagnosing.diagnosis import Diagnosis
+from opstep.analysis.diagnosing.explanation import Explanation
+from opstep.analysis.diagnosing.mixed_precision import KeptOps
+from opstep.analysis.diagnosing.sweeping import Sweep
+from opstep.analysis.extracting.extraction import Extraction
+from opstep.analysis.findings import Finding
+from opstep.profile import ProfileRow
+from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.program import Block, Slots, Source, Variable
 
 PINNED = """
 Breakpoint: enabled
@@ -86,9 +101,64 @@ sweep(source, feeds, *, executor=None, **debug_options)
 """
 
 
+# What public calls return. Their members are promised; their class names and modules are not.
+RETURNED = [Block, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps, OptimizedCheck, ProfileRow, Row]
+RETURNED += [Slots, Source, Sweep, Symbol, Variable]
+PINNED_RESULTS = """
+Block: inputs name ops outputs variables weights
+Block.walk()
+Comparison: culprit error findings interrupted ok rows session summary tolerance
+Comparison.to_dict()
+Diagnosis: culprit findings interrupted ok session summary
+Diagnosis.to_dict()
+Explanation: findings interrupted origin path session summary
+Explanation.to_dict()
+Extraction: fault findings folder interrupted ops reproduced session summary
+Extraction.to_dict()
+Finding: index kind message op path position severity variable
+KeptOps: error findings interrupted ok ops session summary tolerance
+KeptOps.to_dict()
+OptimizedCheck: culprit error findings interrupted ok ops optimizer rows session summary tolerance
+OptimizedCheck.to_dict()
+ProfileRow: bytes name seconds steps type
+Row: effect error inherited introduced matched_by nearer op ops position reference variable verdict
+Slots: inputs outputs
+Source: code file line
+Sweep: count failures findings interrupted ok session summary
+Sweep.to_dict()
+Symbol: dtype name shape
+Symbol.named(name)
+Variable: capacity dtype items kind layout lod_level name optional shape
+Variable.admits(shape)
+"""
+
+PINNED_COMMANDS = """
+lab MODEL --feed --fetch --backend --no-browser --port
+run MODEL --feed --fetch --backend
+diagnose MODEL --feed --fetch --backend --precision --float32-op --json
+compare MODEL --feed --fetch --backend REFERENCE --precision --reference-backend --reference-precision --reference-feed --tolerance --json
+"""
+
+
+def results():
+    for kind in RETURNED:
+        yield from describe(kind.__name__, kind)
+
+
+def commands():
+    for name in cli._COMMANDS:
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"opstep.cli.{name}").add_arguments(parser)
+        yield " ".join([name, *("/".join(action.option_strings) or action.dest.upper() for action in parser._actions)])
+
+
 def surface():
     for name in opstep.__all__:
         yield from describe(name, getattr(opstep, name))
+
+
+def is_method(member):
+    return inspect.isroutine(member) and not isinstance(member, functools.cached_property)
 
 
 def describe(name, thing):
@@ -99,7 +169,7 @@ def describe(name, thing):
         fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         own = [member for base in thing.__mro__ if base.__module__.startswith("opstep") for member in vars(base)]
         members = sorted({member for member in (*fields, *own) if not member.startswith("_")})
-        methods = [member for member in members if inspect.isroutine(getattr(thing, member, None))]
+        methods = [member for member in members if is_method(getattr(thing, member, None))]
         yield f"{name}: {' '.join(member for member in members if member not in methods)}".strip()
         for method in methods:
             yield from describe(f"{name}.{method}", getattr(thing, method))
@@ -111,6 +181,16 @@ def describe(name, thing):
 
 def test_the_public_surface_is_pinned():
     assert list(surface()) == PINNED.strip().splitlines()
+
+
+def test_what_the_calls_return_is_pinned():
+    assert list(results()) == PINNED_RESULTS.strip().splitlines()
+    profile = opstep.debug(*opstep.examples.newton()).profile()
+    assert [name for name in vars(profile) if not name.startswith("_")] == ["ops", "modules", "seconds"]
+
+
+def test_the_command_line_is_pinned():
+    assert list(commands()) == PINNED_COMMANDS.strip().splitlines()
 
 
 def test_the_panels_are_pinned():
