@@ -67,11 +67,17 @@ def statistics(tensor: Tensor) -> Statistics:
     return Statistics(tensor.size, low, high, mean, std, nans, pos_infs, neg_infs, count_zeros(tensor), first)
 
 
-def histogram(tensor: Tensor, bins: int = 48) -> Histogram:
-    """At most `bins` bins of one width: a constant gets one, and integers get as many whole numbers in each."""
+def histogram(tensor: Tensor, bins: int = 48, known: Statistics | None = None) -> Histogram:
+    """At most `bins` bins of one width: a constant gets one, and integers get as many whole numbers in each.
+
+    The tensor's statistics, if they are `known`, save some passes over it.
+    """
     if bins < 1:
         raise UsageError(f"A histogram needs at least one bin, not {bins}.")
-    bounds = _bounds(tensor, finite=True)
+    if known is None or known.min is None or known.max is None:
+        bounds = _bounds(tensor, finite=True)
+    else:
+        bounds = known.min, known.max
     if bounds is None:
         return Histogram(np.empty(0), np.empty(0, np.int64))
     low, high = bounds
@@ -88,10 +94,14 @@ def histogram(tensor: Tensor, bins: int = 48) -> Histogram:
     with np.errstate(all="ignore"):
         for piece in _pieces(tensor):
             xp = namespace(piece)
-            position = (_scaled(tensor, piece, origin, exponent) - start) * bins / (stop - start or 1.0)
-            # One bin more collects what is not finite.
-            position = xp.where(xp.isfinite(position), position.clip(0, bins - 1), bins)
-            counts = counts + xp.bincount(xp.astype(position, xp.int64), minlength=bins + 1)
+            position = _scaled(tensor, piece, origin, exponent)
+            position -= start
+            position *= bins
+            position /= stop - start or 1.0
+            clipped = position.clip(0, bins - 1)
+            if known is None or known.first_non_finite is not None:  # One bin more collects what is not finite.
+                clipped = xp.where(xp.isfinite(position), clipped, bins)
+            counts = counts + xp.bincount(xp.astype(clipped, xp.int64), minlength=bins + 1)
         edges = np.ldexp(np.linspace(start, stop, bins + 1), exponent) + float(origin)
     if tensor.dtype in _INEXACT:
         edges[0], edges[-1] = low, high
@@ -169,8 +179,9 @@ def _moments(tensor: Tensor, low: float, high: float, *, masked: bool) -> tuple[
                 values = values[xp.isfinite(values)]
             if count := values.shape[0]:
                 total = _read(tensor, values.sum())
-                deviations = values - total / count
-                parts.append((count, total, _read(tensor, (deviations * deviations).sum())))
+                values -= total / count
+                values *= values
+                parts.append((count, total, _read(tensor, values.sum())))
     size = sum(count for count, _, _ in parts)
     mean = math.fsum(total for _, total, _ in parts) / size
     squares = math.fsum(within + count * (total / count - mean) ** 2 for count, total, within in parts)
@@ -187,13 +198,15 @@ def _frame(low: float, high: float) -> tuple[float, int]:
 
 
 def _scaled(tensor: Tensor, piece: Array, origin: float, exponent: int) -> Array:
-    """`(piece - origin) / 2**exponent`, in the widest float that the device has."""
+    """`(piece - origin) / 2**exponent`, as a new array of the widest float that the device has."""
     xp = namespace(piece)
     wide = xp.float64 if device_of(tensor).holds(np.dtype(np.float64)) else xp.float32
     # Integers are subtracted first, since a float may not tell them apart.
     values = xp.astype(piece, wide) - origin if tensor.dtype in _INEXACT else xp.astype(piece - origin, wide)
     half = exponent // 2  # The whole factor may itself be out of range.
-    return values * 2.0**-half * 2.0 ** (half - exponent)
+    values *= 2.0**-half
+    values *= 2.0 ** (half - exponent)
+    return values
 
 
 def _pieces(tensor: Tensor, *, in_order: bool = True) -> Iterator[Array]:

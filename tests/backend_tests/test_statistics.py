@@ -103,7 +103,9 @@ def test_watch_conditions(place, case):
 @pytest.mark.parametrize("case", CASES)
 def test_histogram_holds_every_finite_element(place, case):
     finite = [value for value in numbers(CASES[case]) if math.isfinite(value)]
-    found = histogram(place(CASES[case]), 7)
+    tensor = place(CASES[case])
+    found, quicker = histogram(tensor, 7), histogram(tensor, 7, statistics(tensor))
+    assert (quicker.edges.tolist(), quicker.counts.tolist()) == (found.edges.tolist(), found.counts.tolist())
     assert found.counts.sum() == len(finite)
     if finite:
         assert len(found.counts) + 1 == len(found.edges) <= 8
