@@ -9,7 +9,7 @@ from collections import defaultdict
 from benchmarks.measure import print_table, use_one_thread
 from tests.widgets import lab
 
-ROUNDS, CLICKS = 3, 9
+ROUNDS, CLICKS = 5, 9
 
 SETUP = """
 import time, anywidget, opstep, opstep.widgets, traitlets
@@ -65,19 +65,26 @@ UNTIL_PAINTED = """async ([start, selector]) => {
         if (start) document.querySelector(start).click();
         else jupyterapp.commands.execute('notebook:run-cell');
     });
-    await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
-    return performance.now() - began;
+    const painted = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+    await painted();
+    const first = performance.now() - began;
+    while (document.querySelector(".opstep [aria-busy]")) await painted();
+    return [first, performance.now() - began];
 }"""
 
 
-def until_drawn(notebook, code):
+def until_drawn(notebook, code, first=False):
+    """For a `first` opening no layout is cached, though the process that makes them has started."""
     notebook.prepare(code, cell=0)
     notebook.command("notebook:clear-cell-output")
+    if first:
+        notebook.value("opstep.widgets.graph.layout._cached.cache_clear()")
     notebook.value("__import__('gc').collect()")  # Freeing the last model is not this one's cost.
-    return notebook.page.evaluate(UNTIL_PAINTED, [None, ".os-node"])
+    return notebook.page.evaluate(UNTIL_PAINTED, [None, ".os-node"])[0]
 
 
 def click(notebook, button, selector):
+    """The time to the frame in which `selector` changes, and to that in which no panel is still waiting."""
     notebook.page.wait_for_timeout(120)
     return notebook.page.evaluate(UNTIL_PAINTED, [button, selector])
 
@@ -89,11 +96,14 @@ def measure(notebook):
     until_drawn(notebook, "session('10 ops')")
     times = defaultdict(lambda: defaultdict(list))
     for name in notebook.value("list(cases)") * ROUNDS:
-        times[name]["open"].append(until_drawn(notebook, f"session({name!r})"))
+        times[name]["first"].append(until_drawn(notebook, f"session({name!r})", first=True))
+        times[name]["again"].append(until_drawn(notebook, f"session({name!r})"))
         times[name]["load"].append(notebook.value("loading"))
         for _ in range(CLICKS):
-            times[name]["step"].append(click(notebook, "[data-command=step]", ".os-counter"))
-            times[name]["bare"].append(click(notebook, ".bare", ".bare"))
+            step, tensor = click(notebook, "[data-command=step]", ".os-counter")
+            times[name]["step"].append(step)
+            times[name]["tensor"].append(tensor)
+            times[name]["bare"].append(click(notebook, ".bare", ".bare")[0])
     return times
 
 
@@ -101,18 +111,20 @@ def main():
     use_one_thread()
     with lab.notebook(height=1100) as notebook:
         times = measure(notebook)
+    medians = {name: {what: statistics.median(each) for what, each in kinds.items()} for name, kinds in times.items()}
 
-    def row(name):
-        first, load, step, bare = (statistics.median(times[name][what]) for what in ("open", "load", "step", "bare"))
-        opening = (
-            f"{first / 1000:.2f}",
-            f"{load / 1000:.2f}",
-            f"{first / statistics.median(times['10 ops']['open']):.1f}×",
-        )
-        return [name, *opening, f"{step:.0f}", f"{bare:.0f}", f"{step / bare:.1f}×"]
+    def opening(name):
+        own, small = medians[name], medians["10 ops"]
+        both = [(f"{own[what] / 1000:.2f}", f"{own[what] / small[what]:.1f}×") for what in ("first", "again")]
+        return [name, *both[0], *both[1], f"{own['load'] / 1000:.2f}"]
 
-    header = ["Model", "Cell to graph, s", "Of that in `debug`, s", "Against 10 ops", "Step, ms", "Bare, ms", "Ratio"]
-    print_table(header, map(row, times))
+    def stepping(name):
+        step, bare, tensor = (medians[name][what] for what in ("step", "bare", "tensor"))
+        return [name, f"{step:.0f}", f"{bare:.0f}", f"{step / bare:.2f}×", f"{tensor:.0f}"]
+
+    header = ["Model", "First opening, s", "Against 10 ops", "Layout cached, s", "Against 10 ops", "In `debug`, s"]
+    print_table(header, map(opening, medians))
+    print_table(["Model", "Step, ms", "Bare, ms", "Ratio", "Until the tensor shows, ms"], map(stepping, medians))
 
 
 if __name__ == "__main__":

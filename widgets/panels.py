@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import weakref
 from collections.abc import Mapping
@@ -32,6 +33,11 @@ from opstep.widgets.views.tensor import TensorView
 from opstep.widgets.views.toolbar import ToolbarView
 
 
+def _as_text(data: Data, widget: object) -> str:
+    """ipywidgets goes through a dict item by item, several times, in the kernel and in the browser."""
+    return json.dumps(data, separators=(",", ":"))
+
+
 class Panel(anywidget.AnyWidget):
     _esm = assets.loader()
     _assets = traitlets.Dict(assets.bundle()).tag(sync=True)
@@ -46,8 +52,9 @@ class Panel(anywidget.AnyWidget):
         self._presenter = weakref.ref(presenter)
         self._held: Presenter | None = presenter
         self._shown = False
-        names = [f"_{name}{part}" for name in presenter.views for part in ("", "_stable")]
-        traitlets.HasTraits.add_traits(self, **{name: traitlets.Dict().tag(sync=True) for name in names})
+        traits = {f"_{name}": traitlets.Dict().tag(sync=True, to_json=_as_text) for name in presenter.views}
+        traits |= {f"_{name}_stable": traitlets.Dict().tag(sync=True) for name in presenter.views}
+        traitlets.HasTraits.add_traits(self, **traits)
         super().__init__(_kind=self._arrangement(), layout={"width": "100%"})
         self.on_msg(self._receive)
         presenter.start()
@@ -99,6 +106,9 @@ class Panel(anywidget.AnyWidget):
             return
         if "shown" in message:
             self._set_shown(message["shown"])
+            return
+        if "painted" in message:
+            presenter.draw()
             return
         try:
             presenter.handle(message["view"], message["action"], message["args"])

@@ -34,6 +34,8 @@ class Presenter:
         self._timer_lock = threading.Lock()
 
     def start(self) -> None:
+        with self._seen.reading():
+            self._workspace.notice(self._seen)
         self._unsubscribe = self._seen.subscribe(self._changed)
         self.draw()
 
@@ -60,9 +62,10 @@ class Presenter:
             self.session.pause()
         finally:
             self._handling = False
-        self.draw()
+        self.draw(hurried=True)
 
-    def draw(self) -> None:
+    def draw(self, hurried: bool = False) -> None:
+        """In a hurry, a view with slow work ahead is only marked as pending, until the page has painted the rest."""
         with self._seen.reading():
             self._cancel_timer()
             if self._unsubscribe is None or not self._watched:
@@ -72,7 +75,7 @@ class Presenter:
             data: dict[str, Data] = {}
             for name, view in self.views.items():
                 hidden = isinstance(tabs, TabsView) and tabs.hides(view)
-                data[name] = {"hidden": True} if hidden else _render(view)
+                data[name] = {"hidden": True} if hidden else _render(view, hurried)
             self._publish(data)
             end = time.monotonic()
             # However slow drawing is, a run gets most of the time.
@@ -87,6 +90,7 @@ class Presenter:
 
     def _changed(self) -> None:
         self._workspace.runner.keep_pausing(self.session)
+        self._workspace.notice(self._seen)
         if self._handling or not self._watched:
             return
         if time.monotonic() >= self._due:
@@ -101,10 +105,10 @@ class Presenter:
             self._timer = None
 
 
-def _render(view: View) -> Data:
+def _render(view: View, hurried: bool) -> Data:
     """A view that fails says so in its place, and the others go on."""
     try:
-        return view.render()
+        return {"pending": True} if hurried and view.is_slow() else view.render()
     except KeyboardInterrupt:
         return {"failure": "Interrupted while a value was being computed again."}
     except Error as error:

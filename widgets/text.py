@@ -40,6 +40,14 @@ def type_text(declared: Variable | None, ref: Ref | None) -> str:
     return f"{ref} as {declared.layout}" if declared and laid_out else str(ref)
 
 
+def stored_bytes(declared: Variable | None, ref: Ref) -> int:
+    """With the padding of its layout. NC4HW4 fills the channels up to a multiple of four."""
+    if declared is None or declared.layout != "NC4HW4" or ref.shape is None or len(ref.shape) != 4 or not ref.nbytes:
+        return ref.nbytes
+    channels = ref.shape[1]
+    return ref.nbytes // channels * (channels + -channels % 4)
+
+
 def byte_size(count: int) -> str:
     size = float(count)
     for unit in ("B", "kB", "MB", "GB"):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
+from opstep.inspection.marks import Marks
 from opstep.runtime.errors import Error
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
@@ -37,6 +38,8 @@ class Selection:
     """Whether the graph should go to it."""
     index: tuple[int, ...] | None = None
     """The element of the variable that the tensor panel should go to."""
+    item: int | None = None
+    """Which of a sequence's tensors has that element."""
     task: int | None = None
     """Which one is meant, where several are in the op's block."""
 
@@ -63,9 +66,18 @@ class Workspace:
     """The fork that the Diagnose button is running."""
     diagnoser: Runner = field(default_factory=Runner)
     pins: list[Pin] = field(default_factory=list)
+    marks: Marks = field(default_factory=Marks)
     _found: tuple[object, object] = (None, None)
     """The findings last seen, and the run that they came for."""
+    _compared: tuple[object, object] = (None, None)
+    """The same for the rows of a comparison."""
     _stop: Stop | None = None
+
+    def notice(self, seen: Inspector) -> None:
+        """Take note of what the next change may hide. Not every change is drawn, and not every panel."""
+        self.findings_are_stale(seen)
+        self.comparison_is_stale(seen)
+        self.marks.note_stop(seen)
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
@@ -91,6 +103,11 @@ class Workspace:
             self._found = seen.findings, seen.run_mark
             self.finding = self.finding if any(each is self.finding for each in seen.findings) else None
         return self._found[1] != seen.run_mark
+
+    def comparison_is_stale(self, seen: Inspector) -> bool:
+        if seen.compared is not self._compared[0]:
+            self._compared = seen.compared, seen.run_mark
+        return bool(seen.compared) and self._compared[1] != seen.run_mark
 
     def chosen(self, seen: Inspector) -> Selection | None:
         """The user's selection, unless the run has since stopped for an op of its own."""

@@ -186,6 +186,90 @@ def test_a_long_queue_draws_only_the_rows_in_view(notebook):
     assert queue.get_by_role("row").count() < 40
 
 
+def test_the_queue_moves_up_and_down_and_its_rows_still_run_their_own_op(notebook):
+    widget = notebook.show("s = models.fan(100); s.step(); s")
+    names = widget.get_by_role("table", name="Ready queue").locator("bdi")
+    for button, first in [("Step", 1), ("Step", 2), ("Back", 1)]:
+        press(widget, button)
+        expect(names).to_have_text([f"n{first + i}" for i in range(16)])
+    expect(widget.locator(".os-row[data-state=next] bdi")).to_have_text(["n1"])
+    names.nth(2).click()
+    expect(names).to_have_text([f"n{i}" for i in range(1, 18) if i != 3])
+
+
+def test_the_frame_with_the_new_count_shows_the_step_and_marks_the_tensor_as_waiting(notebook):
+    widget = notebook.show("s = models.diamond(); s.step(); s")
+    frame = widget.evaluate("""(root) => new Promise((resolve) => {
+        const text = (selector) => root.querySelector(selector).textContent;
+        const read = () => resolve([
+            ...[".os-counter", ".os-status-line", ".os-full-name", ".os-row[data-state=next] bdi"].map(text),
+            root.querySelector(".os-node[data-state=next]").dataset.name,
+            root.querySelector("[aria-busy]").dataset.panel,
+        ]);
+        const changes = {subtree: true, childList: true, characterData: true};
+        new MutationObserver(() => requestAnimationFrame(read)).observe(root.querySelector(".os-counter"), changes);
+        root.querySelector("[data-command=step]").click();
+    })""")
+    assert frame == ["2 / 6", 'Next: Neg "right".', "left", "right", "right", "tensor"]
+    expect(values(widget)).to_have_text(["1", "3", "5", "4", "6", "8"])
+    expect(widget.locator("[aria-busy], [data-stale]")).to_have_count(0)
+
+
+def test_a_search_goes_to_the_op_and_a_breadcrumb_shows_its_module_alone(notebook):
+    widget = notebook.show("opstep.widgets.Graph(models.layers())")
+    widget.get_by_placeholder("Find an op").fill("layer.4 n31")
+    notebook.page.keyboard.press("Enter")
+    expect(node(widget, "/net/layer.4/n31")).to_have_attribute("data-selected", "true")
+    expect(node(widget, "/net/layer.4/n31")).to_be_in_viewport()
+    press(widget.get_by_role("navigation"), "› layer.4")
+    expect(widget.locator(".os-node")).to_have_count(42)
+
+
+def test_a_signal_is_a_line_and_what_is_not_finite_has_colours_of_its_own(notebook):
+    widget = notebook.show("import numpy as np; models.identity(np.float32([0, 5, 1, 2]))")
+    widget.get_by_role("img", name="Line plot").hover(position={"x": 150, "y": 40})
+    expect(widget.locator(".os-readout")).to_have_text("[1] 5")
+    widget = notebook.show("models.identity(np.float32([[1, np.nan], [np.inf, -np.inf]]))")
+    pixels = widget.locator("canvas").evaluate("canvas => [...canvas.getContext('2d').getImageData(0, 0, 2, 2).data]")
+    assert pixels[4:] == [255, 0, 255, 255, 255, 140, 0, 255, 0, 220, 255, 255]
+    press(widget, "Show the first that is not finite, at [0, 1]")
+    expect(widget.locator('td[aria-selected="true"]')).to_have_text("NaN")
+
+
+def test_an_axis_is_made_tiles(notebook):
+    widget = notebook.show("import numpy as np; models.identity(np.ones((20, 4, 5), np.float32))")
+    expect(widget.locator("canvas")).to_have_count(1)
+    widget.get_by_label("Use of axis 0").select_option("tiles")
+    expect(widget.locator("canvas")).to_have_count(20)
+
+
+def test_panes_are_resized_by_hand_and_by_key(notebook):
+    widget, mouse = notebook.show("models.diamond()"), notebook.page.mouse
+    inspector, bar = widget.locator(".os-inspector"), widget.locator(".os-bar[aria-orientation=vertical]")
+    bar.hover()
+    before = inspector.bounding_box()
+    mouse.down()
+    mouse.move(before["x"] - 100, before["y"] + 50)
+    mouse.up()
+    assert inspector.bounding_box()["width"] == pytest.approx(before["width"] + 100, abs=2)
+    bar.press("ArrowRight")
+    assert before["width"] < inspector.bounding_box()["width"] < before["width"] + 90
+
+
+def test_the_panels_follow_the_theme(notebook):
+    def lightness(part, name):
+        colour = part.evaluate("(element, name) => getComputedStyle(element)[name]", name)
+        return sum(map(int, re.findall(r"\d+", colour)[:3])) / 765
+
+    widget, page = notebook.show("models.diamond()"), notebook.page
+    for theme, dark in [("JupyterLab Dark", True), ("JupyterLab Light", False)]:
+        notebook.command("apputils:change-theme", theme=theme)
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        papers = lightness(widget, "backgroundColor"), lightness(widget.locator(".os-card").first, "fill")
+        assert [paper < 0.5 for paper in papers] == [dark, dark] and (lightness(widget, "color") > 0.5) == dark
+
+
 def test_hostile_names_stay_text(notebook):
     setup = "s = models.hostile(); s.break_at(s.program.ops[2]); s.watch('nan', on='*'); s.seek(4); s"
     widget, page, markup = notebook.show(setup), notebook.page, models.HOSTILE[1]
@@ -235,6 +319,26 @@ def test_a_view_is_the_same_after_a_reload_and_still_works(notebook):
     expect(values(widget).last).to_have_text("8")
     press(widget, "Step")
     expect(node(widget, "join")).to_have_attribute("data-state", "done")
+
+
+def test_an_output_that_gave_up_on_its_widget_is_drawn_when_that_comes(notebook):
+    """The wait that runs out on a busy page after a reload is here made to run out by holding the widget back."""
+    notebook.value("__import__('ipywidgets').Widget.close_all()")
+    notebook.command("notebook:clear-all-cell-outputs")
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    notebook.page.reload()
+    notebook.wait_for_kernel()
+    view = {"application/vnd.jupyter.widget-view+json": {"model_id": "late", "version_major": 2, "version_minor": 0}}
+    notebook.start(f"display({view}, raw=True)")
+    expect(notebook.page.locator(".jupyter-widgets")).to_contain_text("model not found")
+    notebook.start(
+        "class Late(opstep.widgets.Toolbar):\n"
+        "    def open(self): self._model_id = 'late'; super().open()\n"
+        "late = Late(models.diamond())",
+        cell=1,
+    )
+    press(notebook.page.locator(".opstep"), "Step")
+    expect(notebook.page.locator(".os-counter")).to_have_text("1 / 6")
 
 
 def test_diagnose_and_a_click_on_a_finding(notebook):

@@ -80,3 +80,14 @@ def test_an_endless_diagnosis_shows_progress_and_can_be_stopped(show):
     assert "was stopped" in user.attempt("findings", "stop")
     assert not user.see("findings")["busy"]
     assert session.position == 0
+
+
+def test_a_finding_in_a_sequence_shows_its_item(show):
+    model = models.parse("g (seq(float[2]) q) => (float[6] y) { y = ConcatFromSequence<axis = 0>(q) }")
+    user = show(opstep.debug(model, {"q": list(np.float32([[1, 2], [3, 4], [5, np.nan]]))}))
+    user.do("findings", "diagnose")
+    user.do("findings", "show", number=0)
+    tensor = user.see("tensor")
+    assert (tensor["heading"]["item"], tensor["slice"]["cursor"], user.values()) == (2, [1], [["5", "NaN"]])
+    user.do("tensor", "item", item=0)
+    assert user.values() == [["1", "2"]]

@@ -276,6 +276,44 @@ def test_colours_by_error_come_from_compare(show):
     assert figures(user, "introduced") == {"left": "0", "right": "0", "join": "0.5", "root": "0"}
 
 
+def test_colours_by_error_go_when_the_run_changes(show):
+    session, reference = models.diamond(), models.diamond()
+    user = show(session, Graph)
+    session.cont()
+    opstep.compare(session, reference)
+    session.set("a", np.zeros((2, 3), np.float32))
+    opstep.diagnose(session)  # New findings say nothing of the old comparison.
+    assert figures(user, "error") == {} and "The run has changed" in seen(user, "legend")["note"]
+    opstep.compare(session, reference)
+    assert "join" in figures(user, "error") and seen(user, "legend")["note"] == ""
+
+
+def test_a_tuple_on_an_edge_is_called_one(show):
+    b = opstep.Builder()
+    x = b.feed("x", "float32", [2])
+    pairs = b.channel((("float32", [2]), ("float32", [2])), capacity=1, name="pairs")
+    b.send(pairs, (x, x))
+    b.fetch(b.recv(pairs)[0][1], "y")
+    session = opstep.debug(b.build(), {"x": np.float32([1, 2])})
+    session.cont()
+    labels = set(show(session, Graph).labels().values())
+    assert "tuple of 2" in labels and "sequence of 2" not in labels
+
+
+def test_search_goes_by_module_into_blocks_and_ranks_among_many(show):
+    def found(user, text):
+        user.do("search", "find", text=text)
+        return [entry["name"] for entry in user.see("search")["found"]], user.see("search")["total"]
+
+    assert found(show(models.layers(), Graph), "LAYER.2 n39") == (["/net/layer.2/n39"], 1)
+    assert found(show(models.doubling(), Graph), "twice") == (["twice"], 1)
+    names = [*(f"negate{i}" for i in range(500)), "other", "neg"]
+    nodes = [(name, "Neg" if name == "other" else "Abs", *rest) for name, _, *rest in models.chain_nodes(names)]
+    user = show(models.session_of(nodes), Graph)
+    assert found(user, "neg") == (["neg", "other", *names[:38]], 502)
+    assert found(user, " ") == ([], 0)
+
+
 @pytest.mark.parametrize(
     ("text", "first", "op", "variable"),
     [("mul", "Mul", "join", None), ("bias", "weight", "left", "bias"), ("c", "tensor", "join", "c")],
@@ -356,3 +394,23 @@ def test_a_step_in_a_huge_graph_takes_about_the_calls_of_one_in_a_small_graph(sh
         session.break_at("n900")
         calls.append(calls_in_steps(show(session, Graph), session))
     assert calls[1] < 2 * calls[0]
+
+
+def test_opening_and_searching_a_huge_graph_calls_no_function_for_each_op(show):
+    session, profile = models.chain(20_000), cProfile.Profile(builtins=False)
+    user = profile.runcall(show, session)
+    profile.runcall(user.send, "search", "find", text="n1999")
+    assert user.see("search")["total"] == 11
+    assert max(entry.callcount for entry in profile.getstats()) < 10_000
+
+
+def test_labels_and_the_count_of_steps_that_are_kept_up_match_a_fresh_view(show):
+    session, rng = models.doubling(3), random.Random(0)
+    user = show(session)
+    for _ in range(80):
+        user.press(rng.choice(["step", "step", "step", "back"]) if not session.done else "restart")
+        fresh = show(session)
+        assert user.labels() == fresh.labels()
+        assert user.see("graph")["written"] == fresh.see("graph")["written"]
+        assert user.see("toolbar")["extent"] == fresh.see("toolbar")["extent"]
+        fresh.widget.close()

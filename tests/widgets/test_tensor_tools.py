@@ -8,6 +8,7 @@ import opstep
 from opstep.widgets import Inspector, slicing
 from opstep.widgets.difference import difference
 from opstep.widgets.slicing import Slicing, heatmap
+from opstep.widgets.text import byte_size
 from tests.widgets import models, programs
 
 
@@ -72,6 +73,9 @@ def test_a_tensor_with_a_layout_shows_in_either_order(show):
     session.step()
     user = show(session)
     assert user.see("tensor")["heading"]["type"] == "float32[1,3,48,64] as NC4HW4"
+    padded = byte_size(session.scope["x"].stored().nbytes)
+    assert user.see("tensor")["heading"]["about"] == f"cpu · {padded}" and padded != byte_size(3 * 48 * 64 * 4)
+    assert next(row for row in user.open("scope")["rows"] if row.get("name") == "x")["bytes"] == padded
     np.testing.assert_array_equal(pasted(user, session), programs.picture()[0])
     user.do("tensor", "order", stored=True)
     user.do("tensor", "move", cursor=[0, 0, 47, 60, 0])

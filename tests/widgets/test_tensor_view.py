@@ -1,13 +1,16 @@
 import itertools
+import threading
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import opstep
-from opstep.widgets import Inspector
+from opstep.widgets import Inspector, summary
 from opstep.widgets.slicing import MAX_CELLS, Slicing, heatmap, page, parse
 from tests.widgets import models
+from tests.widgets.user import wait_until
 
 
 def drawn_values(heat):
@@ -67,6 +70,29 @@ def test_every_dtype_shows_and_can_be_edited(show, array, texts):
     user.do("tensor", "edit", name="x", index=first["index"], text=last["exact"])
     assert user.values()[0][0] == texts[0][-1]
     assert "edited" in user.see("tensor")["heading"]["about"]
+
+
+@pytest.mark.parametrize("name", sorted(set(onnx.TensorProto.DataType.keys()) - {"UNDEFINED", "STRING"}))
+def test_each_numeric_type_of_onnx_has_values_statistics_and_a_picture(show, name):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
+    user = show(models.identity(np.ones((2, 2)).astype(dtype)), Inspector)
+    assert {text for row in user.values() for text in row} <= {"1", "True", "(1+0j)"}
+    assert ["mean", "1", False] in user.see("tensor")["summary"]["figures"]
+    assert drawn_values(user.widget._tensor_stable["heat"]).tolist() == [[[1, 1], [1, 1]]]
+
+
+@pytest.mark.parametrize("side", [2100, pytest.param(16_384, marks=pytest.mark.slow, id="1 GB")])
+def test_a_large_tensor_shows_its_slice_before_its_statistics(show, monkeypatch, side):
+    array, allowed, measure = np.zeros((side, side), np.float32), threading.Event(), summary.statistics
+    array[0, 0], array[-1, -1] = 7, np.nan
+    monkeypatch.setattr(summary, "statistics", lambda tensor: allowed.wait(60) and measure(tensor))
+    user = show(models.identity(array), Inspector)
+    assert user.values()[0][:2] == ["7", "0"] and user.widget._tensor_stable["heat"]["extremes"]
+    assert ["max", "…", False] in user.see("tensor")["summary"]["figures"]
+    allowed.set()
+    wait_until(lambda: user.widget._tensor["summary"]["firstBad"] == [side - 1, side - 1])
+    assert ["max", "7", False] in user.see("tensor")["summary"]["figures"]
+    assert sum(user.see("tensor")["summary"]["bins"]["counts"]) == array.size - 1
 
 
 def test_an_empty_tensor_says_so(show):

@@ -314,3 +314,33 @@ def test_showing_a_debugger_imports_no_other_backend():
     code = "import sys, tests.widgets.models as m; m.diamond()._repr_mimebundle_(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "opstep.widgets" in modules and not {"torch", "onnxruntime", "pygraphviz"} & set(modules)
+
+
+@pytest.mark.parametrize(("condition", "stops"), [({"when": lambda v, _: v[0] in (2, 8)}, 2), ({"hit": 3}, 1), ({}, 5)])
+def test_the_timeline_marks_a_breakpoint_only_where_it_stops(show, condition, stops):
+    def marked():
+        return [mark["position"] for mark in user.see("toolbar")["marks"] if mark["kind"] == "breakpoint"]
+
+    session, positions = models.doubling(), []
+    user = show(session)
+    breakpoint = session.break_at("double", **condition)
+    while session.cont().reason == "breakpoint":
+        positions.append(session.position)
+    assert marked() == positions and len(positions) == stops
+    breakpoint.enabled = False
+    assert marked() == []
+    breakpoint.enabled = True
+    session.seek(0)
+    session.set("state", np.float32([100, 100]))
+    assert marked() == []
+
+
+def test_a_click_is_answered_before_the_next_tensor_is_read(show):
+    user = show(models.diamond())
+    widget = user.widget
+    user.send("toolbar", "command", command="step")
+    assert (widget._toolbar["position"], widget._op["name"], widget._tensor) == (1, "feed:x", {"pending": True})
+    widget._receive(None, {"painted": True}, [])
+    assert widget._tensor["heading"]["name"] == "x"
+    user.send("tensor", "move", cursor=[1, 2])
+    assert widget._tensor["slice"]["cursor"] == [1, 2]

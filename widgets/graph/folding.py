@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 
@@ -62,45 +62,51 @@ class Tree:
 
     def commonest_types(self, group: Group) -> list[str]:
         if group not in self._types:
-            counts = Counter(self._block.ops[index].type for index in group.ops)
+            ops = self._block.ops
+            counts = Counter([ops[index].type for index in group.ops])
             self._types[group] = [op_type for op_type, _ in counts.most_common(2)]
         return self._types[group]
 
     def _shape(self, group: Group) -> None:
-        group.children = [_simplified(child) for child in group.children]
-        for child in group.children:
+        children = group.children
+        for place in [place for place, child in enumerate(children) if type(child) is not int]:
+            child = children[place] = _simplified(children[place])
             if isinstance(child, Group):
                 self._shape(child)
-        if len(group.children) > (MAX_NODES if group is self.top else _MAX_CHILDREN):
-            group.children = self._sliced(group.children)
+        if len(children) > (MAX_NODES if group is self.top else _MAX_CHILDREN):
+            group.children = self._sliced(children)
 
     def _sliced(self, children: list[Group | int]) -> list[Group | int]:
         """Slices, between the landmarks that people steer by: a few large modules, feeds and fetches."""
         ops = self._block.ops
-        modules = [child for child in children if _is_module(child) and len(ops_of(child)) >= _SLICE]
-        ports = [child for child in children if isinstance(child, int) and ops[child].domain == OWN_DOMAIN]
-        landmarks = {child for kind in (modules, ports) if len(kind) <= _LANDMARKS for child in kind}
+        modules = [at for at, child in enumerate(children) if type(child) is Group and _is_landmark(child)]
+        ports = [at for at, child in enumerate(children) if type(child) is int and ops[child].domain == OWN_DOMAIN]
+        landmarks = sorted(at for kind in (modules, ports) if len(kind) <= _LANDMARKS for at in kind)
         sliced: list[Group | int] = []
-        for is_landmark, members in groupby(children, landmarks.__contains__):
-            run = list(members)
-            if not is_landmark and len(run) > _TINY:
-                run = list(self._slices(run))
-            sliced += run
+        for before, after in pairwise([-1, *landmarks, len(children)]):
+            run = children[before + 1 : after]
+            sliced += self._slices(run) if len(run) > _TINY else run
+            sliced += children[after : after + 1]
         return sliced if len(sliced) <= _MAX_CHILDREN else self._sliced(sliced)
 
     def _slices(self, children: list[Group | int]) -> Iterator[Group]:
         """Runs of consecutive children, cut where the fewest edges cross."""
+        firsts = [child.ops[0] if isinstance(child, Group) else child for child in children]
+        costs = self._crossings[firsts].tolist()
         start = 0
         while start < len(children):
             stop = len(children)
             if stop - start > _SLICE * 5 // 4:
-                cuts = range(min(start + _SLICE * 5 // 4, stop - _SLICE // 4), start + _SLICE * 3 // 4, -1)
-                stop = min(cuts, key=lambda cut: self._crossings[ops_of(children[cut])[0]])
-            ops = sorted(index for child in children[start:stop] for index in ops_of(child))
-            names = [child.label for child in children[start:stop] if isinstance(child, Group) and not child.is_slice]
-            mostly_modules = 2 * len(names) > stop - start
+                last = min(start + _SLICE * 5 // 4, stop - _SLICE // 4)
+                backwards = costs[last : start + _SLICE * 3 // 4 : -1]
+                stop = last - backwards.index(min(backwards))
+            members, ops, names = children[start:stop], firsts[start:stop], []
+            if members != ops:  # Some are groups.
+                ops = sorted(chain.from_iterable(map(ops_of, members)))
+                names = [child.label for child in members if isinstance(child, Group) and not child.is_slice]
+            mostly_modules = 2 * len(names) > len(members)
             label = f"{names[0]} … {names[-1]}" if mostly_modules else f"ops {ops[0] + 1:,}–{ops[-1] + 1:,}"
-            yield Group(label, children[start:stop], ops, is_slice=True)
+            yield Group(label, members, ops, is_slice=True)
             start = stop
 
     def _link(self, group: Group) -> None:
@@ -196,16 +202,17 @@ class Folding:
 def _by_module(block: Block, shown: Mask) -> Group:
     top = Group(block.name)
     groups: dict[tuple[Group, str], Group] = {}
-    for index in np.flatnonzero(shown).tolist():
-        group = top
-        group.ops.append(index)
-        for name in block.ops[index].module[:_MAX_DEPTH]:
+    modules = [op.module for op in block.ops]
+    for module, members in groupby(np.flatnonzero(shown).tolist(), modules.__getitem__):
+        group, run = top, list(members)
+        group.ops += run
+        for name in module[:_MAX_DEPTH]:
             if (group, name) not in groups:
                 groups[group, name] = Group(name)
                 group.children.append(groups[group, name])
             group = groups[group, name]
-            group.ops.append(index)
-        group.children.append(index)
+            group.ops += run
+        group.children += run
     return top
 
 
@@ -213,8 +220,8 @@ def _module_path(group: Group) -> str:
     return " › ".join(member.label for member in group.path()[1:] if not member.is_slice)
 
 
-def _is_module(child: Group | int) -> bool:
-    return isinstance(child, Group) and not child.is_slice
+def _is_landmark(group: Group) -> bool:
+    return not group.is_slice and len(group.ops) >= _SLICE
 
 
 def _simplified(child: Group | int) -> Group | int:
@@ -226,11 +233,10 @@ def _simplified(child: Group | int) -> Group | int:
     return child
 
 
-def _crossings(block: Block) -> list[int]:
+def _crossings(block: Block) -> Indices:
     """For each op, how many ops before it have a reader at or after it."""
     links, size = links_of(block), len(block.ops)
     inner = links.sources != OUTSIDE
     last = np.arange(size)
     np.maximum.at(last, links.sources[inner], links.targets[inner])
-    crossings: list[int] = np.cumsum(1 - np.bincount(last, minlength=size)).tolist()
-    return [0, *crossings]
+    return np.append(0, np.cumsum(1 - np.bincount(last, minlength=size)))

@@ -16,7 +16,7 @@ from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block
 from opstep.runtime.state import Step
 from opstep.widgets.graph.picture import Picture
-from opstep.widgets.text import byte_size, duration, number
+from opstep.widgets.text import byte_size, duration, number, stored_bytes
 
 _PATIENCE = 0.1
 _PALEST = 0.1
@@ -54,10 +54,13 @@ class Heat:
         self._indices = plan_of(block).indices
         self._start(None, 0)
 
-    def of(self, seen: Inspector, picture: Picture) -> dict[str, Any]:
-        """For each node with a figure, its share of the full colour and the figure in words; and the legend."""
+    def of(self, seen: Inspector, picture: Picture, stale: bool) -> dict[str, Any]:
+        """For each node with a figure, its share of the full colour and the figure in words; and the legend.
+
+        `stale` says that the run has changed since the last comparison.
+        """
         measure, compared = MEASURES[self.measure], self.measure in ("error", "introduced")
-        count = self._read_rows(seen) if compared else self._read_steps(seen)
+        count = self._read_steps(seen) if not compared else 0 if stale else self._read_rows(seen)
         owners, values = picture.owners[np.array(self._ops[:count], int)], np.array(self._values[:count])
         totals = np.zeros(len(picture.members) + 1)
         (np.add if measure.adds_up else np.maximum).at(totals, owners, values)
@@ -78,6 +81,7 @@ class Heat:
         notes = {
             "Measuring…": self.unfinished,
             "Run opstep.compare on this session first.": compared and not seen.compared,
+            "The run has changed. Compare it again.": compared and stale,
             "No op in sight has a figure yet.": not figures,
             f"From step {seen.journal_start + 1:,} on.": not compared and seen.journal_start > 0,
         }
@@ -130,7 +134,7 @@ class Heat:
             return float(step.seconds)
         outputs = () if step.entered else step.outputs
         if self.measure == "memory":
-            return sum(ref.nbytes for ref in outputs)
+            return sum(stored_bytes(self.block.variables.get(ref.name), ref) for ref in outputs)
         at_hand = [ref for ref in outputs if ref.dtype in FLOATS and (ref.known("statistics") or seen.is_kept(ref))]
         magnitudes = [
             max(abs(found.min or 0), abs(found.max or 0)) if found.first_non_finite is None else math.inf

@@ -1,6 +1,8 @@
 """Every edge of a block, as arrays, so that folding a large one takes no loop over its ops."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import chain, count, repeat
 from typing import TypeAlias
 
 import numpy as np
@@ -20,24 +22,46 @@ class Links:
 
     def __init__(self, block: Block) -> None:
         plan = plan_of(block)
+        self.names, writers = _flat(plan.writes)
+        used, targets = _flat(plan.uses)
+        numbers = dict(zip(self.names, count()))
+        variables = np.fromiter(map(numbers.get, used, repeat(-1)), np.intp, len(used))
+        sources = np.append(writers, OUTSIDE)[variables]
+        wanted = np.ones(len(used), bool)
+
+        # Most names are written once, and are settled by now. These are the others.
         given = {*block.inputs, *block.weights}
-        numbers: dict[str, int] = {}
-        table: list[int] = []
-        for index, uses in enumerate(plan.uses):
-            for name in () if is_port(block.ops[index], "feed") else uses:
-                writers = plan.writers.get(name, ())
-                earlier = bisect_left(writers, index)
-                if earlier or (writers and name not in given):  # In an unsorted file the writer may come later.
-                    source = writers[max(earlier - 1, 0)]
-                    table += source, index, numbers.setdefault(name, len(numbers))
-                elif name and name not in block.weights:
-                    table += OUTSIDE, index, numbers.setdefault(name, len(numbers))
-        for name in block.outputs:
-            for source in plan.writers.get(name, ())[-1:]:
-                if not is_port(block.ops[source], "fetch"):
-                    table += source, OUTSIDE, numbers.setdefault(name, len(numbers))
-        self.names = list(numbers)
-        self.sources, self.targets, self.variables = np.array(table, np.intp).reshape(-1, 3).T.copy()
+        unusual = np.zeros(len(self.names) + 1, bool)
+        unusual[[-1, *(numbers[name] for name in (*given, "") if name in numbers)]] = True
+        if len(numbers) < len(self.names):
+            unusual[[numbers[name] for number, name in enumerate(self.names) if numbers[name] != number]] = True
+        for link in np.flatnonzero(unusual[variables]).tolist():
+            name = used[link]
+            if not name or (name in block.weights and name not in numbers):
+                wanted[link] = False
+                continue
+            index = int(targets[link])
+            own = plan.writers[name] if variables[link] >= 0 else ()
+            earlier = bisect_left(own, index)
+            inner = earlier or (own and name not in given)  # In an unsorted file the writer may come later.
+            sources[link] = own[max(earlier - 1, 0)] if inner else OUTSIDE
+            wanted[link] = not is_port(block.ops[index], "feed") and (inner or name not in block.weights)
+            if name not in numbers:
+                numbers[name] = len(self.names)
+                self.names.append(name)
+            variables[link] = numbers[name]
+
+        results = [numbers[name] for name in block.outputs if numbers.get(name, len(writers)) < len(writers)]
+        leaving = np.array([n for n in results if not is_port(block.ops[writers[n]], "fetch")], np.intp)
+        self.sources = np.append(sources[wanted], writers[leaving])
+        self.targets = np.append(targets[wanted], np.full(len(leaving), OUTSIDE))
+        self.variables = np.append(variables[wanted], leaving)
+
+
+def _flat(names_by_op: Sequence[tuple[str, ...]]) -> tuple[list[str], Indices]:
+    """All the names in a row, and the op of each."""
+    counts = np.fromiter(map(len, names_by_op), np.intp, len(names_by_op))
+    return list(chain.from_iterable(names_by_op)), np.repeat(np.arange(len(counts)), counts)
 
 
 def links_of(block: Block) -> Links:

@@ -64,7 +64,7 @@ class Picture:
         """`around` are the blocks that this one is in, outermost first. Their weights, too, sit inside the ops."""
         self.block, self.tree = block, folding.tree
         self._weights = dict(block.weights)
-        for name in plan_of(block).captures:
+        for name in plan_of(block).captures if around else ():
             owner = next((outer for outer in reversed(around) if name in outer.variables), block)
             if name in owner.weights:
                 self._weights[name] = owner.weights[name]

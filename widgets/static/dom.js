@@ -63,8 +63,17 @@ export function put(element, ...children) {
   const wanted = nodes(children);
   const { length } = element.childNodes;
   const same = length === wanted.length && wanted.every((child, i) => child === element.childNodes[i].nodeValue);
-  if (!same) element.replaceChildren(...wanted);
+  if (same) return element;
+  const isText = length === 1 && wanted.length === 1 && typeof wanted[0] === "string";
+  if (isText && element.firstChild.nodeType === Node.TEXT_NODE) element.firstChild.data = wanted[0];
+  else element.replaceChildren(...wanted);
   return element;
+}
+
+/** Set an attribute, or with null remove it. Writing even the same value again would cost the browser some work. */
+export function set(element, name, value) {
+  if (value === null) element.removeAttribute(name);
+  else if (element.getAttribute(name) !== String(value)) element.setAttribute(name, value);
 }
 
 /**
@@ -163,10 +172,14 @@ export function redraw(element, data, build, place = put) {
   const key = JSON.stringify(data);
   if (drawn.get(element) === key) return;
   drawn.set(element, key);
+  keepingFocus(element, () => place(element, build(data)));
+}
+
+function keepingFocus(element, change) {
   const { activeElement } = element.getRootNode();
   const focusable = () => [...element.querySelectorAll("button, input, select, [tabindex]")];
   const focused = element.contains(activeElement) ? focusable().indexOf(activeElement) : -1;
-  place(element, build(data));
+  change();
   if (focused >= 0) (focusable()[focused] ?? element.closest(".opstep")).focus({ preventScroll: true });
 }
 
@@ -177,6 +190,29 @@ export function redraw(element, data, build, place = put) {
  */
 export function patch(element, data, build) {
   redraw(element, data, build, (_, children) => adopt(element, html("div", {}, children)));
+}
+
+/**
+ * As `patch`, with a child for each item. When the items have only moved up, as a queue's do, so do the children.
+ * @param {Element} element
+ * @param {object[]} items
+ * @param {(item: object) => Element} build
+ */
+export function patchRows(element, items, build) {
+  const keys = items.map((item) => JSON.stringify(item));
+  keepingFocus(element, () => {
+    const old = [...element.children];
+    const shift = old.findIndex((child) => drawn.get(child) === keys[1]) - 1;
+    for (const child of [...old.splice(0, shift), ...old.splice(items.length)]) child.remove();
+    items.forEach((item, i) => {
+      if (drawn.get(old[i]) === keys[i]) return;
+      const fresh = build(item);
+      if (!old[i]) element.append(fresh);
+      else if (isReusable(old[i], fresh)) resemble(old[i], fresh);
+      else old[i].replaceWith(fresh);
+      drawn.set(element.children[i], keys[i]);
+    });
+  });
 }
 
 /** A field holds what the user did to it, so it and the element around it are never used again. */
@@ -201,9 +237,7 @@ function adopt(element, model) {
 
 function resemble(element, model) {
   for (const name of element.getAttributeNames()) if (!model.hasAttribute(name)) element.removeAttribute(name);
-  for (const name of model.getAttributeNames()) {
-    if (element.getAttribute(name) !== model.getAttribute(name)) element.setAttribute(name, model.getAttribute(name));
-  }
+  for (const name of model.getAttributeNames()) set(element, name, model.getAttribute(name));
   listen(element, listeners.get(model));
   adopt(element, model);
 }

@@ -1,13 +1,13 @@
 // The graph panel: breadcrumbs, the drawing, and the buttons that move it.
 
-import { button, html, put, redraw, svg } from "./dom.js";
+import { button, html, put, redraw } from "./dom.js";
 import { graphControls } from "./graph_controls.js";
 import { Scene } from "./scene.js";
 import { Viewport } from "./viewport.js";
 
 /** @type {import("./link.js").Panel} */
 export function graph(link) {
-  const content = svg("svg.content", { role: "none", width: 1, height: 1 });
+  const content = html("div.content");
   const frame = html(
     "div.canvas",
     { tabindex: 0, role: "group", "aria-label": "Graph" },
@@ -36,7 +36,7 @@ export function graph(link) {
     const before = scene;
     const focused = frame.matches(":focus-within");
     scene = new Scene(drawing, (action, id) => link.send(action, { id, drawing: drawing.serial }));
-    put(content, scene.element);
+    put(content, scene.sheets);
     if (focused) frame.focus({ preventScroll: true });
     const shared = (id) => before?.drawing.block === drawing.block && before.boxes.has(id) && scene.boxes.has(id);
     const anchor = look.anchors.find(shared);

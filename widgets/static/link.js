@@ -1,6 +1,6 @@
 // A panel's line to its view in Python: commands go out as messages, and what to draw comes back as traits.
 
-import { html, put } from "./dom.js";
+import { html, put, set } from "./dom.js";
 
 /**
  * @typedef {object} Link
@@ -46,13 +46,17 @@ export function connect(model, root, signal) {
     };
     const { element, update } = panel({ send, sendLatest, signal, root });
     const failure = html("div.failure", { role: "alert" });
+    const frame = html("div.panel", { "data-panel": view }, failure, element);
+    const setBusy = busySwitch(frame);
     let due = false;
     const draw = () => {
       due = false;
-      const data = model.get(`_${view}`);
-      put(failure, data.failure);
       try {
-        if (!data.failure && !data.hidden) update(data, model.get(`_${view}_stable`));
+        const data = JSON.parse(model.get(`_${view}`));
+        setBusy(data.pending);
+        if (data.pending) afterThisFrame(() => model.send({ painted: true }));
+        put(failure, data.failure);
+        if (!data.failure && !data.hidden && !data.pending) update(data, model.get(`_${view}_stable`));
       } catch (error) {
         put(failure, `This panel failed: ${error}`);
         throw error;
@@ -65,6 +69,22 @@ export function connect(model, root, signal) {
     listen(`change:_${view}`, schedule);
     listen(`change:_${view}_stable`, schedule);
     schedule();
-    return html("div.panel", { "data-panel": view }, failure, element);
+    return frame;
+  };
+}
+
+function afterThisFrame(action) {
+  requestAnimationFrame(() => requestAnimationFrame(action));
+}
+
+/** What a panel shows while it waits for its new contents fades, unless the wait is too short to see. */
+function busySwitch(frame) {
+  let timer = null;
+  return (busy) => {
+    set(frame, "aria-busy", busy ? "true" : null);
+    if (busy) return void (timer ??= setTimeout(set, 150, frame, "data-stale", ""));
+    clearTimeout(timer);
+    timer = null;
+    set(frame, "data-stale", null);
   };
 }

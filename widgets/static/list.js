@@ -1,6 +1,6 @@
 // A table of any length, of which only the rows in view are sent and drawn.
 
-import { html, onResize, patch, put } from "./dom.js";
+import { html, onResize, patchRows, put, set } from "./dom.js";
 
 const ROW_HEIGHT = 24;
 const SPARE = 4;
@@ -38,11 +38,11 @@ export function list(link, { label, columns, head, row }) {
   function update(data) {
     const moved = held?.total !== data.total;
     held = data;
-    element.setAttribute("aria-rowcount", data.total);
+    set(element, "aria-rowcount", data.total);
     sheet.style.height = `${data.total * ROW_HEIGHT}px`;
     rows.style.top = `${data.start * ROW_HEIGHT}px`;
     put(empty, !data.total && data.empty);
-    patch(rows, data.rows, (items) => items.map(row));
+    patchRows(rows, data.rows, row);
     if (moved && data.start) ask();
   }
   return { element, update };

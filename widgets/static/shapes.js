@@ -1,4 +1,5 @@
 // The SVG of a laid-out graph. It is built once for each layout; graph.js then only restyles it.
+// No shape has a transform: the browser goes through all those that do for every frame of the page.
 
 import { svg } from "./dom.js";
 
@@ -7,10 +8,17 @@ const ROW = 16;
 const FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", "Liberation Sans", Arial, sans-serif';
 const ruler = document.createElement("canvas").getContext("2d");
 
+const widths = new Map();
+
 /** @param {string} font a weight and a size */
 export function textWidth(text, font) {
-  ruler.font = `${font} ${FONT}`;
-  return ruler.measureText(text).width;
+  const key = `${font} ${text}`;
+  if (!widths.has(key)) {
+    if (widths.size > 10000) widths.clear();
+    ruler.font = `${font} ${FONT}`;
+    widths.set(key, ruler.measureText(text).width);
+  }
+  return widths.get(key);
 }
 
 function label(selector, text, font, room, attributes) {
@@ -39,34 +47,36 @@ function pressable(name, action) {
 export function nodeShape(node, act) {
   const { x, y, width, height } = node.box;
   const { kind, rows, name } = node;
-  const sign = svg("text.sign", { x: width - 8, y: 17.5 });
-  const progress = svg("rect.progress", { x: 8, y: height - 5, height: 2, rx: 1 });
+  const at = (across, down) => ({ x: x + across, y: y + down });
+  const sign = svg("text.sign", at(width - 8, 17.5));
+  const progress = svg("rect.progress", { ...at(8, height - 5), height: 2, rx: 1 });
   const inset = kind === "group" ? 22 : 10;
   const title =
     kind === "port"
-      ? label("text.title", node.title, "11px", width - 12, { x: width / 2, y: 17 })
-      : label("text.title", node.title, "600 12px", width - inset - 21, { x: inset, y: 17.5 });
+      ? label("text.title", node.title, "11px", width - 12, at(width / 2, 17))
+      : label("text.title", node.title, "600 12px", width - inset - 21, at(inset, 17.5));
   const corner = rows.length ? 0 : 6;
-  const head = `M0 6q0-6 6-6H${width - 6}q6 0 6 6V${HEAD - corner}q0 ${corner} ${-corner} ${corner}H${corner}q${-corner} 0 ${-corner} ${-corner}z`;
+  const head = `M${x} ${y + 6}q0-6 6-6h${width - 12}q6 0 6 6V${y + HEAD - corner}q0 ${corner} ${-corner} ${corner}H${x + corner}q${-corner} 0 ${-corner} ${-corner}z`;
   const description = { op: `${node.title} ${name}`, group: `Unfold ${name}`, port: `Variable ${name}` }[kind];
+  const card = { ...node.box, rx: kind === "port" ? 13 : 6 };
   const body = svg(
     "g.body",
     pressable(description, () => act(kind === "group" ? "unfold" : "pick", node.id)),
     svg("title", {}, kind === "group" ? `${name}\nClick to unfold` : name),
-    svg("rect.halo", { x: -4, y: -4, width: width + 8, height: height + 8, rx: kind === "port" ? 17 : 10 }),
-    kind === "group" && svg("rect.stack", { x: 3, y: 3, width, height, rx: 6 }),
-    svg("rect.card", { width, height, rx: kind === "port" ? 13 : 6 }),
+    svg("rect.halo", { ...at(-4, -4), width: width + 8, height: height + 8, rx: card.rx + 4 }),
+    kind === "group" && svg("rect.stack", { ...card, ...at(3, 3) }),
+    svg("rect.card", card),
     kind !== "port" && svg("path.cap", { d: head }),
-    kind === "group" && [svg("path.chevron", { d: "M10 9l4 4-4 4" }), progress],
-    svg("rect.outline", { width, height, rx: kind === "port" ? 13 : 6 }),
+    kind === "group" && [svg("path.chevron", { d: `M${x + 10} ${y + 9}l4 4-4 4` }), progress],
+    svg("rect.outline", card),
     title,
     sign,
     rows.map(([left, right], i) => {
-      const y = HEAD + ROW * i + (kind === "group" ? 12 : 14.5);
+      const down = HEAD + ROW * i + (kind === "group" ? 12 : 14.5);
       const room = width - 24 - textWidth(right, "10.5px");
       return [
-        label("text.detail", left, "10.5px", room, { x: 10, y }),
-        label("text.detail.end", right, "10.5px", width - 20, { x: width - 8, y }),
+        label("text.detail", left, "10.5px", room, at(10, down)),
+        label("text.detail.end", right, "10.5px", width - 20, at(width - 8, down)),
       ];
     }),
   );
@@ -74,14 +84,14 @@ export function nodeShape(node, act) {
     "g.stop-dot",
     kind === "op" ? pressable(`Breakpoint on ${name}`, () => act("toggle_breakpoint", node.id)) : {},
     svg("title", {}, kind === "op" ? "Set or remove a breakpoint" : "There is a breakpoint inside"),
-    svg("circle.reach", { cx: -3, cy: 13, r: 10 }),
-    svg("circle.disc", { cx: -3, cy: 13, r: 5.5 }),
+    svg("circle.disc", { cx: x - 3, cy: y + 13, r: 5.5 }),
+    svg("circle.reach", { cx: x - 3, cy: y + 13, r: 10 }),
   );
-  const badge = svg("text.badge", { x: width / 2 - 7, y: -6 });
+  const badge = svg("text.badge", at(width / 2 - 7, -6));
   const reason = svg("title");
   const element = svg(
     "g.node",
-    { transform: `translate(${x} ${y})`, "data-kind": kind, "data-family": node.family, "data-name": name },
+    { "data-kind": kind, "data-family": node.family, "data-name": name },
     body,
     kind !== "port" && dot,
     svg("g", {}, reason, badge),
@@ -91,16 +101,17 @@ export function nodeShape(node, act) {
 
 /** An unfolded group: its frame lies under the edges, and its title over them. */
 export function clusterShape({ id, title, box }, act) {
+  const { x, y } = box;
   const width = Math.min(textWidth(title, "600 11px") + 28, box.width);
   return {
     frame: svg("rect.cluster", { ...box, rx: 9 }),
     title: svg(
       "g.cluster-title",
-      { transform: `translate(${box.x} ${box.y})`, ...pressable(`Fold ${title}`, () => act("fold", id)) },
+      pressable(`Fold ${title}`, () => act("fold", id)),
       svg("title", {}, "Click to fold"),
-      svg("rect", { width, height: 22, rx: 9 }),
-      svg("path.chevron", { d: "M8 10l4 4 4-4" }),
-      label("text", title, "600 11px", width - 24, { x: 21, y: 15.5 }),
+      svg("rect", { x, y, width, height: 22, rx: 9 }),
+      svg("path.chevron", { d: `M${x + 8} ${y + 10}l4 4 4-4` }),
+      label("text", title, "600 11px", width - 24, { x: x + 21, y: y + 15.5 }),
     ),
   };
 }
@@ -109,14 +120,16 @@ export function clusterShape({ id, title, box }, act) {
 export function edgeShape({ points, name }, pick) {
   const [[baseX, baseY], [tipX, tipY]] = points.slice(-2);
   const d = `M${points[0]}C${points.slice(1, -1).join(" ")}`;
-  const angle = (Math.atan2(tipY - baseY, tipX - baseX) * 180) / Math.PI;
+  const angle = Math.atan2(tipY - baseY, tipX - baseX);
+  const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
+  const barbs = [3, -3].map((side) => [tipX - 7 * cos - side * sin, tipY - 7 * sin + side * cos]);
   const element = svg(
     "g.edge",
     { "data-name": name, "data-long": Math.abs(tipY - points[0][1]) > 600, onclick: pick },
     svg("title", {}, name),
     svg("path.reach", { d }),
     svg("path.line", { d }),
-    svg("path.arrow", { d: "M0 0l-7 3v-6z", transform: `translate(${tipX} ${tipY}) rotate(${angle})` }),
+    svg("path.arrow", { d: `M${tipX} ${tipY}L${barbs.join(" ")}z` }),
   );
   const text = svg("text.edge-label", { style: `font: 10px ${FONT}`, onclick: pick });
   return { element, text, anchors: anchors(points) };

@@ -1,6 +1,6 @@
 // Why the run stopped, why a click was refused, and notes about the model and its feed.
 
-import { button, html, redraw } from "./dom.js";
+import { button, html, put, redraw, set } from "./dom.js";
 
 /** @type {import("./link.js").Panel} */
 export function status(link) {
@@ -11,8 +11,8 @@ export function status(link) {
   return {
     element: html("div.status", {}, refusal, notes, line),
     update(data) {
-      line.dataset.reason = data.reason;
-      redraw(line, data.message, (text) => text || null);
+      set(line, "data-reason", data.reason);
+      put(line, data.message || null);
       redraw(refusal, data.refusal, (text) => text !== "" && [html("span", {}, text), dismiss("Dismiss", "dismiss")]);
       redraw(notes, data.notes, (items) =>
         items.length ? [html("span", {}, items.join("\n")), dismiss("Hide the notes", "hide_notes")] : null,

@@ -34,12 +34,13 @@ function heading(link, { name, type, about, wrote, awaited, items, item, itemTyp
   ];
 }
 
-function summary(link, { figures, bins, firstBad }) {
+function summary(link, { figures, bins, firstBad, measuring }) {
   const figure = ([label, text, bad]) =>
     html("div", { "data-bad": bad }, html("span.muted", {}, label), html("span.mono", {}, text));
   return [
     html("div.figures", {}, figures.map(figure)),
     bins && histogram(bins),
+    measuring && html("div.histogram.empty", {}, "Measuring…"),
     firstBad &&
       button(`Show the first that is not finite, at [${firstBad.join(", ")}]`, () =>
         link.send("jump", { index: firstBad }),

@@ -1,6 +1,6 @@
 // The buttons that move a run, the backend menu, the timeline, and the iteration of each loop around the next op.
 
-import { button, field, html, icon, put, redraw } from "./dom.js";
+import { button, field, html, icon, put, redraw, set } from "./dom.js";
 import { timeline } from "./timeline.js";
 
 const GROUPS = [
@@ -117,12 +117,13 @@ export function toolbar(link) {
     update(data) {
       for (const [command, each] of Object.entries(buttons)) {
         const enabled = data.enabled.includes(command);
+        if (each.disabled !== enabled) continue;
         // A disabled button loses the focus, and the next key would go to the notebook.
         if (!enabled && each.matches(":focus")) link.root.focus({ preventScroll: true });
         each.disabled = !enabled;
         each.hidden = each.disabled && OCCASIONAL.includes(command);
       }
-      buttons.feed_back.title = data.feedBack;
+      set(buttons.feed_back, "title", data.feedBack);
       backend.update(data);
       line.update(data);
       redraw(loops, data.loops, (items) => items.map((loop) => loopControl(link, loop)));

@@ -17,7 +17,7 @@ export class Viewport {
 
   /**
    * @param {HTMLElement} frame
-   * @param {SVGElement} content
+   * @param {HTMLElement} content
    * @param {AbortSignal} signal
    */
   constructor(frame, content, signal) {
@@ -84,7 +84,7 @@ export class Viewport {
     };
     const x = along(this.x, box.x, box.width, whole.width, this.#width, 0.5);
     const y = along(this.y, box.y, box.height, whole.height, this.#height, 0.4);
-    this.moveTo(x, y, scale, smooth);
+    if (x !== this.x || y !== this.y) this.moveTo(x, y, scale, smooth);
   }
 
   /** After a new layout, put the top of `now` where the top of `before` was. */

@@ -30,6 +30,10 @@ class View(ABC):
     def render(self) -> Data:
         """What to draw. The entry "stable", for what is large and seldom changes, is sent only when it has."""
 
+    def is_slow(self) -> bool:
+        """Whether `render` has work ahead that the answer to a click should not wait for."""
+        return False
+
     def on_select_op(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():
             self.workspace.selection = Selection(self.seen.op(name), reveal=True, task=task)

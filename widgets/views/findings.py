@@ -1,5 +1,7 @@
 """What the last analysis found, and the button that starts one."""
 
+import re
+
 from opstep.analysis.diagnosing.diagnosis import examine, show
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
@@ -102,4 +104,10 @@ class FindingsView(ListView):
         blocks = filter(None, [seen.block_of(op) if op else None, seen.frames[-1].block])
         variables = [Named(seen.owner(block, name), name) for block in blocks] if name else []
         variable = next((each for each in variables if each.name in each.block.variables or seen.ref_in(*each)), None)
-        return Selection(op, variable, reveal=True, index=finding.index)
+        return Selection(op, variable, reveal=True, index=finding.index, item=_item(finding))
+
+
+def _item(finding: Finding) -> int | None:
+    """Of an element in a sequence, only the message says which tensor has it, as in "name"[item][index]."""
+    named = re.search(re.escape(f'"{finding.variable}"') + r"\[(\d+)\]", finding.message)
+    return int(named[1]) if named else None

@@ -8,6 +8,7 @@ from typing import Literal
 from weakref import ref
 
 from opstep.analysis.findings import Finding
+from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import UsageError
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
@@ -73,6 +74,7 @@ class GraphView(View):
     _file: Data | None = None
     """An export that the browser has yet to save."""
 
+    @collector_paused()
     def render(self) -> Data:
         vars(self.session)["_graph_view"] = ref(self)
         self._keep_up()
@@ -262,7 +264,7 @@ class GraphView(View):
             return {"heat": {}, "legend": None}
         if self._heat is None or (self._heat.block, self._heat.measure) != (picture.block, self._measure):
             self._heat = Heat(picture.block, self._measure)
-        colours = self._heat.of(self.seen, picture)
+        colours = self._heat.of(self.seen, picture, self.workspace.comparison_is_stale(self.seen))
         if self._heat.unfinished:
             self.draw_soon()
         return colours

@@ -11,6 +11,7 @@ from opstep.edits import Edit, OpEdit
 from opstep.inspection import Inspector
 from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
+from opstep.runtime.ref import Ref
 from opstep.runtime.state import Frame
 from opstep.widgets.graph.findings import marks_of, path_of
 from opstep.widgets.graph.links import Indices
@@ -27,6 +28,10 @@ class Look:
         size = len(picture.members)
         self._sizes: list[int] = np.bincount(picture.owners, minlength=size)[:size].tolist()
         self._tally = Tally(picture)
+        self._names = [next(iter(edge.variables)) for edge in picture.edges]
+        self._foreign = [name not in self._block.variables or name in self._block.weights for name in self._names]
+        self._refs: list[Ref | None] | None = None
+        self._labels, self._written = [""] * len(self._names), [False] * len(self._names)
         self._breakpoint_nodes: dict[Breakpoint, list[str]] = {}
         self._marks: tuple[Sequence[Finding], Data] = (), {}
         self._trail: tuple[Finding | None, Data | None] = None, None
@@ -34,8 +39,8 @@ class Look:
     def of(self, seen: Inspector, workspace: Workspace, finding: Finding | None) -> Data:
         """`finding` is the one whose path is lit."""
         subject, chosen = workspace.subject(seen), workspace.chosen(seen)
-        edges, frame = self._picture.edges, seen.frame_of(self._block)
-        labels = [self._label(seen, edge) for edge in edges]
+        frame = seen.frame_of(self._block)
+        self._relabel(seen, frame)
         if self._marks[0] is not seen.findings:
             self._marks = seen.findings, marks_of(seen, self._picture)
         if self._trail[0] is not finding:
@@ -43,15 +48,15 @@ class Look:
         marks = {} if workspace.findings_are_stale(seen) else self._marks[1]
         return {
             **self._states(seen, frame),
-            "labels": [text for text, _ in labels],
-            "written": [written for _, written in labels],
+            "labels": self._labels.copy(),
+            "written": self._written.copy(),
             "selected": next(self._nodes_of([subject.op.name]), None) if chosen and subject.op else None,
             "selectedEdges": self._carrying(subject.variable.name) if subject.variable else [],
             "paired": sorted(set(self._nodes(partners(self._block, subject.op)))),
             "lit": self._path(chosen) or self._trail[1],
             "findings": marks,
             "breakpoints": self._breakpoints(seen),
-            "badges": self._badges(seen, marks),
+            "badges": self._badges(seen, workspace, marks),
         }
 
     def _nodes(self, indices: Iterable[int]) -> Iterator[str]:
@@ -82,6 +87,13 @@ class Look:
         progress = {node.id: round(done[i] / self._sizes[i], 3) for i, node in enumerate(nodes) if node.kind == "group"}
         return {"states": states, "progress": progress}
 
+    def _relabel(self, seen: Inspector, frame: Frame | None) -> None:
+        """Only the edges whose value has changed, and those whose value the frame does not hold."""
+        before, self._refs = self._refs, list(map((frame.refs if frame else {}).get, self._names))
+        for index, ref in enumerate(self._refs):
+            if before is None or ref is not before[index] or self._foreign[index]:
+                self._labels[index], self._written[index] = self._label(seen, self._picture.edges[index])
+
     def _label(self, seen: Inspector, edge: Edge) -> tuple[str, bool]:
         name = next(iter(edge.variables))
         owner = seen.owner(self._block, name)
@@ -90,6 +102,8 @@ class Look:
             text = f"{len(edge.variables):,} values"
         elif declared is not None and declared.kind == "channel":
             text = name
+        elif declared is not None and declared.kind == "tuple":
+            text = f"tuple of {len(declared.items):,}"
         elif ref is not None:
             text = str(ref) if ref.shape is None else dimensions(ref.shape)
         else:
@@ -127,8 +141,8 @@ class Look:
         owners = np.unique(self._picture.owners[selected[breakpoint]]).tolist()
         return [self._picture.nodes[owner].id for owner in owners if owner < len(self._sizes)]
 
-    def _badges(self, seen: Inspector, marks: Data) -> dict[str, str]:
-        origins = self._nodes_of(op.name for op in seen.non_finite_origins())
+    def _badges(self, seen: Inspector, workspace: Workspace, marks: Data) -> dict[str, str]:
+        origins = self._nodes_of(op.name for op in workspace.marks.non_finite_origins(seen))
         badges = {node: "NaN/Inf" for node in origins if node not in marks}
         for edit in seen.edits:
             if edit.position > seen.position:

@@ -1,6 +1,7 @@
 """The ready queue."""
 
 from opstep.runtime.errors import UsageError
+from opstep.runtime.program import Op
 from opstep.runtime.state import RESUME, Choice
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.views.channels import task_label
@@ -13,7 +14,8 @@ class QueueView(ListView):
         why = "the run has finished" if self.session.done else "every task waits on a channel"
         choices = self.seen.choices(self._start + self._count)
         places = range(self.seen.choice_count())
-        return self.window(places, lambda place: self._row(choices[place]), f"No op is ready: {why}.")
+        notable = {self.seen.next_op(), *self.seen.failed_ops()}
+        return self.window(places, lambda place: self._row(choices[place], notable), f"No op is ready: {why}.")
 
     def on_run(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():
@@ -23,12 +25,13 @@ class QueueView(ListView):
         self.workspace.selection = None
         self.session.step(op)
 
-    def _row(self, choice: Choice) -> Data:
+    def _row(self, choice: Choice, notable: set[Op | None]) -> Data:
         seen, (task, index) = self.seen, choice
         op = seen.op_of(choice)
         remark = "its block has finished" if index == RESUME else "woken" if task in seen.traffic.woken else ""
-        row = {"name": op.name, "type": op.type, "state": seen.status(op), "remark": remark}
+        state = seen.status(op) if op in notable or len(seen.tasks) > 1 else "ready"
+        row = {"name": op.name, "type": op.type, "state": state, "remark": remark}
         if len(seen.tasks) == 1:
             return row
-        state = row["state"] if task == seen.task else "ready"
+        state = state if task == seen.task else "ready"
         return {**row, "state": state, "task": task, "taskName": task_label(seen, task)}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opstep.runtime.ref import Ref
 from opstep.scope import ROOT
-from opstep.widgets.text import byte_size, number, shortened, type_text
+from opstep.widgets.text import byte_size, number, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.views.channels import task_label
 from opstep.widgets.workspace import Named
@@ -60,7 +60,8 @@ class ScopeView(ListView):
         row = {"name": name, "depth": depth, "selected": bool(chosen and chosen.variable == Named(block, name))}
         if ref is None:
             return {**row, "written": False, "type": str(block.variables[name]), "range": "not written yet"}
-        facts = {"type": type_text(block.variables.get(name), ref), "place": ref.place, "bytes": byte_size(ref.nbytes)}
+        declared = block.variables.get(name)
+        facts = {"type": type_text(declared, ref), "place": ref.place, "bytes": byte_size(stored_bytes(declared, ref))}
         return {**row, "written": True, **facts, **self._range(ref)}
 
     def _range(self, ref: Ref) -> Data:

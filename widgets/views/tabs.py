@@ -19,7 +19,6 @@ class TabsView(View):
     def render(self) -> Data:
         """A tab comes forward when it has news: a deadlock, findings, or a feed that does not fit."""
         seen = self.seen
-        self.workspace.findings_are_stale(seen)  # Notes which run they are about, even while their tab is hidden.
         news = seen.stop.reason == "deadlock", seen.findings, bool(seen.feed.problems)
         for page, now, before in zip((ChannelsView, FindingsView, FeedFetchView), news, self._news, strict=True):
             if now and now is not before:

@@ -14,7 +14,8 @@ from opstep.runtime.tensor import Tensor, Value, describe
 from opstep.widgets import takeout
 from opstep.widgets.difference import Difference, difference
 from opstep.widgets.slicing import Slicing, heatmap, page, parse, sequence_text
-from opstep.widgets.text import byte_size, number, shortened, type_text
+from opstep.widgets.summary import Summary
+from opstep.widgets.text import byte_size, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import message_text
 from opstep.widgets.views.course import course_of
@@ -32,8 +33,9 @@ class _Drawn:
     source: Ref | Pin | None = None
     item: int = 0
     base: Pin | None = None
-    summary: Data | None = None
+    summary: Summary | None = None
     difference: Difference | None = None
+    finite: bool = True
     remark: str = ""
     heat_key: object = None
     stable: Data = field(default_factory=lambda: {"heat": None})
@@ -44,6 +46,8 @@ class TensorView(View):
     _slicing = Slicing.of(())
     _item = 0
     _drawn = _Drawn()
+    _subject: Ref | None = None
+    """The value that the last drawing followed, even if that showed a pin."""
     _plotted: Named | None = None
     _course: Data | None = None
     _course_at: object = None
@@ -55,6 +59,8 @@ class TensorView(View):
     _followed: tuple[object, ...] = (None, None)
     _target: tuple[int, ...] | None = None
     """An element to go to, in the logical order."""
+    _target_item: int | None = None
+    """The tensor of a sequence that has it."""
     _saved: tuple[_Drawn, str] | None = None
 
     def render(self) -> Data:
@@ -63,7 +69,15 @@ class TensorView(View):
         subject = self.workspace.subject(self.seen)
         self._follow(subject)
         with self.seen.in_task(subject.task):
+            self._subject = subject.variable and self.seen.ref_in(*subject.variable)
             return self._describe(subject.variable)
+
+    def is_slow(self) -> bool:
+        """Another value has to be read, and perhaps computed again."""
+        subject = self.workspace.subject(self.seen)
+        with self.seen.in_task(subject.task):
+            ref = subject.variable and self.seen.ref_in(*subject.variable)
+        return ref is not None and ref is not self._subject and not self.seen.running
 
     def _describe(self, variable: Named | None) -> Data:
         data: Data = {"pins": [self._chip(pin) for pin in self.workspace.pins]}
@@ -77,7 +91,10 @@ class TensorView(View):
         if ref is None:
             return data
         leaves = list(_leaves(self.seen.value(ref)))
-        item = min(self._item, len(leaves) - 1)
+        if self._target_item is not None:
+            tensors = [place for place, (_, leaf) in enumerate(leaves) if isinstance(leaf, Tensor)]
+            self._item = next(iter(tensors[self._target_item :]), 0)
+        item, self._target_item = min(self._item, len(leaves) - 1), None
         path, value = leaves[item]
         if path:
             kind = "".join(f"[{i}]" for i in path) * (len(path) > 1) + f" {shortened(describe(value), 60)}"
@@ -171,6 +188,7 @@ class TensorView(View):
         if now != self._followed:
             self._viewed = None
             self._target = subject.index if now[0] is not self._followed[0] else None
+            self._target_item = None if self._target is None else subject.item
             self._base = self._base if self._target is None else None
         self._followed = now
         self._viewed, self._base = (pin if pin in workspace.pins else None for pin in (self._viewed, self._base))
@@ -203,7 +221,7 @@ class TensorView(View):
             about = "Not written yet" if self.seen.frame_of(block) else "Its block is not running"
             return heading | {"type": declared, "about": about, "awaited": awaited}
         origin = "edited" if self.seen.is_edit(ref) else "weight" if name in block.weights else ""
-        about = " · ".join(filter(None, [ref.place, byte_size(ref.nbytes), origin]))
+        about = " · ".join(filter(None, [ref.place, byte_size(stored_bytes(block.variables.get(name), ref)), origin]))
         wrote = None if ref.position in (None, self.seen.position - 1) else (ref.position or 0) + 1
         return heading | {
             "type": shortened(type_text(block.variables.get(name), ref), 100),
@@ -236,8 +254,7 @@ class TensorView(View):
         slicing, roles, self._target = self._slicing, self._slicing.roles(), None
         fixed = [place for place, role in zip(slicing.cursor, roles, strict=True) if role == "index"]
         if (key := (slicing.heat_parts(), fixed, roles, stored)) != drawn.heat_key:
-            finite = not drawn.summary or drawn.summary["firstBad"] is None
-            drawn.heat_key, drawn.stable = key, {"heat": heatmap(tensor, slicing, finite=finite)}
+            drawn.heat_key, drawn.stable = key, {"heat": heatmap(tensor, slicing, finite=drawn.finite)}
         own = source if isinstance(source, Ref) and not drawn.difference else None
         in_scope = own is not None and self.seen.ref(name) is own
         part = {
@@ -254,7 +271,12 @@ class TensorView(View):
         }
         saved = self._saved[1] if self._saved and self._saved[0] is drawn else ""
         remarks = list(filter(None, [drawn.remark, saved]))
-        return {"summary": drawn.summary, "slice": part, "remarks": remarks, "stable": drawn.stable}
+        return {
+            "summary": drawn.summary and drawn.summary.data(),
+            "slice": part,
+            "remarks": remarks,
+            "stable": drawn.stable,
+        }
 
     def _measure(self, source: Ref | Pin, item: int, tensor: Tensor) -> _Drawn:
         base = None if self._base is source else self._base
@@ -268,9 +290,12 @@ class TensorView(View):
                 drawn.remark = f"Showing this minus {pinned}. {drawn.difference.remark}."
             except UsageError as error:
                 drawn.remark = str(error)
-        known = self.seen.statistics(source) if isinstance(source, Ref) and not drawn.difference else None
-        drawn.summary = _summary(tensor, known or statistics.statistics(tensor))
-        self._drawn = drawn
+        own = source if isinstance(source, Ref) and source.shape is not None and not drawn.difference else None
+        drawn.finite = bool(own and own.known("finite")) or statistics.all_finite(tensor)
+        drawn.summary = Summary(tensor, own, self.draw_soon)
+        before, self._drawn = self._drawn, drawn
+        if before.summary is not None:
+            before.summary.abandon()
         return drawn
 
     def _words(self, value: Value) -> str:
@@ -291,28 +316,3 @@ def _leaves(value: Value, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[in
             yield from _leaves(item, (*path, i))
     else:
         yield path, value
-
-
-def _summary(tensor: Tensor, measured: statistics.Statistics) -> Data | None:
-    if tensor.size == 1 or tensor.dtype == object:
-        return None
-    infinities = measured.pos_infs + measured.neg_infs
-    figures = [
-        ["min", number(measured.min, 4), False],
-        ["max", number(measured.max, 4), False],
-        ["mean", number(measured.mean, 4), False],
-        ["std", number(measured.std, 4), False],
-        ["NaN", f"{measured.nans:,}", measured.nans > 0],
-        ["Inf", f"{infinities:,}", infinities > 0],
-        ["zeros", f"{measured.zeros:,}", False],
-        ["size", f"{measured.size:,}", False],
-    ]
-    bins = statistics.histogram(tensor, 40)
-    ends = [number(measured.min, 3), number(measured.max, 3)]
-    return {
-        "figures": figures,
-        "bins": {"edges": bins.edges.tolist(), "counts": bins.counts.tolist(), "ends": ends}
-        if len(bins.counts) > 1
-        else None,
-        "firstBad": None if measured.first_non_finite is None else list(measured.first_non_finite),
-    }

@@ -16,11 +16,12 @@ class ToolbarView(View):
     name = "toolbar"
     _backends: ClassVar[list[str] | None] = None
     """Found when the menu is first opened, since that imports torch."""
+    _left = 0
+    _counted_at: object = None
 
     def render(self) -> Data:
         seen = self.seen
-        left = sum(len(frame.waiting) - frame.waiting.count(DONE) for frame in seen.frames)
-        extent = max(seen.position + left, seen.horizon)
+        extent = max(seen.position + self._ops_left(), seen.horizon)
         pairs = ", ".join(f"{output} → {feed}" for output, feed in self.workspace.pairs(self.seen).items())
         return {
             "position": seen.position,
@@ -69,6 +70,18 @@ class ToolbarView(View):
     def on_switch_backend(self, name: str) -> None:
         self.session.backend = name
 
+    def _ops_left(self) -> int:
+        """In the open blocks. A step forwards finishes no op of the main block but its own, which saves a count."""
+        seen, (main, *inner) = self.seen, self.seen.frames
+        op = seen.last_op()
+        if op is not None and self._counted_at == (main, seen.revision, seen.position - 1):
+            index = main.plan.indices.get(op.name)
+            self._left -= index is not None and main.waiting[index] == DONE
+        elif self._counted_at != (main, seen.revision, seen.position):
+            self._left = len(main.waiting) - main.waiting.count(DONE)
+        self._counted_at = main, seen.revision, seen.position
+        return self._left + sum(len(frame.waiting) - frame.waiting.count(DONE) for frame in inner)
+
     def _enabled(self) -> list[str]:
         seen, done = self.seen, self.session.done
         if seen.running:
@@ -85,7 +98,8 @@ class ToolbarView(View):
 
     def _marks(self, extent: int) -> list[Data]:
         """Of the marks of one kind that would lie on top of each other, the first."""
-        marks = self.seen.marks()
+        marks = self.workspace.marks
+        marks.update(self.seen)
         slots: dict[tuple[str, int], int] = {}
         for kind, positions in zip(_MARK_TEXTS, (marks.breakpoints, marks.non_finite, marks.edits), strict=True):
             for position in positions:

@@ -1,0 +1,165 @@
+"""Where a run stands, what could run next, and what analyses have found."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
+
+from opstep import navigation
+from opstep.analysis.comparing.result import Row
+from opstep.analysis.findings import Finding
+from opstep.breakpoints import Breakpoint
+from opstep.carry import guess_carry
+from opstep.edits import Edit
+from opstep.runtime.channels import Traffic
+from opstep.runtime.feeds import Feed
+from opstep.runtime.program import Op
+from opstep.runtime.state import Choice, Frame, Step
+from opstep.session import Session
+from opstep.stop import Stop
+
+
+class RunInspector:
+    def __init__(self, session: Session) -> None:
+        self._stepper = session._stepper
+
+    def reading(self) -> AbstractContextManager[None]:
+        return self._stepper.reading()
+
+    def subscribe(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call back after every change, and 20 times a second during a run. Returns the function that ends this.
+
+        The call comes on the thread that made the change, with the session locked.
+        """
+        self._stepper.subscribers.append(callback)
+        return lambda: self._stepper.subscribers.remove(callback)
+
+    def announce(self) -> None:
+        """Call the subscribers, when something that panels share has changed."""
+        with self._stepper.gate:
+            self._stepper.notify()
+
+    @property
+    def position(self) -> int:
+        return self._stepper.state.position
+
+    @property
+    def stop(self) -> Stop:
+        return self._stepper.stop
+
+    @property
+    def revision(self) -> int:
+        """Goes up whenever recorded steps are thrown away."""
+        return self._stepper.revision
+
+    @property
+    def breakpoints(self) -> list[Breakpoint]:
+        return self._stepper.breakpoints
+
+    @property
+    def running(self) -> bool:
+        return self._stepper.running
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The open blocks, outermost first. A frame's `opener` holds the op that runs it."""
+        return self._stepper.frames
+
+    @property
+    def horizon(self) -> int:
+        """The furthest position that is recorded."""
+        return self._stepper.history.horizon
+
+    @property
+    def call(self) -> int:
+        """Which call of a stateful model this is, from 1."""
+        return self._stepper.call
+
+    @property
+    def feed(self) -> Feed:
+        return self._stepper.feed
+
+    @property
+    def edits(self) -> list[Edit]:
+        return self._stepper.history.edits()
+
+    @property
+    def run_mark(self) -> object:
+        """Changes when the run does: by a restart, an edit or another order of steps."""
+        return self.revision, len(self.edits)
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        return self._stepper.findings
+
+    @property
+    def analysed(self) -> bool:
+        """Whether an analysis has given this run its findings, even if they are none."""
+        return self._stepper.findings != ()
+
+    @property
+    def explained(self) -> Finding | None:
+        """The answer of `explain`, until another analysis replaces it."""
+        return self._stepper.explained if self.findings and self.findings[0] is self._stepper.explained else None
+
+    @property
+    def compared(self) -> Sequence[Row]:
+        return self._stepper.compared
+
+    @property
+    def tasks(self) -> list[list[Frame]]:
+        """The frames of each task that has started, the main one first."""
+        return self._stepper.state.tasks
+
+    @property
+    def task(self) -> int:
+        """That of the next op, or the main one."""
+        return self._stepper.task
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._stepper.state.traffic
+
+    @property
+    def last_task(self) -> int | None:
+        """That of the last step."""
+        step = self._stepper.history.recorded(self.position - 1)
+        return None if step is None else step.task
+
+    @property
+    def journal_start(self) -> int:
+        return self._stepper.history.journal_start
+
+    def recorded(self, position: int) -> Step | None:
+        return self._stepper.history.recorded(position)
+
+    def guess_carry(self) -> dict[str, str]:
+        return guess_carry(self._stepper.program)
+
+    def op(self, name: str) -> Op:
+        return navigation.find_op(self._stepper, name)
+
+    def next_op(self) -> Op | None:
+        return self._stepper.next_op()
+
+    def last_op(self) -> Op | None:
+        step = self._stepper.history.recorded(self.position - 1)
+        return None if step is None else step.op
+
+    def ready_in(self, task: int, name: str) -> Op | None:
+        """The op to give to `Session.step` so that it runs in this task."""
+        return next((op for op, choice in self._stepper.ready() if choice[0] == task and op.name == name), None)
+
+    def choices(self, limit: int | None = None) -> list[Choice]:
+        return list(islice(self._stepper.state.choices(), limit))
+
+    def choice_count(self) -> int:
+        """How many `choices` there are, without listing them."""
+        state, traffic = self._stepper.state, self.traffic
+        return (not state.done) * sum(
+            1 if task in traffic.woken else len(frames[-1].ready) or len(frames) > 1
+            for task, frames in enumerate(state.tasks)
+            if task not in traffic.blocked
+        )
+
+    def op_of(self, choice: Choice) -> Op:
+        return self._stepper.state.op_of(choice)
