@@ -65,11 +65,10 @@ def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
         return "a user's kernel replaces ONNX Runtime's"
     if op.slots is not None:
         return "ONNX Runtime runs only ONNX ops"
-    if kernel.keywords and "rng" in kernel.keywords:
+    if kernel.wants_context and "rng" in (kernel.keywords or ()):
         return "a random op draws the same numbers on every backend"
-    for name, value in zip(op.inputs, inputs, strict=False):
-        if type(value) is not Tensor and name and not value:
-            return "ONNX Runtime needs the element type of an empty sequence or optional"
+    if not all(inputs) and any(name and not value for name, value in zip(op.inputs, inputs, strict=False)):
+        return "ONNX Runtime needs the element type of an empty sequence or optional"
     if op.type in ("Div", "Mod") and len(inputs) == 2 and _may_trap(*inputs):
         return "this integer division could crash ONNX Runtime"
     return ""
@@ -78,6 +77,8 @@ def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
 def _may_trap(dividend: Value, divisor: Value) -> bool:
     """The processor ends the process on x / 0, and on the least integer / -1."""
     if not (isinstance(dividend, Tensor) and isinstance(divisor, Tensor) and divisor.dtype.kind in "iu"):
+        return False
+    if (divisor.numpy() > 0).all():
         return False
     least = -(1 << 8 * dividend.dtype.itemsize - 1)
     return not divisor.numpy().all() or bool((divisor.numpy() == -1).any() and (dividend.numpy() == least).any())

@@ -18,7 +18,7 @@ from opstep.runtime.device import HOST, HostArray
 from opstep.runtime.dtypes import dtype_name
 from opstep.runtime.formats.onnx_writer import write_model, write_tensor
 from opstep.runtime.program import EMPTY, Block, Op, Variable
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, to_python, wrap
+from opstep.runtime.tensor import Tensor, Value, array_of, to_python, wrap
 from opstep.runtime.user_kernels import op_libraries
 
 CPU = "CPUExecutionProvider"
@@ -40,8 +40,10 @@ class Unsupported(NotImplementedError):
 
 def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value], float]:
     """The op's outputs, on the host, and the seconds that it took."""
-    session = session_for(op, inputs, provider)
-    feed = {name: _argument(value) for name, value in zip(session.slots, inputs, strict=True) if name}
+    session, feed = session_for(op, inputs, provider), {}
+    for index, name in session.slots:
+        value = inputs[index]
+        feed[name] = array_of(value) if type(value) is Tensor and value._device is HOST else to_python(value)
     start = perf_counter()
     try:
         results = _run_raw(session, feed) if session.raw else session.run(session.outputs, feed, None)
@@ -51,6 +53,8 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
             raise MemoryError("ONNX Runtime is out of memory") from error
         raise (Unsupported(_reason(text)) if _LACKS.search(text) else ValueError(_reason(text))) from error
     seconds = perf_counter() - start
+    if len(op.outputs) == 1 == len(results) and type(results[0]) is np.ndarray:
+        return [wrap(results[0])], seconds
     values = map(_value, results)
     return [next(values) if name else None for name in op.outputs], seconds
 
@@ -59,14 +63,16 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
 class Session:
     inference: Any
     run: Callable[..., list[Any]]
-    slots: tuple[str, ...]
-    """The name of each input, or "" for one that is omitted."""
+    slots: list[tuple[int, str]]
+    """The position and name of each input that is not omitted."""
     outputs: list[str]
     raw: bool
 
 
 def session_for(op: Op, inputs: Sequence[Value], provider: str) -> Session:
-    types = tuple([value.dtype if type(value) is Tensor else _type_of(value) for value in inputs])
+    types: tuple[Hashable, ...] = ()
+    for value in inputs:
+        types += (value.dtype if type(value) is Tensor else _type_of(value),)
     # Where ONNX Runtime inlines an op's definition, it may need ranks to infer the types inside.
     ranks = op._expand and tuple([len(value.shape) if type(value) is Tensor else None for value in inputs])
     session = _session(_example(op), types, ranks, provider, op_libraries())
@@ -138,7 +144,8 @@ def _session(
         return "it does not know the op" if "is not a registered function/op" in str(error) else _reason(str(error))
     raw = any(_RAW_TYPES.search(end.type) for end in (*inference.get_inputs(), *inference.get_outputs()))
     # The Python wrapper checks the feed again, which takes as long as a small op.
-    return Session(inference, getattr(inference, "_sess", inference).run, slots, list(outputs), raw)
+    run = getattr(inference, "_sess", inference).run
+    return Session(inference, run, [(index, name) for index, name in enumerate(slots) if name], list(outputs), raw)
 
 
 def _oldest_equal_opset(op: Op) -> int:
@@ -191,12 +198,6 @@ def new_session(
         options.register_custom_ops_library(library)
     settings = {"use_tf32": "0"} if provider == "CUDAExecutionProvider" else {}
     return onnxruntime.InferenceSession(model.SerializeToString(), options, [(provider, settings)], enable_fallback=0)
-
-
-def _argument(value: Value) -> Any:
-    if type(value) is Tensor and device_of(value) is HOST:
-        return array_of(value)
-    return to_python(value)
 
 
 def _value(result: Any) -> Value:
