@@ -1,12 +1,12 @@
 """A PyTorch module, by way of torch's own ONNX exporter, which keeps the module tree and the source lines."""
 
+import dataclasses
 import importlib.util
 import logging
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,9 @@ def export(module: Any, inputs: Any) -> tuple[Program, Any]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            torch.onnx.export(module, args, Path(folder, "model.onnx"), kwargs=kwargs, dynamo=True, verbose=False)
+            exported: Any = torch.onnx.export(module, args, kwargs=kwargs, dynamo=True, verbose=False)
+            _name_outputs(exported)
+            exported.save(Path(folder, "model.onnx"), external_data=True)
         except Exception as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ModelError(f"torch.onnx.export could not export the {name}: {cause}") from error
@@ -63,4 +65,37 @@ def export(module: Any, inputs: Any) -> tuple[Program, Any]:
     names = [variable.name for variable in program.feeds]
     by_name = kwargs.keys() >= set(names)
     feed = [kwargs[name] for name in names] if by_name else [x for x in tree_leaves(given) if torch.is_tensor(x)]
-    return replace(program, name=name, notes=(*program.notes, *notes)), dict(zip(names, feed, strict=False))
+    named = dataclasses.replace(program, name=name, notes=(*program.notes, *notes))
+    return named, dict(zip(names, feed, strict=False))
+
+
+def _name_outputs(exported: Any) -> None:
+    """The exporter names an output after its op, as in "linear_73". Name it after its place in the module's result."""
+    import torch
+    from torch.utils._pytree import tree_unflatten
+
+    graph, traced = exported.model.graph, exported.exported_program
+    specs = [spec for spec in traced.graph_signature.output_specs if spec.kind.name == "USER_OUTPUT"]
+    leaves = [torch.empty(0) if getattr(spec.arg, "value", True) is not None else None for spec in specs]
+    names = list(_paths(tree_unflatten(leaves, traced.call_spec.out_spec), ""))
+    values = (*graph.inputs, *graph.initializers.values(), *(v for node in graph.all_nodes() for v in node.outputs))
+    taken = {value.name for value in values}
+    for name, value in zip(names, graph.outputs, strict=True) if len(names) == len(graph.outputs) else ():
+        if name not in taken and value.producer() is not None:
+            value.name = name
+            taken.add(name)
+
+
+def _paths(result: Any, path: str) -> Iterator[str]:
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = vars(result)
+    elif hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Mapping):
+        for key, part in result.items():
+            yield from _paths(part, f"{path}.{key}" if path else str(key))
+    elif isinstance(result, list | tuple):
+        for index, part in enumerate(result):
+            yield from _paths(part, f"{path or 'output'}.{index}")
+    elif result is not None:
+        yield path or "output"

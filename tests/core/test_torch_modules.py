@@ -27,7 +27,20 @@ def test_a_module_opens_with_its_tree_and_source_lines(inputs):
     assert by_type["Tanh"].module == ("body", "1")
     assert by_type["Sigmoid"].source.file == __file__ and "torch.sigmoid(gate)" in by_type["Sigmoid"].source.code
     session.cont()
-    np.testing.assert_allclose(*session.outputs.values(), MODULE(X, GATE, True).detach(), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(session.outputs["output"], MODULE(X, GATE, True).detach(), rtol=1e-5, atol=1e-6)
+
+
+class Nested(torch.nn.Module):
+    def forward(self, x):
+        return {"logits": x + 1, "absent": None, "states": (x * 2, x * 3), "x": -x}
+
+
+def test_outputs_are_named_after_their_place_in_the_result():
+    outputs = opstep.run(Nested().eval(), X)
+    assert list(outputs)[:3] == ["logits", "states.0", "states.1"]
+    assert "x" not in outputs, "that is the input's name"
+    for got, expected in zip(outputs.values(), [X + 1, X * 2, X * 3, -X], strict=True):
+        np.testing.assert_array_equal(got, expected)
 
 
 def test_what_cannot_be_exported_is_named():
