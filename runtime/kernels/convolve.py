@@ -16,7 +16,7 @@ from opstep.runtime.kernels.sliding import Sizes, Window, fold
 BLOCK = 250_000
 """How many elements of windows to copy at a time, so that the product finds them in the cache."""
 
-COLUMNS_PER_MAP = 16
+COLUMNS_PER_MAP = 8
 """BLAS packs the weights again for every block, so more weights call for wider blocks."""
 
 
@@ -42,19 +42,33 @@ def convolve(x: Array, w: Array, bias: Array | None, window: Window, group: int)
 def _method(shape: Sizes, window: Window, group: int) -> Callable[[HostArray, HostArray, HostArray, Window], None]:
     if window.pointwise:
         return _in_place
-    if len(window.size) == 2 and shape[1] <= FEW_CHANNELS and window.kernel[0] > 1 and window.dilations[0] == 1:
-        return _by_rows
-    # Shifts copy less of the input, but write each output several times and rearrange the weights.
     maps, width, depth = shape[0] // group, window.kernel[-1], math.prod(shape[1:-1])
+    if len(window.size) == 2 and shape[1] <= FEW_CHANNELS and window.dilations[0] == 1:
+        # Each output row is a product of its own, so it must be long. And a group's image is copied whole.
+        length, overlap = window.output[1], window.kernel[0] > window.strides[0]
+        if overlap and length >= max(maps, 16) and shape[1] * window.extent[0] * width * length <= 16 * BLOCK:
+            return _by_rows
+    # Shifts copy less of the input, but write each output several times and rearrange the weights.
     dense_rows = window.strides[-1] == 1 and window.extent[-1] <= 2 * window.output[-1]
     if dense_rows and 2 * width * maps < (width - 1) * depth and 4 * maps <= math.prod(window.output):
         return _by_shifts
     return _by_columns
 
 
+def _multiply(weights: HostArray, columns: HostArray, out: HostArray) -> None:
+    """BLAS passes over the weights once for every 8 columns, and then again for a rest of 4, of 2 and of 1."""
+    count = out.shape[2]
+    if count > 128 or (count % 8).bit_count() < 2 or weights.shape[1] < 128 or weights.shape[2] < 512:
+        np.matmul(weights, columns, out=out)
+        return
+    rounded = np.zeros((*columns.shape[:2], count + -count % 8), columns.dtype)
+    rounded[..., :count] = columns
+    out[...] = (weights @ rounded)[..., :count]
+
+
 def _in_place(x: HostArray, w: HostArray, out: HostArray, window: Window) -> None:
     """The windows are single elements, so the input is a matrix of them already."""
-    np.matmul(w.reshape(*w.shape[:3]), x.reshape(*x.shape[:2], -1), out=out.reshape(*out.shape[:2], -1))
+    _multiply(w.reshape(w.shape[:3]), x.reshape(*x.shape[:2], -1), out.reshape(*out.shape[:2], -1))
 
 
 def _by_columns(x: HostArray, w: HostArray, out: HostArray, window: Window) -> None:
@@ -62,11 +76,15 @@ def _by_columns(x: HostArray, w: HostArray, out: HostArray, window: Window) -> N
     weights, flat = w.reshape(*w.shape[:2], -1), out.reshape(*out.shape[:2], -1)
     (group, maps, depth), row = weights.shape, math.prod(window.output[1:])
     windows, strays = _wrapped_windows(x, window) or (_windows(window.pad(x), window, window.kernel, window.output), [])
+    memory = None
     for groups, top, bottom in _blocks(group, window.output[0], row, depth, maps):
-        block = windows[groups][along(x.ndim, slice(top, bottom))].copy()
+        source = windows[groups][along(x.ndim, slice(top, bottom))]
+        memory = np.empty(source.size, x.dtype) if memory is None else memory  # No block is larger than the first.
+        block = memory[: source.size].reshape(source.shape)
+        block[...] = source
         for stray in strays:
             block[stray] = 0
-        np.matmul(weights[groups], block.reshape(len(block), depth, -1), out=flat[groups, :, top * row : bottom * row])
+        _multiply(weights[groups], block.reshape(len(block), depth, -1), flat[groups, :, top * row : bottom * row])
 
 
 def _wrapped_windows(x: HostArray, window: Window) -> tuple[HostArray, list[tuple[Any, ...]]] | None:

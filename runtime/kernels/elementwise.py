@@ -33,13 +33,6 @@ def _unary(name: str) -> Callable[[Array], Array]:
     return unary
 
 
-def _real(name: str) -> Callable[[Array], Array]:
-    def real(x: Array) -> Array:
-        return getattr(library(x), name)(x, out=room(x))
-
-    return real
-
-
 def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     def binary(a: Array, b: Array) -> Array:
         check_broadcast(a, b)
@@ -66,13 +59,10 @@ def _fold(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
 
 
 for _op_type in (
-    *("Abs", "Ceil", "Floor", "Round", "Reciprocal", "Expm1", "Log", "Log1p", "IsNaN"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+    *("Abs", "Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
 ):
     kernel(_op_type)(_unary(_op_type.lower()))
-
-for _op_type in ("Sqrt", "Exp", "Tanh"):
-    kernel(_op_type)(_real(_op_type.lower()))
 
 kernel("Neg")(_unary("negative"))
 kernel("Not")(_unary("logical_not"))

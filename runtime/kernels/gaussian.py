@@ -14,7 +14,7 @@ LIMIT = 4
 """From here on, erf rounds to 1 in float32."""
 STEPS = 4096
 """Table entries for each unit. Half a step from an entry, its tangent is off by less than 2**-27."""
-BLOCK = 32768
+BLOCK = 16384
 
 
 @functools.singledispatch
@@ -42,18 +42,14 @@ def _erf_by_table(x: HostArray) -> HostArray:
     shift = np.float32(1.5 * 2**23 / STEPS)
     first = (shift - np.float32(LIMIT)).view(np.int32)
     flat, y = x.reshape(-1), empty((x.size,), x.dtype)
-    scratch = [np.empty(min(x.size, BLOCK), dtype) for dtype in (np.float32, np.float32, np.intp, np.complex64)]
     for start in range(0, x.size, BLOCK):
-        part = y[start : start + BLOCK]
-        offset, nearest, steps, tangents = [array[: len(part)] for array in scratch]
-        flat[start : start + BLOCK].clip(-LIMIT, LIMIT, out=offset)
-        np.add(offset, shift, out=nearest)
-        steps[...] = np.subtract(nearest.view(np.int32), first, out=part.view(np.int32))
-        _tangents().take(steps, mode="clip", out=tangents)
+        offset = flat[start : start + BLOCK].clip(-LIMIT, LIMIT)
+        nearest = offset + shift
+        tangents = _tangents().take(nearest.view(np.int32) - first, mode="clip")
         nearest -= shift
         offset -= nearest
         offset *= tangents.imag
-        np.add(offset, tangents.real, out=part)
+        np.add(offset, tangents.real, out=y[start : start + BLOCK])
     return y.reshape(x.shape)
 
 

@@ -17,7 +17,7 @@ from opstep.runtime.registry import kernel
 EXACT = 2**24
 """Up to here float32 holds every integer."""
 
-_INT32 = np.dtype(np.int32)
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
 @functools.singledispatch
@@ -114,7 +114,7 @@ def det(x: Array) -> Array:
 
 def centered(x: Array, zero: Array | None) -> tuple[Array, int]:
     """8-bit integers less their zero point, as float32, and a bound on their magnitude."""
-    y = astype(x, np.float32)
+    y = convert(x, _FLOAT32)
     if zero is None or (is_host(known := readable(zero)) and not known.any()):
         return y, 128 if dtype_of(x).kind == "i" else 255
     y -= astype(zero, np.float32)

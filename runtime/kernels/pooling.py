@@ -8,10 +8,25 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.device import Array, HostArray
-from opstep.runtime.kernels.arrays import arange, astype, beside, full, is_host, namespace, size, to_host
+from opstep.runtime.kernels.arrays import (
+    arange,
+    astype,
+    beside,
+    full,
+    is_host,
+    library,
+    namespace,
+    readable,
+    size,
+    to_host,
+)
 from opstep.runtime.kernels.attributes import forwards_to
+from opstep.runtime.kernels.buffers import blank
 from opstep.runtime.kernels.sliding import Sizes, Window, per_axis, slide
 from opstep.runtime.registry import kernel
+
+BLOCK = 1 << 17
+"""On the CPU, how many elements to pool at a time, so that the partial results stay in the cache."""
 
 
 def _lowest(x: Array) -> float:
@@ -19,9 +34,16 @@ def _lowest(x: Array) -> float:
     return xp.iinfo(x.dtype).min if xp.isdtype(x.dtype, "integral") else -math.inf
 
 
-def _combine(padded: Array, window: Window, pair: Callable[[Array, Array], Array]) -> Array:
+def _combine(x: Array, window: Window, fill: float, pair: Callable[[Array, Array], Array]) -> Array:
     """Reduce each window one axis at a time, which takes the sum of the kernel's sizes in passes, not the product."""
-    y = padded
+    step = max(BLOCK // max(math.prod(window.extent), 1), 1)
+    if x.shape[0] * x.shape[1] > step and is_host(readable(x)):
+        images = x.reshape(x.shape[0] * x.shape[1], 1, *window.size)
+        y = blank(x, (len(images), 1, *window.output))
+        for start in range(0, len(images), step):
+            y[start : start + step] = _combine(images[start : start + step], window, fill, pair)
+        return y.reshape(*x.shape[:2], *window.output)
+    y = window.pad(x, fill)
     for axis, count in enumerate(window.kernel):
         step, stride, n = window.dilations[axis], window.strides[axis], window.output[axis]
         lead = (slice(None),) * (axis + 2)
@@ -34,12 +56,12 @@ def _combine(padded: Array, window: Window, pair: Callable[[Array, Array], Array
 
 @functools.singledispatch
 def window_max(x: Array, window: Window) -> Array:
-    return _combine(window.pad(x, _lowest(x)), window, namespace(x).maximum)
+    return _combine(x, window, _lowest(x), library(x).maximum)
 
 
 @functools.singledispatch
 def window_sum(x: Array, window: Window) -> Array:
-    return _combine(window.pad(x), window, namespace(x).add)
+    return _combine(x, window, 0, library(x).add)
 
 
 def _window(

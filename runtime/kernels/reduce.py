@@ -70,19 +70,13 @@ def _in_floats(reducer: Reducer) -> Reducer:
 def add_up(x: Array, axes: Axes) -> Array:
     """The sum over some axes, which are kept with size 1."""
     if axes == (x.ndim - 1,) and x.dtype.char in "fd" and x.shape[-1] <= SHORT_ROW and x.strides[-1] == x.itemsize:
-        return np.vecdot(x, _ones(x.dtype)[: x.shape[-1]], keepdims=True)
+        return np.vecdot(x, _ones(x.dtype)[: x.shape[-1]])[..., None]
     return np.add.reduce(x, axes, x.dtype, keepdims=True)
 
 
 @cache
 def _ones(dtype: DType) -> Array:
     return np.ones(SHORT_ROW, dtype)
-
-
-@singledispatch
-def average(x: Array, axes: Axes) -> Array:
-    """The mean of floats over some axes, which are kept with size 1."""
-    return add_up(x, axes) / math.prod([x.shape[axis] for axis in axes])
 
 
 @reduction("ReduceSum")
@@ -99,9 +93,9 @@ def product(x: Array, axes: Axes) -> Array:
 
 @reduction("ReduceMean")
 def mean(x: Array, axes: Axes) -> Array:
-    if dtype_of(x) not in INTS:
-        return average(x, axes) if axes else x
     count = math.prod([x.shape[axis] for axis in axes])
+    if dtype_of(x) not in INTS:
+        return add_up(x, axes) / count if axes else x
     wide, count = total(x if dtype_of(x).itemsize == 8 else astype(x, "int64"), axes), max(count, 1)
     return astype((wide - namespace(x).fmod(wide, count)) // count, dtype_of(x))
 

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.nn import functional
 
 import opstep
+from opstep.runtime.kernels.reduce import SHORT_ROW
 from tests.backends import BACKENDS
 from tests.kernels.harness import assert_matches, run_op
 from tests.kernels.nn_cases import Draw
@@ -39,10 +40,13 @@ LARGE_CONVOLUTIONS = {
     "blocks of rows": ((2, 16, 70, 61), (16, 16, 3, 3), 1, 1, 1),
     "blocks of groups": ((1, 70, 30, 31), (70, 1, 3, 3), 70, 1, 1),
     "strided depthwise": ((1, 3, 400, 401), (6, 1, 3, 3), 3, 2, 1),
-    "shifted depthwise": ((2, 150, 12, 41), (150, 1, 5, 5), 150, (2, 1), 1),
+    "depthwise, by rows": ((2, 150, 12, 41), (150, 1, 5, 5), 150, (2, 1), 1),
     "shifted, narrowing": ((1, 64, 50, 47), (4, 32, 3, 3), 2, 1, 2),
     "shifted, in one dimension": ((1, 32, 20001), (2, 32, 7), 1, 1, 3),
     "shifted, in three": ((1, 8, 20, 21, 22), (1, 8, 3, 2, 3), 1, 1, 1),
+    "blocks of strided rows": ((1, 16, 141, 120), (16, 16, 3, 3), 1, 2, 1),
+    "blocks of narrow groups": ((1, 70, 90, 9), (70, 1, 3, 3), 70, 1, 1),
+    "few columns of many weights": ((40, 200, 29), (130, 200, 3), 1, 1, 1),
     "pointwise": ((2, 32, 40, 40), (24, 16, 1, 1), 2, 1, 1),
 }
 
@@ -59,6 +63,23 @@ def test_large_convolutions_are_right_and_keep_nan_in_its_windows(run, d, name):
     got = run("Conv", x, w, bias, group=group, strides=strides, pads=[1] * 2 * rank, dilations=[dilation] * rank)
     assert 0.5 < np.isfinite(expected).mean() < 1
     assert_matches(got, expected)
+
+
+@pytest.mark.parametrize("keeps_width", [False, True])
+def test_convolutions_of_wide_images_with_any_padding(run, d, keeps_width):
+    """Few channels go row by row, and rows that keep their width are not padded."""
+    for _ in range(60):
+        group, channels, maps, kernel = d.int(1, 3), d.int(1, 6), d.int(1, 6), [d.int(1, 4), d.int(1, 4)]
+        strides = [1, 1] if keeps_width else [d.int(1, 2), d.int(1, 3)]
+        dilations, pads = [d.of(1, 1, 2), d.int(1, 9)], [d.int(0, 4), d.int(0, 30), d.int(0, 4), d.int(0, 30)]
+        width = d.of(2, 30) if keeps_width else d.int(50, 60)
+        if keeps_width:
+            pads[1] = d.int(0, span := (kernel[1] - 1) * dilations[1])
+            pads[3] = span - pads[1]
+        x, w = d.array(2, group * channels, d.int(7, 9), width), d.array(group * maps, channels, *kernel) / 8
+        padded = np.pad(x, [(0, 0), (0, 0), pads[::2], pads[1::2]])
+        expected = in_torch(torch.conv2d, padded, w, stride=strides, dilation=dilations, groups=group)
+        assert_matches(run("Conv", x, w, group=group, strides=strides, pads=pads, dilations=dilations), expected)
 
 
 @pytest.mark.parametrize("op_type, function", [("Conv", torch.conv3d), ("ConvTranspose", torch.conv_transpose3d)])
@@ -90,6 +111,22 @@ def test_quantized_products_are_exact_at_the_largest_values(run, d, depth):
     expected = (a.astype("int64") @ (b.astype("int64") - 127)).astype("int32")
     assert_matches(run("MatMulInteger", a, b, None, np.int8(127)), expected)
     assert_matches(run("ConvInteger", a[..., None], b.T[..., None], None, np.int8(127))[..., 0], expected)
+
+
+@pytest.mark.parametrize("depth", [514, 515, 1024, 1025, 3001])
+@pytest.mark.parametrize("dtype, value", [("uint8", 255), ("int8", -128), ("int8", 127), ("uint8", 3)])
+def test_quantized_products_are_exact_without_zero_points(run, d, depth, dtype, value):
+    a, b = np.full((3, depth), value, dtype), d.rng.choice([-128, -127], (depth, 30), p=[0.99, 0.01]).astype("int8")
+    a[:, 0] = 127
+    for x, y in (a, b), (b.T, a.T):
+        assert_matches(run("MatMulInteger", x, y, None, y.dtype.type(0)), x.astype("int32") @ y.astype("int32"))
+
+
+def test_short_rows_are_summed_as_exactly_as_long_ones(run, d):
+    x = d.rng.random((200, SHORT_ROW + 1), "float32")
+    for rows in x, x[:, 1:]:
+        exact = rows.sum(axis=1, dtype="float64")
+        assert (np.abs(run("ReduceSum", rows, [1], keepdims=0) - exact) <= 3 * np.spacing(np.float32(512))).all()
 
 
 def test_zero_points_by_row_and_by_column(run, d):

@@ -13,7 +13,6 @@ indexing.take.register(torch.Tensor, lambda x, indices, axis: x.index_select(axi
 indexing.take_along.register(torch.Tensor, lambda x, indices, axis: x.gather(axis, indices))
 indexing.true_positions.register(torch.Tensor, lambda mask: mask.nonzero().T)
 reduce.add_up.register(torch.Tensor, lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype))
-reduce.average.register(torch.Tensor, lambda x, axes: x.mean(axes, keepdim=True))
 reduce.sorting_order.register(torch.Tensor, lambda x, axis, down: x.argsort(dim=axis, descending=down, stable=True))
 
 

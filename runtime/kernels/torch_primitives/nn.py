@@ -54,13 +54,14 @@ def _convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, windo
 
 @convolve.convolve_transposed.register
 def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group: int) -> Array:
-    if len(window.size) not in CONVOLVE_TRANSPOSED or in_host_memory(x):
+    # On the CPU, torch is slow at windows that do not overlap, which only need putting in place.
+    if len(window.size) not in CONVOLVE_TRANSPOSED or (window.kernel == window.strides and in_host_memory(x)):
         return fold(convolve.spread(x, w, window, group), window)
     y = CONVOLVE_TRANSPOSED[len(window.size)](x, w, None, window.strides, 0, 0, group, window.dilations)
     if window.extent != window.reach:
         ends = zip(window.extent[::-1], window.reach[::-1], strict=True)
         y = functional.pad(y, [n for extent, reach in ends for n in (0, extent - reach)])
-    return y[window.interior]
+    return _pooled(y[window.interior])
 
 
 @pooling.window_max.register
