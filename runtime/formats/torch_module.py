@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import inspect
 import logging
 import sys
 import tempfile
@@ -41,6 +42,11 @@ def export(module: Any, inputs: Any) -> tuple[Program, Any]:
     )
     given = tree_map_only(np.ndarray, torch.tensor, given)
     args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
+    notes = [f"The {name} is in training mode, and was exported so. Call .eval() on it for inference."]
+    notes *= module.training
+    if _returns_cache(module, args, kwargs):
+        kwargs = {**kwargs, "use_cache": False}
+        notes.append(f"The {name} was exported with use_cache=False, since torch cannot export its key-value cache.")
 
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -59,14 +65,18 @@ def export(module: Any, inputs: Any) -> tuple[Program, Any]:
             logger.setLevel(level)
         program = read_onnx(Path(folder, "model.onnx"))
 
-    notes = [
-        f"The {name} is in training mode, and was exported so. Call .eval() on it for inference."
-    ] * module.training
     names = [variable.name for variable in program.feeds]
     by_name = kwargs.keys() >= set(names)
     feed = [kwargs[name] for name in names] if by_name else [x for x in tree_leaves(given) if torch.is_tensor(x)]
     named = dataclasses.replace(program, name=name, notes=(*program.notes, *notes))
     return named, dict(zip(names, feed, strict=False))
+
+
+def _returns_cache(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this is a decoder from transformers that, by default, returns a cache object that nobody asked for."""
+    parameters = list(inspect.signature(module.forward).parameters)
+    by_default = "use_cache" in parameters and getattr(getattr(module, "config", None), "use_cache", False)
+    return bool(by_default) and {"use_cache", "past_key_values"}.isdisjoint([*parameters[: len(args)], *kwargs])
 
 
 def _name_outputs(exported: Any) -> None:

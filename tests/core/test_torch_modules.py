@@ -43,6 +43,18 @@ def test_outputs_are_named_after_their_place_in_the_result():
         np.testing.assert_array_equal(got, expected)
 
 
+def test_a_decoder_from_transformers_opens_with_its_defaults():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    decoder = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2)).eval()
+    ids = torch.tensor([[3, 1, 4, 1, 5]])
+    session = opstep.debug(decoder, ids)
+    session.cont()
+    assert "use_cache=False" in session.notes[0]
+    np.testing.assert_allclose(session.outputs["logits"], decoder(ids).logits.detach(), rtol=1e-5, atol=1e-6)
+    assert opstep.compare(session, decoder).ok
+
+
 def test_what_cannot_be_exported_is_named():
     with pytest.raises(opstep.Error, match="example inputs"):
         opstep.debug(MODULE)
