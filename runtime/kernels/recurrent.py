@@ -14,6 +14,9 @@ Activation = Callable[[Array], Array]
 Cell = Callable[[int, Array, Sequence[Array], Sequence[Activation]], Sequence[Array]]
 """(direction, this step's input times W plus its bias, states, activations) gives the next states, hidden first."""
 
+DEPTH = 128
+"""How many of an input's features one product takes."""
+
 
 def _sigmoid(xp: Any, x: Array) -> Array:
     return 1 / (1 + xp.exp(-x))
@@ -94,7 +97,7 @@ def _recur(
     zero, y = full(x, (batch, hidden), 0), full(x, (steps, ways, batch, hidden), 0)
     finals = []
     for way in range(ways):
-        projected = (x.reshape(steps * batch, width) @ w[way].mT).reshape(steps, batch, gates * hidden)
+        projected = _project(x.reshape(steps * batch, width), w[way]).reshape(steps, batch, gates * hidden)
         if bias is not None:
             projected += bias[way, : gates * hidden]
         states = [zero if state is None else state[way] for state in initial]
@@ -108,6 +111,14 @@ def _recur(
         finals.append(states)
     last = [xp.stack(states, axis=1 if layout else 0) for states in zip(*finals, strict=True)]
     return (xp.moveaxis(y, 2, 0) if layout else y), *last
+
+
+def _project(x: Array, w: Array) -> Array:
+    """`x @ w.T` in short sums. BLAS rounds more in a long one, and the recurrence carries that from step to step."""
+    y = x[:, :DEPTH] @ w[:, :DEPTH].mT
+    for start in range(DEPTH, x.shape[1], DEPTH):
+        y += x[:, start : start + DEPTH] @ w[:, start : start + DEPTH].mT
+    return y
 
 
 def _alive(x: Array, lengths: HostArray | None) -> Array | None:

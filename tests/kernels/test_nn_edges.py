@@ -234,6 +234,14 @@ def test_lstm_with_the_batch_first(run, d):
     assert_matches(got, [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in states)])
 
 
+def test_a_recurrence_over_many_features(run, d):
+    x, w, r = d.array(5, 2, 300), d.array(1, 7, 300) / 64, d.array(1, 7, 7) / 8
+    h = np.zeros((2, 7))
+    for step in x.astype("float64"):
+        h = np.tanh(step @ w[0].T + h @ r[0].T)
+    assert_matches(run("RNN", x, w, r, hidden_size=7)[-1, 0], h.astype("float32"))
+
+
 def test_only_an_activation_that_takes_an_alpha_uses_one_up(run):
     options = {"activations": ["Tanh", "LeakyRelu"], "activation_alpha": [0.5], "direction": "bidirectional"}
     y = run("RNN", -ones(1, 1, 1), ones(2, 1, 1), ones(2, 1, 1), hidden_size=1, **options)
