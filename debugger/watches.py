@@ -12,7 +12,7 @@ from opstep.breakpoints import Trap
 from opstep.gate import call_predicate
 from opstep.patterns import matcher
 from opstep.recall import Read, Recaller
-from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.dtypes import FLOATS, INTS
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ref import Ref
 from opstep.runtime.state import Step
@@ -41,6 +41,7 @@ class Watch(Trap):
         label, self._finding = _finding(condition, share, low, high, floats_only=on is None)
         patterns: list[Any] = [] if on is None else list(on) if isinstance(on, list | tuple) else [on]
         self._patterns = [matcher(pattern, names, "the name of any variable") for pattern in patterns]
+        self._needs_floats = condition in ("nan", "inf", "fp16_overflow")
         super().__init__(f"{label} on {listed(patterns)}" if patterns else label)
         self._arguments = {
             "condition": condition,
@@ -54,6 +55,8 @@ class Watch(Trap):
 
     def _stop(self, step: Step, read: Read) -> Stop | None:
         for ref in step.outputs:
+            if self._needs_floats and ref.dtype in INTS:  # In some models, half the ops work on shapes.
+                continue
             try:
                 found = self._watches(ref) and self._test(step, ref, read)
                 if found and not self._inherits(step, read):
@@ -74,7 +77,8 @@ class Watch(Trap):
 
     def _find(self, ref: Ref, read: Read) -> str:
         if self._finding is not None:
-            for tensor in tensors_in(read(ref)):
+            value = read(ref)
+            for tensor in (value,) if type(value) is Tensor else tensors_in(value):
                 if found := self._finding(tensor):
                     return found
         return ""
