@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, groupby, pairwise
+from itertools import chain, compress, count, groupby, pairwise, repeat
 
 import numpy as np
 
@@ -56,6 +56,7 @@ class Tree:
         """For each op, the group that it is a child of."""
         self._block = block
         self._crossings = _crossings(block)
+        self._ports = {index for index, op in enumerate(block.ops) if op.domain == OWN_DOMAIN}
         self._types: dict[Group, list[str]] = {}
         self._shape(self.top)
         self._link(self.top)
@@ -69,7 +70,7 @@ class Tree:
 
     def _shape(self, group: Group) -> None:
         children = group.children
-        for place in [place for place, child in enumerate(children) if type(child) is not int]:
+        for place in _groups_among(children):
             child = children[place] = _simplified(children[place])
             if isinstance(child, Group):
                 self._shape(child)
@@ -78,9 +79,8 @@ class Tree:
 
     def _sliced(self, children: list[Group | int]) -> list[Group | int]:
         """Slices, between the landmarks that people steer by: a few large modules, feeds and fetches."""
-        ops = self._block.ops
-        modules = [at for at, child in enumerate(children) if type(child) is Group and _is_landmark(child)]
-        ports = [at for at, child in enumerate(children) if type(child) is int and ops[child].domain == OWN_DOMAIN]
+        modules = [at for at, group in _groups_among(children).items() if _is_landmark(group)]
+        ports = list(compress(count(), map(self._ports.__contains__, children)))
         landmarks = sorted(at for kind in (modules, ports) if len(kind) <= _LANDMARKS for at in kind)
         sliced: list[Group | int] = []
         for before, after in pairwise([-1, *landmarks, len(children)]):
@@ -112,12 +112,13 @@ class Tree:
     def _link(self, group: Group) -> None:
         group.id = len(self.groups)
         self.groups.append(group)
+        home = self.home
         for child in group.children:
-            if isinstance(child, Group):
+            if type(child) is int:
+                home[child] = group
+            elif isinstance(child, Group):
                 child.parent = group
                 self._link(child)
-            else:
-                self.home[child] = group
 
 
 def tree_of(block: Block) -> Tree:
@@ -218,6 +219,12 @@ def _by_module(block: Block, shown: Mask) -> Group:
 
 def _module_path(group: Group) -> str:
     return " › ".join(member.label for member in group.path()[1:] if not member.is_slice)
+
+
+def _groups_among(children: list[Group | int]) -> dict[int, Group]:
+    """By their place. There may be 100,000 ops between them, which this passes over without a loop in Python."""
+    places = compress(count(), map(isinstance, children, repeat(Group)))
+    return {place: child for place in places if isinstance(child := children[place], Group)}
 
 
 def _is_landmark(group: Group) -> bool:
