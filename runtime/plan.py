@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain, filterfalse, pairwise
+from itertools import chain, pairwise
 from weakref import WeakSet
 
 from opstep.runtime.channels import has_effect
@@ -50,10 +50,11 @@ class Plan:
         self.readers = _by_name(self.uses)
         given = {*block.inputs, *block.weights}
         written = list(filter(None, chain.from_iterable(self.writes)))
-        overwritten = given.intersection(written)
-        if len(set(written)) < len(written):
+        distinct = set(written)
+        overwritten = given & distinct
+        if len(distinct) < len(written):
             overwritten.update(name for name, count in Counter(written).items() if count > 1)
-        self.unread = overwritten.union(filterfalse(self.readers.__contains__, written))
+        self.unread = overwritten | distinct.difference(self.readers)
         """The names whose value may have no reader left as soon as it is written."""
 
         self.successors = self._successors(overwritten, given)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, filterfalse
 from time import perf_counter
 from types import MappingProxyType
 
@@ -56,8 +56,11 @@ def _names(program: Program, fetch: str | Op | Sequence[str | Op]) -> tuple[str,
 
 def ports(block: Block, op_type: str) -> list[Op]:
     """A block's "feed" or "fetch" ops, in `col` order."""
-    ops = [op for op in block.ops if op.domain == OWN_DOMAIN and op.type == op_type]
-    return sorted(ops, key=lambda op: op.attrs.get("col", -1))
+    return _in_col_order([op for op in block.ops if op.domain == OWN_DOMAIN], op_type)
+
+
+def _in_col_order(own: Sequence[Op], op_type: str) -> list[Op]:
+    return sorted((op for op in own if op.type == op_type), key=lambda op: op.attrs.get("col", -1))
 
 
 def transfer(op: Op, value: Value, backend: Backend) -> Result:
@@ -76,22 +79,24 @@ def _to_host(value: Value) -> Value:
 
 def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Variable, ...]) -> Program:
     block = program.block
-    feed_ops = _checked(block, "feed", program.feeds)
-    fetch_ops = _checked(block, "fetch", program.fetches)
+    own = [op for op in block.ops if op.domain == OWN_DOMAIN and op.type in _PORTS]
+    feed_ops = _checked(own, "feed", program.feeds)
+    fetch_ops = _checked(own, "fetch", program.fetches)
     if fetch is None and not overridden and fetch_ops and len(feed_ops) == len(program.feeds):
         return program  # It has all its own, and they keep their names and places.
-    body = [op for op in block.ops if op.domain != OWN_DOMAIN or op.type not in _PORTS]
+    body: Sequence[Op] = list(filterfalse(set(own).__contains__, block.ops)) if own else block.ops
     feeds, fetches = (*program.feeds, *overridden), program.fetches
     if fetch is not None:
         fetches = tuple(_fetchable(program, name) for name in fetch)
         body, needed = _needed(block, body, fetch)
         feeds = tuple(variable for variable in feeds if variable.name in needed)
 
-    variable_names = Names([name.partition("[")[0] for name in block.variables if name.startswith(_PORTS)])
+    # Only a name with "fe" in it can clash with a feed's or a fetch's, and that test is quick.
+    variable_names = Names([name.partition("[")[0] for name in block.variables if "fe" in name])
     feed_holder = feed_ops[0].inputs[0] if feed_ops else variable_names.claim("feed")
     fetch_holder = fetch_ops[0].outputs[0] if fetch_ops else variable_names.claim("fetch")
     inner = (op for holder in body if holder.blocks for held in holder.blocks.values() for _, op in held.walk())
-    op_names = Names([op.name for op in chain(body, inner) if op.name.startswith(_PORTS)])
+    op_names = Names([op.name for op in chain(body, inner) if "fe" in op.name])
 
     def port(op_type: str, col: int, name: str, inputs: str, outputs: str) -> Op:
         layout = block.variables[name].layout
@@ -107,23 +112,21 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
     outputs = {column(fetch_holder, col): variable for col, variable in enumerate(fetches)}
     replaced = {variable.name for variable in overridden}
     weights = {name: weight for name, weight in block.weights.items() if name not in replaced}
-    kept = block.variables.copy() if isinstance(block.variables, MappingProxyType) else dict(block.variables)
-    if len(body) < len(block.ops) or len(feeds) != len(block.inputs):
+    variables = {name: replace(variable, name=name, layout=PLAIN) for name, variable in inputs.items()}
+    if fetch is None and not own:
+        variables.update(block.variables.items())
+    else:
         written = {name for op in body for name in op.outputs}
-        kept = {name: variable for name, variable in kept.items() if name in written or name in weights}
-    variables = {
-        **{name: replace(variable, name=name, layout=PLAIN) for name, variable in inputs.items()},
-        **kept,
-        **{variable.name: variable for variable in feeds},
-        **{name: replace(variable, name=name, layout=PLAIN) for name, variable in outputs.items()},
-    }
+        variables.update(item for item in block.variables.items() if item[0] in written or item[0] in weights)
+    variables.update((variable.name, variable) for variable in feeds)
+    variables.update((name, replace(variable, name=name, layout=PLAIN)) for name, variable in outputs.items())
     copy = Block(block.name, ops, (*inputs,), (*outputs,), MappingProxyType(variables), MappingProxyType(weights))
     return replace(program, block=copy, feeds=feeds, fetches=fetches)
 
 
-def _checked(block: Block, op_type: str, variables: Sequence[Variable]) -> list[Op]:
-    """The ops of this type that the block has: none, or one for each variable, on one holder, numbered from 0."""
-    ops = ports(block, op_type)
+def _checked(own: Sequence[Op], op_type: str, variables: Sequence[Variable]) -> list[Op]:
+    """The ops of this type among `own`: none, or one for each variable, on one holder, numbered from 0."""
+    ops = _in_col_order(own, op_type)
     ends = [(op.inputs, op.outputs) if op_type == "feed" else (op.outputs, op.inputs) for op in ops]
     if ops and (
         [op.attrs.get("col") for op in ops] != list(range(len(variables)))
@@ -148,7 +151,7 @@ def _fetchable(program: Program, name: str) -> Variable:
     raise UnknownName(f'There is no variable "{name}" to fetch.{did_you_mean(name, variables)}')
 
 
-def _needed(block: Block, body: list[Op], fetch: Sequence[str]) -> tuple[list[Op], set[str]]:
+def _needed(block: Block, body: Sequence[Op], fetch: Sequence[str]) -> tuple[list[Op], set[str]]:
     """The ops that the fetched variables depend on, and the names that they use."""
     plan = plan_of(block)
     names, kept, effects = set(fetch), set(), set(plan.effects)

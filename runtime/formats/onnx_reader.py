@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -88,6 +89,7 @@ class _Reader:
         self._tensors = TensorReader(path)
         self._names = Names()
         self._given_out: set[str] = set()
+        self._unreserved: list[tuple[str, Sequence[onnx.NodeProto]]] = []
         self._nodes = 0
 
     def graph(self, graph: onnx.GraphProto, context: _Context, spans: Spans | None = None) -> Block:
@@ -128,9 +130,9 @@ class _Reader:
             raise ModelError(f'The block "{name}" is nested more than {MAX_DEPTH} deep, which is the limit.')
         self._nodes += len(nodes)
         _check_size(self._nodes)
-        ops = self._ops(nodes[:], weights, context)
-        written = (output for op in ops for output in op.outputs if output)
-        variables = {local: new_variable(local) for local in (*inputs, *written)}
+        ops = self._ops(nodes, weights, context)
+        names = [*inputs, *filter(None, chain.from_iterable([op.outputs for op in ops]))]
+        variables = dict(zip(names, map(new_variable, names), strict=True))
         for info in declared:
             if (local := text(info.name)) in variables and local not in weights:
                 variables[local] = read_variable(local, info.type)
@@ -140,21 +142,21 @@ class _Reader:
     def _ops(self, nodes: Sequence[onnx.NodeProto], weights: dict[str, Tensor], context: _Context) -> list[Op]:
         """The ops among the nodes. Constants are added to `weights`.
 
-        Each read of a protobuf field is slow, and a slice is much quicker to walk than protobuf's own container.
+        Each read of a protobuf field is slow. A short slice is much quicker to walk than protobuf's own container.
         """
         prefix, given_out, ops = context.prefix, self._given_out, []
-        names = texts([node.name for node in nodes])
-        self._names.reserve([prefix + name for name in names] if prefix else names)
+        self._unreserved.append((prefix, nodes))
         kinds = functools.cache(functools.partial(_kind, context.opsets))
-        for index, (node, given) in enumerate(zip(nodes, names, strict=True)):
+        for index, node in enumerate(chain.from_iterable(nodes[at : at + 64] for at in range(0, len(nodes), 64))):
             op_type, domain, version, expand = kinds(node.op_type, node.domain)
             outputs = texts(node.output[:])
             if op_type == "Constant" and not domain and len(outputs) == 1:
                 weights[outputs[0]] = self._constant(outputs[0], node, context)
                 continue
+            given = text(node.name)
             name = prefix + given
             if not given or name in given_out:
-                name = self._names.claim(name if given else f"{prefix}{op_type}_{index}")
+                name = self._claim(name if given else f"{prefix}{op_type}_{index}")
                 if not prefix:
                     self.renamed.append(name)
             given_out.add(name)
@@ -165,6 +167,13 @@ class _Reader:
             inputs = texts(node.input[:])
             ops.append(new_op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks, expand))
         return ops
+
+    def _claim(self, wanted: str) -> str:
+        """A name that no node has. Few models need one, so the nodes' own are gathered only now."""
+        while self._unreserved:
+            prefix, nodes = self._unreserved.pop()
+            self._names.reserve(prefix + text(node.name) for node in nodes)
+        return self._names.claim(wanted)
 
     def _attributes(
         self, node: onnx.NodeProto, attributes: Sequence[AttributeProto], name: str, context: _Context
