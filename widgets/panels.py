@@ -107,9 +107,6 @@ class Panel(anywidget.AnyWidget):
         if "shown" in message:
             self._set_shown(message["shown"])
             return
-        if "painted" in message:
-            presenter.draw()
-            return
         try:
             presenter.handle(message["view"], message["action"], message["args"])
         finally:

@@ -14,6 +14,8 @@ from opstep.widgets.views.tabs import TabsView
 from opstep.widgets.workspace import workspace_of
 
 _INTERVAL = 0.05
+_HEAD_START = 0.02
+"""The seconds that the page gets to paint the answer to a click, before the slow views follow."""
 _log = logging.getLogger("opstep.widgets")
 
 
@@ -62,14 +64,16 @@ class Presenter:
             self.session.pause()
         finally:
             self._handling = False
-        self.draw(hurried=True)
+        if self.draw(hurried=True):
+            time.sleep(_HEAD_START)
+            self.draw()
 
-    def draw(self, hurried: bool = False) -> None:
-        """In a hurry, a view with slow work ahead is only marked as pending, until the page has painted the rest."""
+    def draw(self, hurried: bool = False) -> bool:
+        """In a hurry, a view with slow work ahead is only marked as pending. Returns whether one was."""
         with self._seen.reading():
             self._cancel_timer()
             if self._unsubscribe is None or not self._watched:
-                return
+                return False
             start = time.monotonic()
             tabs = self.views.get(TabsView.name)
             data: dict[str, Data] = {}
@@ -80,6 +84,7 @@ class Presenter:
             end = time.monotonic()
             # However slow drawing is, a run gets most of the time.
             self._due = end + min(max(_INTERVAL, 4 * (end - start)), 0.5)
+            return any("pending" in view for view in data.values())
 
     def draw_soon(self) -> None:
         with self._timer_lock:

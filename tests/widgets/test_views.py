@@ -337,10 +337,10 @@ def test_the_timeline_marks_a_breakpoint_only_where_it_stops(show, condition, st
 
 def test_a_click_is_answered_before_the_next_tensor_is_read(show):
     user = show(models.diamond())
-    widget = user.widget
+    widget, sent = user.widget, []
+    widget.observe(lambda _: sent.append((widget._toolbar["position"], widget._op["name"], widget._tensor)), "_tensor")
     user.send("toolbar", "command", command="step")
-    assert (widget._toolbar["position"], widget._op["name"], widget._tensor) == (1, "feed:x", {"pending": True})
-    widget._receive(None, {"painted": True}, [])
+    assert sent[0] == (1, "feed:x", {"pending": True})
     assert widget._tensor["heading"]["name"] == "x"
     user.send("tensor", "move", cursor=[1, 2])
     assert widget._tensor["slice"]["cursor"] == [1, 2]

@@ -54,7 +54,6 @@ export function connect(model, root, signal) {
       try {
         const data = JSON.parse(model.get(`_${view}`));
         setBusy(data.pending);
-        if (data.pending) afterThisFrame(() => model.send({ painted: true }));
         put(failure, data.failure);
         if (!data.failure && !data.hidden && !data.pending) update(data, model.get(`_${view}_stable`));
       } catch (error) {
@@ -71,10 +70,6 @@ export function connect(model, root, signal) {
     schedule();
     return frame;
   };
-}
-
-function afterThisFrame(action) {
-  requestAnimationFrame(() => requestAnimationFrame(action));
 }
 
 /** What a panel shows while it waits for its new contents fades, unless the wait is too short to see. */
