@@ -43,7 +43,8 @@ class Slicing:
     def of(cls, shape: tuple[int, ...]) -> Slicing:
         """The last two axes that vary, and tiles for the one before if it is short, as attention heads are.
 
-        Three channels before or after two long axes are taken for an image.
+        Three channels before or after two long axes are taken for an image. A very short last axis, such as the two
+        parts of a spectrum, gives tiles.
         """
         varying: list[int | None] = [None] * 3
         varying += [axis for axis, size in enumerate(shape) if size > 1]
@@ -52,6 +53,8 @@ class Slicing:
             for channels, down, across in ((tiles, rows, columns), (columns, tiles, rows)):
                 if shape[channels] == 3 and min(shape[down], shape[across]) >= 16:
                     return cls(shape, (0,) * len(shape), down, across, channels, rgb=True)
+            if shape[columns] <= 4 and shape[tiles] > 16:
+                tiles, rows, columns = columns, tiles, rows
         if tiles is not None and (shape[tiles] > 16 or math.prod(shape[tiles:]) > MAX_CELLS):
             tiles = None
         return cls(shape, (0,) * len(shape), rows, columns, tiles)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from opstep.runtime.layouts import PLAIN
-from opstep.runtime.program import Variable
+from opstep.runtime.program import Op, Variable
 from opstep.runtime.ref import Ref
 
 
@@ -13,6 +13,11 @@ def shortened(text: str, limit: int, keep: Literal["start", "end"] = "start") ->
     if len(text) <= limit:
         return text
     return text[: limit - 1] + "…" if keep == "start" else "…" + text[1 - limit :]
+
+
+def op_label(op: Op) -> str:
+    """Its name, after its module unless the name has that already. "node_addmm_3" alone says little."""
+    return op.name if not op.module or op.module[-1] in op.name else "/".join([*op.module, op.name])
 
 
 def number(value: float | None, digits: int = 5) -> str:

@@ -236,6 +236,15 @@ def test_a_signal_is_a_line_and_what_is_not_finite_has_colours_of_its_own(notebo
     expect(widget.locator('td[aria-selected="true"]')).to_have_text("NaN")
 
 
+def test_an_attention_mask_does_not_hide_the_scores(notebook):
+    widget = notebook.show("import numpy as np; models.identity(np.float32([[1, -3.4e38], [2, 3]]))")
+    canvas, pixels = widget.locator("canvas"), "canvas => [...canvas.getContext('2d').getImageData(0, 0, 2, 2).data]"
+    expect(widget.get_by_role("region", name="Tensor")).to_contain_text("≤ 1")
+    assert canvas.evaluate(pixels)[8:12] != canvas.evaluate(pixels)[12:]
+    widget.get_by_label("Clip outliers").uncheck()
+    assert canvas.evaluate(pixels)[8:12] == canvas.evaluate(pixels)[12:]
+
+
 def test_an_axis_is_made_tiles(notebook):
     widget = notebook.show("import numpy as np; models.identity(np.ones((20, 4, 5), np.float32))")
     expect(widget.locator("canvas")).to_have_count(1)

@@ -78,6 +78,8 @@ def test_a_tensor_with_a_layout_shows_in_either_order(show):
     assert next(row for row in user.open("scope")["rows"] if row.get("name") == "x")["bytes"] == padded
     np.testing.assert_array_equal(pasted(user, session), programs.picture()[0])
     user.do("tensor", "order", stored=True)
+    user.do("tensor", "use_axis", axis=3, role="rows")
+    user.do("tensor", "use_axis", axis=4, role="columns")
     user.do("tensor", "move", cursor=[0, 0, 47, 60, 0])
     part = user.see("tensor")["slice"]
     assert (part["shape"], part["editable"]) == ([1, 1, 48, 64, 4], False)

@@ -48,6 +48,11 @@ def test_attention_heads_show_side_by_side_at_first():
     assert (slicing.tiles, slicing.rows, slicing.columns) == (1, 2, 3)
 
 
+def test_a_spectrum_shows_its_two_parts_as_tiles():
+    slicing = Slicing.of((1, 4801, 11, 2))
+    assert (slicing.tiles, slicing.rows, slicing.columns) == (3, 1, 2)
+
+
 @pytest.mark.parametrize(
     ("array", "texts"),
     [

@@ -13,6 +13,7 @@ import numpy as np
 from opstep.runtime.program import OWN_DOMAIN, Block
 from opstep.widgets.graph.lens import Lens
 from opstep.widgets.graph.links import OUTSIDE, Indices, Mask, links_of
+from opstep.widgets.graph.strays import modules_of
 
 MAX_NODES = 130
 """How many ops and folded groups a view holds. The ports at its border bring that to 150 at most."""
@@ -203,7 +204,7 @@ class Folding:
 def _by_module(block: Block, shown: Mask) -> Group:
     top = Group(block.name)
     groups: dict[tuple[Group, str], Group] = {}
-    modules = [op.module for op in block.ops]
+    modules = modules_of(block)
     for module, members in groupby(np.flatnonzero(shown).tolist(), modules.__getitem__):
         group, run = top, list(members)
         group.ops += run

@@ -15,6 +15,7 @@ from opstep.runtime.tensor import Tensor
 from opstep.widgets.graph.families import family_of
 from opstep.widgets.graph.folding import Folding, Group, Tree
 from opstep.widgets.graph.links import is_port, links_of
+from opstep.widgets.roles import roles_of
 from opstep.widgets.text import dimensions, number, shortened
 
 MAX_PORTS = 10
@@ -163,17 +164,15 @@ def _count(ops: int) -> str:
 
 def _weight_rows(op: Op, weights: Mapping[str, Tensor]) -> list[tuple[str, str]]:
     held = [(slot, name) for slot, name in enumerate(op.inputs) if name in weights]
-    rows = [
-        (shortened(op.slots.inputs[slot], 12) if op.slots else _weight_label(slot, name), _weight_text(weights[name]))
-        for slot, name in held[:_MAX_ROWS]
-    ]
+    rows = [(_weight_label(op, slot), _weight_text(weights[name])) for slot, name in held[:_MAX_ROWS]]
     return rows if len(held) <= _MAX_ROWS else [*rows[:-1], (f"and {len(held) - _MAX_ROWS + 1:,} more", "")]
 
 
-def _weight_label(slot: int, name: str) -> str:
-    """The last word of a name such as "layer.0.bias". An exporter's serial number says less than the slot."""
-    word = name.rpartition(".")[2]
-    return word if len(word) <= 12 and word.replace("_", "").isalpha() else f"in {slot}"
+def _weight_label(op: Op, slot: int) -> str:
+    """The last word of a name such as "layer.0.bias", or the weight's role. An exporter's own names say less."""
+    role, (path, _, word) = roles_of(op).inputs[slot], op.inputs[slot].rpartition(".")
+    telling = not op.slots and len(word) <= 12 and word.replace("_", "").isalpha() and (path or len(role) < 2)
+    return word if telling else shortened(role, 12) or f"in {slot}"
 
 
 def _weight_text(weight: Tensor) -> str:

@@ -64,13 +64,20 @@ export function imageScale(values) {
   };
 }
 
+/** Below this a number is an attention mask, such as -3.4e38, which may fill half of a slice. */
+const MASKED = -1e30;
+
 /**
  * @param {Float32Array | Float64Array} values
- * @param {boolean} clip whether to let the most extreme 1% saturate, so that a few peaks do not hide the rest
+ * @param {boolean} clip whether masks and the most extreme 1% saturate, so that a few peaks do not hide the rest
  */
 export function colorScale(values, clip) {
   const { least, greatest, special } = survey(values);
   let [low, high] = least <= greatest ? [least, greatest] : [0, 0];
+  const unmasked = least < MASKED ? values.filter((value) => value >= MASKED) : [];
+  const rest = survey(unmasked);
+  const masked = rest.least < rest.greatest;
+  if (clip && masked) [values, low] = [unmasked, rest.least];
   if (clip && values.length >= 400) {
     const stride = Math.floor(values.length / 8191) | 1;
     const spread = new Float64Array(Math.ceil(values.length / stride)).map((_, i) => values[i * stride]);
@@ -85,6 +92,7 @@ export function colorScale(values, clip) {
   const span = high / 2 - low / 2 || 1;
   return {
     special,
+    canClip: masked || values.length >= 400,
     lowLabel: (least < low ? "≤ " : "") + brief(low, 3),
     highLabel: (greatest > high ? "≥ " : "") + brief(high, 3),
     gradient: `linear-gradient(to right, ${stops.map((stop) => `rgb(${stop})`)})`,

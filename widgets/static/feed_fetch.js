@@ -15,7 +15,10 @@ function card(link, port, feeds) {
       nameLink(name, () => link.send("select", { side, col })),
     ),
     [
-      ops.map((op) => nameLink(op.name, () => link.send("select_op", { name: op.name }), op.type)),
+      ops.map((op, i) => [
+        i > 0 && html("span.muted", {}, "·"),
+        nameLink(op.name, () => link.send("select_op", { name: op.name }), op.type),
+      ]),
       more > 0 && html("span.muted", {}, `+${more}`),
       !ops.length && html("span.muted", {}, "no op"),
     ],

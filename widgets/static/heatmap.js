@@ -156,11 +156,10 @@ export function heatmap(pick) {
       !flat && [scale.lowLabel, html("span.ramp", { style: `background: ${scale.gradient}` }), scale.highLabel],
       scale.special.map((name) => [html("span.swatch", { style: `background: rgb(${NON_FINITE[name]})` }), name]),
       !flat &&
-        !heat.rgb &&
-        cells.values.length >= 400 &&
+        scale.canClip &&
         html(
           "label",
-          { title: "Let the most extreme 1% saturate, so that the rest can be told apart" },
+          { title: "Let masks and the most extreme 1% saturate, so that the rest can be told apart" },
           html("input", { type: "checkbox", checked: clip, onchange }),
           "Clip outliers",
         ),

@@ -17,7 +17,7 @@ function describe(link, op) {
         "data-written": String(variable.written),
         onclick: () => link.send("select_operand", { op: name, name: variable.name }),
       },
-      variable.slot && html("span.chip", { title: "Its slot" }, variable.slot),
+      variable.slot && html("span.chip", { title: "Its role" }, variable.slot),
       nameLink(variable.name, () => link.send("select_operand", { op: name, name: variable.name })),
       html("span.mono", {}, variable.type),
     );

@@ -15,11 +15,11 @@ export function profile(link) {
     label: "Profile",
     columns: "minmax(0, 1fr) 48px 68px 110px 64px",
     head: ["Name", "Steps", "Time", "Share of time", "Written"],
-    row: ({ name, op, calls, time, share, bytes }) =>
+    row: ({ name, label, op, calls, time, share, bytes }) =>
       listRow(
         {},
         op ? () => link.send("select_op", { name }) : null,
-        tail(name),
+        tail(label),
         calls,
         time,
         html("span.share", { style: `--os-share: ${100 * share}%` }, `${(100 * share).toFixed(1)}%`),

@@ -8,13 +8,13 @@ export function queue(link) {
   return list(link, {
     label: "Ready queue",
     columns: "16px minmax(70px, 24%) minmax(0, 1fr) auto",
-    row: ({ name, type, state, remark, task, taskName }) =>
+    row: ({ name, label, type, state, remark, task, taskName }) =>
       listRow(
         { "data-state": state, title: "Click to run this op now" },
         () => link.send("run", { name, task }),
         html("span.state-sign", { "aria-label": state }, SIGNS[state]),
         html("b", {}, type),
-        [taskName && html("span.chip", { title: "Its task" }, taskName), tail(name), html("span.muted", {}, remark)],
+        [taskName && html("span.chip", { title: "Its task" }, taskName), tail(label), html("span.muted", {}, remark)],
         button("Inspect", () => link.send("select_op", { name, task }), {
           title: "Look at this op without running it",
         }),

@@ -109,6 +109,7 @@ class Look:
         else:
             known = declared is not None and declared.kind == "tensor" and declared.shape is not None
             text = dimensions(declared.shape or ()) if declared and known else ""
+            text = text if text.strip("?×") else ""
         return shortened(text, 28), ref is not None
 
     def _carrying(self, name: str) -> list[int]:

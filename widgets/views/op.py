@@ -13,6 +13,7 @@ from opstep.runtime.plan import plan_of
 from opstep.runtime.program import Block, Op
 from opstep.runtime.tensor import format_shape
 from opstep.widgets.graph.families import family_of
+from opstep.widgets.roles import roles_of
 from opstep.widgets.text import duration, shortened, type_text
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import task_label, waiting_text
@@ -38,7 +39,7 @@ class OpView(View):
         op, plan, status = subject.op, plan_of(block), seen.status(subject.op)
         index = plan.indices[op.name]
         reads, writes = ([name for name in names[index] if name] for names in (plan.reads, plan.writes))
-        ins, outs = op.slots or ((), ())
+        ins, outs = roles_of(op)
         waits = seen.waits_for(op)
         blocked, task = seen.blocked_at(op), seen.task_of(op) if len(seen.tasks) > 1 else None
         control = control_of(op) if op.blocks else None
@@ -111,7 +112,7 @@ def _slots(names: Sequence[str], slots: Sequence[str]) -> dict[str, str]:
     filled: dict[str, dict[str, None]] = {}
     for name, slot in zip(names, slots, strict=False):
         filled.setdefault(name, {})[slot] = None
-    return {name: ", ".join(each) for name, each in filled.items()}
+    return {name: ", ".join(filter(None, each)) for name, each in filled.items()}
 
 
 def _attributes(op: Op) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """The profile table."""
 
 from opstep.profile import Profile, ProfileRow
-from opstep.widgets.text import byte_size, duration
+from opstep.widgets.text import byte_size, duration, op_label
 from opstep.widgets.views.base import Data, ListView
 
 
@@ -16,6 +16,7 @@ class ProfileView(ListView):
         moment = self.seen.position, self.seen.revision
         if moment != self._made_at and not self.seen.running:
             self._profile, self._made_at = self.session.profile(), moment
+            self._ops = {step.op.name: step.op for step in self._profile._steps}
         profile = self._profile
         if (arrangement := (self._made_at, self._by, self._order)) != self._arranged_for:
             found = {"op": profile.ops, "module": profile.modules}.get(self._by)
@@ -33,6 +34,7 @@ class ProfileView(ListView):
     def _row(self, row: ProfileRow) -> Data:
         return {
             "name": row.name,
+            "label": op_label(self._ops[row.name]) if self._by == "op" else row.name,
             "op": self._by == "op",
             "calls": f"{row.steps:,}",
             "time": duration(row.seconds),

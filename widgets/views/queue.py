@@ -3,6 +3,7 @@
 from opstep.runtime.errors import UsageError
 from opstep.runtime.program import Op
 from opstep.runtime.state import RESUME, Choice
+from opstep.widgets.text import op_label
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.views.channels import task_label
 
@@ -30,7 +31,7 @@ class QueueView(ListView):
         op = seen.op_of(choice)
         remark = "its block has finished" if index == RESUME else "woken" if task in seen.traffic.woken else ""
         state = seen.status(op) if op in notable or len(seen.tasks) > 1 else "ready"
-        row = {"name": op.name, "type": op.type, "state": state, "remark": remark}
+        row = {"name": op.name, "label": op_label(op), "type": op.type, "state": state, "remark": remark}
         if len(seen.tasks) == 1:
             return row
         state = state if task == seen.task else "ready"
