@@ -14,7 +14,7 @@ from opstep.widgets.views.tabs import TabsView
 from opstep.widgets.workspace import workspace_of
 
 _INTERVAL = 0.05
-_HEAD_START = 0.02
+_HEAD_START = 0.03
 """The seconds that the page gets to paint the answer to a click, before the slow views follow."""
 _log = logging.getLogger("opstep.widgets")
 

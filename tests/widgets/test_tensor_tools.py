@@ -80,6 +80,7 @@ def test_a_tensor_with_a_layout_shows_in_either_order(show):
     user.do("tensor", "order", stored=True)
     user.do("tensor", "use_axis", axis=3, role="rows")
     user.do("tensor", "use_axis", axis=4, role="columns")
+    user.do("tensor", "use_axis", axis=2, role="index")
     user.do("tensor", "move", cursor=[0, 0, 47, 60, 0])
     part = user.see("tensor")["slice"]
     assert (part["shape"], part["editable"]) == ([1, 1, 48, 64, 4], False)
