@@ -25,7 +25,7 @@ class Checkpoints:
     def offer(self, state: State) -> None:
         """Keep a copy of `state` if it fits. When they outgrow their share, every second one goes."""
         entries = entries_in(state)
-        self.due = state.position + max(self.spacing, entries // 8)  # Copying must stay cheap beside the steps.
+        self.due = state.position + max(self.spacing, entries // 4)  # Copying must stay cheap beside the steps.
         size = 1000 + 50 * entries
         if size <= self.limit:
             size += sum(tensor.nbytes + 300 for value in state.live.values() for tensor in tensors_in(value))

@@ -23,6 +23,8 @@ from opstep.value_cache import ValueCache
 MIN_JOURNAL = 256
 """So many steps are kept whatever the budget, so that going back does not repeat the run every time."""
 
+_STEP_BYTES, _OUTPUT_BYTES = 400, 200
+
 
 class History:
     def __init__(self, state: State, budget: int) -> None:
@@ -156,16 +158,26 @@ class History:
         return twin
 
     def _append(self, step: Step, values: Sequence[Value]) -> None:
-        commit(self.state, step, values)
+        """Every step comes through here, so `commit` and `keep` are spelled out for one with a single output."""
+        state, cache, outputs = self.state, self.cache, step.outputs
         self.journal.append(step)
-        self._journal_bytes += _size(step)
+        if len(outputs) == 1 and step.left is None and step.effect is None and (ref := outputs[0]).name:
+            state.live[ref.key] = values[0]
+            state.apply(step)
+            cache.put(ref, values[0], step.setup.backend.repeatable and not (step.kernel and step.kernel.user))
+            self._journal_bytes += _STEP_BYTES + _OUTPUT_BYTES + 8 * len(step.inputs)
+        else:
+            commit(state, step, values)
+            self.keep(step, values)
+            self._journal_bytes += _size(step)
         if 4 * self._journal_bytes > self.budget and len(self.journal) >= 2 * MIN_JOURNAL:
             half = len(self.journal) // 2
             self._forget(slice(half))
             self.journal_start += half
-        if self.state.position >= self.checkpoints.due:
-            self.checkpoints.offer(self.state)
-        self.keep(step, values)
+        if state.position >= self.checkpoints.due:
+            self.checkpoints.offer(state)
+        if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
+            cache.shrink_to(room)
 
     def _forget(self, which: slice) -> None:
         self._journal_bytes -= sum(map(_size, self.journal[which]))
@@ -187,7 +199,7 @@ def _reader(state: State, step: Step, values: Sequence[Value], recall: Recall) -
 
 def _size(step: Step) -> int:
     """An estimate of what Python needs to hold a record."""
-    size = 400 + 8 * len(step.inputs) + 200 * len(step.outputs)
+    size = _STEP_BYTES + _OUTPUT_BYTES * len(step.outputs) + 8 * len(step.inputs)
     if step.left is not None:
         size += 700 + 40 * len(step.left.refs) + 8 * len(step.left.waiting)
     if step.effect is not None:

@@ -13,6 +13,7 @@ from opstep.runtime.layouts import PLAIN
 from opstep.runtime.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.ref import Ref, pinned
 from opstep.runtime.tensor import Tensor
+from opstep.runtime.variables import declarations
 
 STORED: WeakSet[Tensor] = WeakSet()
 """Every block's weights. They are known by identity, since a block may get one as an input, under another name."""
@@ -32,7 +33,8 @@ class Plan:
         self.outputs = dict.fromkeys(block.outputs)
         self.weights: dict[str, Ref] = {name: pinned(name, weight) for name, weight in block.weights.items()}
         STORED.update(block.weights.values())
-        self.layouts = {name: variable.layout for name, variable in block.variables.items() if variable.layout != PLAIN}
+        declared = declarations(block.variables).items()
+        self.layouts = {name: variable.layout for name, variable in declared if variable and variable.layout != PLAIN}
 
         self.reads = [op.inputs for op in block.ops]
         self.writes = [op.outputs for op in block.ops]

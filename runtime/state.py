@@ -162,7 +162,9 @@ class State:
     def first_choice(self) -> Choice:
         if len(self.tasks) == 1 and not self.traffic.blocked:
             frame = self.tasks[0][-1]
-            return 0, frame.ready[0] % len(frame.waiting) if frame.ready else RESUME
+            if not frame.ready:
+                return 0, RESUME
+            return 0, frame.ready[0] % len(frame.waiting) if self.fifo else frame.ready[0]
         if choice := next(self.choices(), None):
             return choice
         raise Deadlock(f"Deadlock: {self.unfinished()}.", self.traffic.blocked[0].op)

@@ -13,6 +13,7 @@ from opstep.runtime.layouts import PLAIN
 from opstep.runtime.plan import column, plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
 from opstep.runtime.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
+from opstep.runtime.variables import Variables, declarations
 
 Fetch = str | Op | Sequence[str | Op] | None
 
@@ -112,15 +113,16 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
     outputs = {column(fetch_holder, col): variable for col, variable in enumerate(fetches)}
     replaced = {variable.name for variable in overridden}
     weights = {name: weight for name, weight in block.weights.items() if name not in replaced}
-    variables = {name: replace(variable, name=name, layout=PLAIN) for name, variable in inputs.items()}
+    variables: dict[str, Variable | None] = {name: replace(v, name=name, layout=PLAIN) for name, v in inputs.items()}
+    declared = declarations(block.variables)
     if fetch is None and not own:
-        variables.update(block.variables.items())
+        variables.update(declared)
     else:
         written = {name for op in body for name in op.outputs}
-        variables.update(item for item in block.variables.items() if item[0] in written or item[0] in weights)
+        variables.update(item for item in declared.items() if item[0] in written or item[0] in weights)
     variables.update((variable.name, variable) for variable in feeds)
     variables.update((name, replace(variable, name=name, layout=PLAIN)) for name, variable in outputs.items())
-    copy = Block(block.name, ops, (*inputs,), (*outputs,), MappingProxyType(variables), MappingProxyType(weights))
+    copy = Block(block.name, ops, (*inputs,), (*outputs,), Variables(variables), MappingProxyType(weights))
     return replace(program, block=copy, feeds=feeds, fetches=fetches)
 
 

@@ -19,9 +19,10 @@ from opstep.runtime.formats.onnx_file import Spans, read_model
 from opstep.runtime.formats.onnx_functions import Signature, count_ops, definition, has_definition, signature
 from opstep.runtime.formats.onnx_origin import origin
 from opstep.runtime.formats.onnx_tensors import TensorReader, read_variable, text, texts
-from opstep.runtime.program import EMPTY, MAX_DEPTH, MAX_OPS, Block, Names, Op, Program, new_op, new_variable
+from opstep.runtime.program import EMPTY, MAX_DEPTH, MAX_OPS, Block, Names, Op, Program, Variable, new_op, new_variable
 from opstep.runtime.soundness import check_program
 from opstep.runtime.tensor import Tensor, Value, wrap
+from opstep.runtime.variables import Variables
 
 _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 _GRAPH = AttributeProto.GRAPH
@@ -131,13 +132,13 @@ class _Reader:
         self._nodes += len(nodes)
         _check_size(self._nodes)
         ops = self._ops(nodes, weights, context)
-        names = [*inputs, *filter(None, chain.from_iterable([op.outputs for op in ops]))]
-        variables = dict(zip(names, map(new_variable, names), strict=True))
+        written = filter(None, chain.from_iterable([op.outputs for op in ops]))
+        variables: dict[str, Variable | None] = dict.fromkeys(chain(inputs, written))
         for info in declared:
             if (local := text(info.name)) in variables and local not in weights:
                 variables[local] = read_variable(local, info.type)
         variables.update((local, new_variable(local, weight.dtype, weight.shape)) for local, weight in weights.items())
-        return Block(name, tuple(ops), inputs, outputs, MappingProxyType(variables), MappingProxyType(weights))
+        return Block(name, tuple(ops), inputs, outputs, Variables(variables), MappingProxyType(weights))
 
     def _ops(self, nodes: Sequence[onnx.NodeProto], weights: dict[str, Tensor], context: _Context) -> list[Op]:
         """The ops among the nodes. Constants are added to `weights`.
