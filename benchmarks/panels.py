@@ -124,7 +124,7 @@ def main():
 
     header = ["Model", "First opening, s", "Against 10 ops", "Layout cached, s", "Against 10 ops", "In `debug`, s"]
     print_table(header, map(opening, medians))
-    print_table(["Model", "Step, ms", "Bare, ms", "Ratio", "Until the tensor shows, ms"], map(stepping, medians))
+    print_table(["Model", "Step, ms", "Bare, ms", "Ratio", "Until the inspector shows, ms"], map(stepping, medians))
 
 
 if __name__ == "__main__":

@@ -197,20 +197,21 @@ def test_the_queue_moves_up_and_down_and_its_rows_still_run_their_own_op(noteboo
     expect(names).to_have_text([f"n{i}" for i in range(1, 18) if i != 3])
 
 
-def test_the_frame_with_the_new_count_shows_the_step_and_marks_the_tensor_as_waiting(notebook):
+def test_the_frame_with_the_new_count_shows_the_step_and_marks_the_inspector_as_waiting(notebook):
     widget = notebook.show("s = models.diamond(); s.step(); s")
     frame = widget.evaluate("""(root) => new Promise((resolve) => {
         const text = (selector) => root.querySelector(selector).textContent;
         const read = () => resolve([
-            ...[".os-counter", ".os-status-line", ".os-full-name", ".os-row[data-state=next] bdi"].map(text),
+            ...[".os-counter", ".os-status-line", ".os-row[data-state=next] bdi"].map(text),
             root.querySelector(".os-node[data-state=next]").dataset.name,
-            root.querySelector("[aria-busy]").dataset.panel,
+            [...root.querySelectorAll("[aria-busy]")].map((panel) => panel.dataset.panel),
         ]);
         const changes = {subtree: true, childList: true, characterData: true};
         new MutationObserver(() => requestAnimationFrame(read)).observe(root.querySelector(".os-counter"), changes);
         root.querySelector("[data-command=step]").click();
     })""")
-    assert frame == ["2 / 6", 'Next: Neg "right".', "left", "right", "right", "tensor"]
+    assert frame == ["2 / 6", 'Next: Neg "right".', "right", "right", ["op", "tensor"]]
+    expect(widget.locator(".os-op .os-full-name")).to_have_text("left")
     expect(values(widget)).to_have_text(["1", "3", "5", "4", "6", "8"])
     expect(widget.locator("[aria-busy], [data-stale]")).to_have_count(0)
 

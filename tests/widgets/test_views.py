@@ -336,11 +336,13 @@ def test_the_timeline_marks_a_breakpoint_only_where_it_stops(show, condition, st
 
 
 def test_a_click_is_answered_before_the_next_tensor_is_read(show):
-    user = show(models.diamond())
+    session = models.diamond()
+    session.step()
+    user = show(session)
     widget, sent = user.widget, []
-    widget.observe(lambda _: sent.append((widget._toolbar["position"], widget._op["name"], widget._tensor)), "_tensor")
+    widget.observe(lambda _: sent.append((widget._toolbar["position"], widget._op, widget._tensor)), "_tensor")
     user.send("toolbar", "command", command="step")
-    assert sent[0] == (1, "feed:x", {"pending": True})
-    assert widget._tensor["heading"]["name"] == "x"
+    assert sent[0] == (2, {"pending": True}, {"pending": True})
+    assert (widget._op["name"], widget._tensor["heading"]["name"]) == ("left", "a")
     user.send("tensor", "move", cursor=[1, 2])
     assert widget._tensor["slice"]["cursor"] == [1, 2]

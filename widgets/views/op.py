@@ -25,9 +25,15 @@ _STANDINGS = {None: "its block is not running", "running": "running its block"}
 
 class OpView(View):
     name = "op"
+    _shown: Op | None = None
+
+    def is_slow(self) -> bool:
+        """Another op waits for its tensor, so that the inspector changes at one go."""
+        return self.workspace.subject(self.seen).op is not self._shown and not self.seen.running
 
     def render(self) -> Data:
         subject = self.workspace.subject(self.seen)
+        self._shown = subject.op
         with self.seen.in_task(subject.task):
             return self._describe(subject)
 
