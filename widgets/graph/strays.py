@@ -16,18 +16,25 @@ def modules_of(block: Block) -> list[tuple[str, ...]]:
     strays = [not (op.module or op.source or "/" in op.name or op.domain == OWN_DOMAIN) for op in block.ops]
     if not any(strays):
         return modules
-    from scipy.sparse import coo_array, csgraph  # It is slow to import, and most models do without.
-
     links, is_stray = links_of(block), np.array([*strays, False])  # The last is OUTSIDE.
     near, far = np.append(links.sources, links.targets), np.append(links.targets, links.sources)
-    joined, border = is_stray[near] & is_stray[far], is_stray[near] & ~is_stray[far]
-    edges = coo_array((np.ones(joined.sum()), (near[joined], far[joined])), shape=(len(strays), len(strays)))
-    clusters = csgraph.connected_components(edges)[1].tolist()
-    around = defaultdict(set)
-    for stray, neighbour in zip(near[border].tolist(), far[border].tolist(), strict=True):
-        around[clusters[stray]].add(() if neighbour == OUTSIDE else modules[neighbour])
-    homes = {cluster: _shared_start(min(paths), max(paths)) for cluster, paths in around.items()}
-    return [homes.get(cluster, module) for cluster, module in zip(clusters, modules, strict=True)]
+    neighbours = defaultdict(list)
+    for stray, other in zip(near[is_stray[near]].tolist(), far[is_stray[near]].tolist(), strict=True):
+        neighbours[stray].append(other)
+    while neighbours:
+        cluster, around = [], set()
+        pending = [neighbours.popitem()]
+        for stray, others in pending:
+            cluster.append(stray)
+            for other in others:
+                if other == OUTSIDE or not strays[other]:
+                    around.add(() if other == OUTSIDE else modules[other])
+                elif other in neighbours:
+                    pending.append((other, neighbours.pop(other)))
+        home = _shared_start(min(around, default=()), max(around, default=()))
+        for stray in cluster:
+            modules[stray] = home
+    return modules
 
 
 def _shared_start(first: tuple[str, ...], last: tuple[str, ...]) -> tuple[str, ...]:
