@@ -39,7 +39,7 @@ export class Viewport {
 
   moveTo(x, y, scale, smooth = false) {
     Object.assign(this, { x, y, scale });
-    // The parent is a layer of its own, which slides without being painted again. Scaling that would blur it.
+    // While it slides, the parent is a layer that is not painted again. Scaling that would blur it.
     const { style } = this.content.parentElement;
     style.transition = smooth ? "" : "none";
     style.transform = `translate(${[x, y].map((offset) => `${Math.round(offset * devicePixelRatio) / devicePixelRatio}px`)})`;
