@@ -9,7 +9,7 @@ from collections import defaultdict
 from benchmarks.measure import print_table, use_one_thread
 from tests.widgets import lab
 
-ROUNDS, CLICKS = 5, 9
+ROUNDS, CLICKS = 7, 9
 
 SETUP = """
 import time, anywidget, opstep, opstep.widgets, traitlets

@@ -42,12 +42,13 @@ class Plan:
         """What an op reads, itself or through its blocks."""
         self.effects: list[int] = []
         """The ops that keep their order."""
-        for index, op in enumerate(block.ops):
-            if op.domain == OWN_DOMAIN or op.blocks:
-                self.reads[index], self.writes[index] = reads_of(op), writes_of(op)
-                self.uses[index] = _with_captures(op, self.reads[index])
-                if has_effect(op) or _holds_effects(op):
-                    self.effects.append(index)
+        self.special = {index: op for index, op in enumerate(block.ops) if op.domain == OWN_DOMAIN or op.blocks}
+        """opstep's own ops, and those with blocks. Whoever wants these need not pass over all the others."""
+        for index, op in self.special.items():
+            self.reads[index], self.writes[index] = reads_of(op), writes_of(op)
+            self.uses[index] = _with_captures(op, self.reads[index])
+            if has_effect(op) or _holds_effects(op):
+                self.effects.append(index)
 
         self.readers = _by_name(self.uses)
         given = {*block.inputs, *block.weights}

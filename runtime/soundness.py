@@ -31,27 +31,28 @@ def check_program(program: Program) -> list[str]:
 def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
     visible = [*outer, block]
     written = {"", *block.inputs, *block.weights}
-    in_order = True
+    in_order, count = True, len(written)
     for op in block.ops:
         if not written.issuperset(op.inputs):
             for name in filterfalse(written.__contains__, reads_of(op)):
                 _require(name, visible, f"{op} reads")
                 in_order &= name not in block.variables
-        for role, inner in op.blocks.items() if op.blocks else ():
-            yield from _check_block(inner, [] if role == "function" else visible)
-            in_order &= all(name in written or name not in block.variables for name in plan_of(inner).captures)
+        if op.blocks:
+            for role, inner in op.blocks.items():
+                yield from _check_block(inner, [] if role == "function" else visible)
+                in_order &= all(name in written or name not in block.variables for name in plan_of(inner).captures)
         written.update(op.outputs)
+        count += len(op.outputs)
     for name in block.outputs:
         _require(name, visible, f'The block "{block.name}" returns' if outer else "The model returns")
     if not in_order:
         _refuse_cycle(block)
         yield f'The ops of "{block.name}" are not sorted in the file. Each runs once its inputs are ready.'
-    given = {*block.inputs, *block.weights}
-    if len(written) > len(given) + sum([len(op.outputs) for op in block.ops]):  # Only "" is there beside them.
+    if len(written) == count:
         return
     # A format with slots overwrites names as a matter of course.
     once = (name for op in block.ops if op.slots is None for name in writes_of(op) if name)
-    counts = Counter([*given, *once])
+    counts = Counter([*{*block.inputs, *block.weights}, *once])
     if repeated := [name for name, count in counts.items() if count > 1]:
         yield f"{listed(repeated)} is written more than once. An op reads the last value written before it in the file."
 

@@ -15,7 +15,7 @@ class _Nesting:
     """Where each inner block and each inner op of a program sits."""
 
     def __init__(self, main: Block) -> None:
-        self.openers = [index for index, op in enumerate(main.ops) if op.blocks]
+        self.openers = [index for index, op in plan_of(main).special.items() if op.blocks]
         self.parents: dict[Block, tuple[Op, Block]] = {}
         for op in (main.ops[index] for index in self.openers):
             for block, each in [(main, op), *(place for inner in op.blocks.values() for place in inner.walk())]:

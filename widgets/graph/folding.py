@@ -10,6 +10,7 @@ from itertools import chain, compress, count, groupby, pairwise, repeat
 
 import numpy as np
 
+from opstep.runtime.plan import plan_of
 from opstep.runtime.program import OWN_DOMAIN, Block
 from opstep.widgets.graph.lens import Lens
 from opstep.widgets.graph.links import OUTSIDE, Indices, Mask, links_of
@@ -57,7 +58,7 @@ class Tree:
         """For each op, the group that it is a child of."""
         self._block = block
         self._crossings = _crossings(block)
-        self._ports = {index for index, op in enumerate(block.ops) if op.domain == OWN_DOMAIN}
+        self._ports = {index for index, op in plan_of(block).special.items() if op.domain == OWN_DOMAIN}
         self._types: dict[Group, list[str]] = {}
         self._shape(self.top)
         self._link(self.top)

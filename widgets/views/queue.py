@@ -10,6 +10,8 @@ from opstep.widgets.views.channels import task_label
 
 class QueueView(ListView):
     name = "queue"
+    _count = 9
+    """Every row moves at each step, so none is spare. A taller pane asks for more."""
 
     def render(self) -> Data:
         why = "the run has finished" if self.session.done else "every task waits on a channel"
