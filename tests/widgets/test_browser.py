@@ -191,10 +191,10 @@ def test_the_queue_moves_up_and_down_and_its_rows_still_run_their_own_op(noteboo
     names = widget.get_by_role("table", name="Ready queue").locator("bdi")
     for button, first in [("Step", 1), ("Step", 2), ("Back", 1)]:
         press(widget, button)
-        expect(names).to_have_text([f"n{first + i}" for i in range(16)])
+        expect(names).to_have_text([f"n{first + i}" for i in range(9)])
     expect(widget.locator(".os-row[data-state=next] bdi")).to_have_text(["n1"])
     names.nth(2).click()
-    expect(names).to_have_text([f"n{i}" for i in range(1, 18) if i != 3])
+    expect(names).to_have_text([f"n{i}" for i in range(1, 11) if i != 3])
 
 
 def test_the_frame_with_the_new_count_shows_the_step_and_marks_the_inspector_as_waiting(notebook):
