@@ -215,7 +215,9 @@ class _Search:
         if not suspects:
             return
         top = self._ranked()[0].row
-        if top.verdict == "precision" and top.effect and top.effect > self._tolerance:
+        # Any last digit of a float32 may tip a quantizer over, and which one does is chance.
+        tipped = (top.introduced or 0) < 1e-6 and any("QuantizeLinear" in step.op.type for step in self._trace.steps)
+        if top.verdict == "precision" and top.effect and top.effect > self._tolerance and not tipped:
             # If the rounding of the other ops does as much, it is the model that amplifies it.
             peers = [entry for entry in suspects if (entry.row.effect or 0) > top.effect / 2]
             others = [pair for entry in suspects if entry not in peers for pair in entry.pairs]
