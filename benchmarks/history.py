@@ -15,7 +15,7 @@ import onnx
 
 import opstep
 from benchmarks.measure import medians, print_table, use_one_thread
-from opstep.runtime.kernels.buffers import POOL
+from opstep.runtime.primitives.buffers import POOL
 from tests.programs import chain, counter
 from tests.real_models import model_feed, model_path
 

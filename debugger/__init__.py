@@ -13,12 +13,12 @@ from opstep.breakpoints import Breakpoint
 from opstep.profile import Profile
 from opstep.runtime.building.builder import Builder
 from opstep.runtime.errors import Error
+from opstep.runtime.execution.launch import run
 from opstep.runtime.gradients.backward import append_backward
-from opstep.runtime.launch import run
+from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import load
-from opstep.runtime.program import Op, Program
-from opstep.runtime.tensor import Tensor
-from opstep.runtime.user_kernels import kernel, load_op_library
+from opstep.runtime.ops.user_kernels import kernel, load_op_library
+from opstep.runtime.values.tensor import Tensor
 from opstep.saving import restore
 from opstep.scope import Scope
 from opstep.session import Session, debug

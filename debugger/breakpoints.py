@@ -12,9 +12,9 @@ from opstep.gate import call_predicate
 from opstep.patterns import matcher
 from opstep.recall import Read, Recaller
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import to_python
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import to_python
 from opstep.stop import Stop
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
-from opstep.runtime.program import Program
+from opstep.runtime.ir.program import Program
 
 _TENSE = re.compile(
     r"(?<![a-z])(past_key_values|present_key_values|past|present|previous|prev|next|new|old|input|output|in|out)(?![a-z])"

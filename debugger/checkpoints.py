@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
-from opstep.runtime.state import State
-from opstep.runtime.tensor import tensors_in
+from opstep.runtime.execution.state import State
+from opstep.runtime.values.tensor import tensors_in
 
 MIN_SPACING = 512
 

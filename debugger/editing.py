@@ -6,11 +6,11 @@ from typing import Any
 from opstep.edits import Edit, OpEdit, VariableEdit, WeightEdit, override, replacement, type_of, with_part
 from opstep.navigation import locate
 from opstep.runtime.errors import FeedError, UsageError
-from opstep.runtime.feeds import Given, fit, is_plain, mismatch
-from opstep.runtime.program import Op, Variable
-from opstep.runtime.ref import Ref, pinned
-from opstep.runtime.state import DONE
-from opstep.runtime.tensor import Tensor, describe, laid_out, lod_of, with_fitting_lod
+from opstep.runtime.execution.state import DONE
+from opstep.runtime.feeds.checking import Given, fit, is_plain, mismatch
+from opstep.runtime.ir.program import Op, Variable
+from opstep.runtime.values.ref import Ref, pinned
+from opstep.runtime.values.tensor import Tensor, describe, laid_out, lod_of, with_fitting_lod
 from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop

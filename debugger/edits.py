@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import FeedError, UsageError, did_you_mean
-from opstep.runtime.feeds import Given, converted_to, fit, mismatch
-from opstep.runtime.program import OWN_DOMAIN, Op, Variable
-from opstep.runtime.ref import Ref
-from opstep.runtime.registry import built_in
-from opstep.runtime.state import Override, State
-from opstep.runtime.tensor import Tensor, Value, host_copy, lod_of, with_lod, wrap
-from opstep.runtime.user_kernels import from_user, user_kernels
+from opstep.runtime.execution.state import Override, State
+from opstep.runtime.feeds.checking import Given, converted_to, fit, mismatch
+from opstep.runtime.ir.program import OWN_DOMAIN, Op, Variable
+from opstep.runtime.ops.registry import built_in
+from opstep.runtime.ops.user_kernels import from_user, user_kernels
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, host_copy, lod_of, with_lod, wrap
 
 
 @dataclass(frozen=True)

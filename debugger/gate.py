@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from opstep.runtime.executor import call_op
+from opstep.runtime.execution.executor import call_op
 
 
 class Gate:

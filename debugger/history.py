@@ -12,11 +12,11 @@ from dataclasses import replace
 
 from opstep.checkpoints import Checkpoints, entries_in
 from opstep.edits import Edit
-from opstep.runtime.executor import Recall, commit, compute
-from opstep.runtime.kernels.buffers import POOL
-from opstep.runtime.ref import INDEX_BITS, INDEX_MASK, Ref
-from opstep.runtime.state import Choice, Setup, State, Step
-from opstep.runtime.tensor import Value
+from opstep.runtime.execution.executor import Recall, commit, compute
+from opstep.runtime.execution.state import Choice, Setup, State, Step
+from opstep.runtime.primitives.buffers import POOL
+from opstep.runtime.values.ref import INDEX_BITS, INDEX_MASK, Ref
+from opstep.runtime.values.tensor import Value
 from opstep.script import Script
 from opstep.value_cache import ValueCache
 

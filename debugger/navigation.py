@@ -2,10 +2,10 @@
 
 from opstep.edits import OpEdit
 from opstep.recall import Read
-from opstep.runtime.control import control_of
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.program import Op
-from opstep.runtime.state import DONE, RESUME, Choice, Frame, State, Step
+from opstep.runtime.execution.state import DONE, RESUME, Choice, Frame, State, Step
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.control import control_of
 from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop

@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 
 from opstep.runtime.errors import UsageError
-from opstep.runtime.state import Step
+from opstep.runtime.execution.state import Step
 
 _SHOWN = 12
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from opstep.history import History
-from opstep.runtime.executor import repeat
-from opstep.runtime.ref import INDEX_BITS, Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Value
+from opstep.runtime.execution.executor import repeat
+from opstep.runtime.execution.state import Step
+from opstep.runtime.values.ref import INDEX_BITS, Ref
+from opstep.runtime.values.tensor import Value
 from opstep.value_cache import fingerprint
 
 Read = Callable[[Ref], Value]

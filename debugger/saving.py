@@ -9,16 +9,16 @@ from typing import Any
 from opstep import navigation
 from opstep.breakpoints import Breakpoint, Trap
 from opstep.edits import OpEdit, VariableEdit
+from opstep.runtime.archive.container import Archive, Writer, is_archive, writing
+from opstep.runtime.archive.programs import read_program, write_program
+from opstep.runtime.archive.values import read_entries, read_value, text, write_entries, write_value
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import ModelError, UnknownName, UsageError
-from opstep.runtime.feeds import Feed, Given
-from opstep.runtime.formats.archive import Archive, Writer, is_archive, writing
-from opstep.runtime.formats.saved_program import read_program, write_program
-from opstep.runtime.formats.saved_values import read_entries, read_value, text, write_entries, write_value
-from opstep.runtime.precision import choose_precision
-from opstep.runtime.tensor import to_python
-from opstep.runtime.user_kernels import user_kernels
-from opstep.runtime.wiring import wired
+from opstep.runtime.execution.precision import choose_precision
+from opstep.runtime.feeds.checking import Feed, Given
+from opstep.runtime.ir.wiring import wired
+from opstep.runtime.ops.user_kernels import user_kernels
+from opstep.runtime.values.tensor import to_python
 from opstep.session import Session, _Options
 from opstep.stepper import Stepper
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opstep.runtime.errors import UnknownName, did_you_mean
-from opstep.runtime.plan import column
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Frame
-from opstep.runtime.tensor import to_python
+from opstep.runtime.execution.state import Frame
+from opstep.runtime.ir.plan import column
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import to_python
 from opstep.stepper import Stepper
 
 ROOT = -1

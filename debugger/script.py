@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from opstep.edits import Edit
 from opstep.runtime.errors import OpError
-from opstep.runtime.state import Choice, Setup, State
+from opstep.runtime.execution.state import Choice, Setup, State
 
 
 @dataclass

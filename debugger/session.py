@@ -16,16 +16,16 @@ from opstep.history import History
 from opstep.profile import Profile
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
-from opstep.runtime.feed_sources import named_feed
-from opstep.runtime.feeds import Feed
-from opstep.runtime.launch import fetched, first_state, prepare
+from opstep.runtime.execution.launch import fetched, first_state, prepare
+from opstep.runtime.execution.precision import choose_precision
+from opstep.runtime.execution.state import Step
+from opstep.runtime.feeds.checking import Feed
+from opstep.runtime.feeds.sources import named_feed
+from opstep.runtime.ir.program import Block, Op, Program
+from opstep.runtime.ir.validation import Misdeclared
+from opstep.runtime.ir.wiring import Fetch
 from opstep.runtime.loading import Model, load_with_feed
-from opstep.runtime.precision import choose_precision
-from opstep.runtime.program import Block, Op, Program
-from opstep.runtime.soundness import Misdeclared
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import to_python
-from opstep.runtime.wiring import Fetch
+from opstep.runtime.values.tensor import to_python
 from opstep.scope import Scope
 from opstep.stepper import Stepper
 from opstep.stop import Stop

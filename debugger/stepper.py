@@ -21,14 +21,14 @@ from opstep.recall import Recaller
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.collector import collector_slowed
 from opstep.runtime.errors import FeedError, OpError, UsageError
-from opstep.runtime.executor import compute
-from opstep.runtime.feeds import Feed
-from opstep.runtime.kernels.arrays import free_bytes
-from opstep.runtime.launch import GUESSED
-from opstep.runtime.program import Op, Program
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import RESUME, Choice, Deadlock, Frame, Setup, State, Step
-from opstep.runtime.user_kernels import user_kernels
+from opstep.runtime.execution.executor import compute
+from opstep.runtime.execution.launch import GUESSED
+from opstep.runtime.execution.state import RESUME, Choice, Deadlock, Frame, Setup, State, Step
+from opstep.runtime.feeds.checking import Feed
+from opstep.runtime.ir.program import Op, Program
+from opstep.runtime.ops.user_kernels import user_kernels
+from opstep.runtime.primitives.arrays import free_bytes
+from opstep.runtime.values.ref import Ref
 from opstep.stop import Stop
 from opstep.watches import Watch
 

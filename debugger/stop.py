@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opstep.runtime.program import Op
+from opstep.runtime.ir.program import Op
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,9 +8,9 @@ from collections.abc import Hashable
 
 from numpy import ndarray
 
-from opstep.runtime.device import HOST
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
+from opstep.runtime.values.device import HOST
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, tensors_in
 
 ENTRY_BYTES = 400
 """What Python needs to hold a tensor in the cache, beside its data."""

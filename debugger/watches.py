@@ -7,16 +7,16 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from opstep import statistics
 from opstep.breakpoints import Trap
 from opstep.gate import call_predicate
 from opstep.patterns import matcher
 from opstep.recall import Read, Recaller
-from opstep.runtime.dtypes import FLOATS, INTS
 from opstep.runtime.errors import UsageError, did_you_mean, listed
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, format_shape, tensors_in
+from opstep.runtime.execution.state import Step
+from opstep.runtime.primitives import statistics
+from opstep.runtime.values.dtypes import FLOATS, INTS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, format_shape, tensors_in
 from opstep.stop import Stop
 
 CONDITIONS = ("nan", "inf", "fp16_overflow", "zeros", "range", "shape")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from onnx import defs
 
-import opstep.runtime.kernels  # noqa: F401
-from opstep.runtime.formats.onnx_functions import has_definition
-from opstep.runtime.registry import KERNELS, built_in
+import opstep.runtime.dialects.onnx.kernels  # noqa: F401
+from opstep.runtime.dialects.onnx.functions import has_definition
+from opstep.runtime.ops.registry import KERNELS, built_in
 
 PAGE = Path(__file__).with_name("ops.md")
 MARKER = "<!-- The rest is written by generate_ops.py. -->\n"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opstep.runtime.program import Op
+    from opstep.runtime.ir.program import Op
 
 
 class Error(Exception):

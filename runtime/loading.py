@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from opstep.runtime.archive.container import Archive, is_archive
+from opstep.runtime.archive.programs import read_program
 from opstep.runtime.collector import collector_paused
+from opstep.runtime.dialects.onnx.reader import read_onnx
+from opstep.runtime.dialects.onnx.torch_export import export, is_module
+from opstep.runtime.dialects.paddle.files import checkpoint_in, content_of, paddle_files, programs_in, with_prefix
 from opstep.runtime.errors import ModelError, UsageError, did_you_mean, listed
-from opstep.runtime.formats.archive import Archive, is_archive
-from opstep.runtime.formats.onnx_reader import read_onnx
-from opstep.runtime.formats.paddle_files import checkpoint_in, content_of, paddle_files, programs_in, with_prefix
-from opstep.runtime.formats.saved_program import read_program
-from opstep.runtime.formats.torch_module import export, is_module
-from opstep.runtime.program import Program
+from opstep.runtime.ir.program import Program
 
 Model: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Program"
 
@@ -49,8 +49,8 @@ def load_with_feed(source: Any, feed: Any) -> tuple[Program, Any]:
 
 
 def _read_paddle(program: Path, weights: Path | None) -> Program:
-    from opstep.runtime.formats.paddle_legacy import read_legacy
-    from opstep.runtime.formats.paddle_pir import read_pir
+    from opstep.runtime.dialects.paddle.legacy_reader import read_legacy
+    from opstep.runtime.dialects.paddle.pir_reader import read_pir
 
     content = content_of(program) or ("json" if program.suffix == ".json" else "desc")
     return (read_pir if content == "json" else read_legacy)(program, weights)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstep.runtime.backends.torch_backend import TorchBackend
 from opstep.runtime.backends.torch_device import TorchDevice
-from opstep.runtime.kernels import arrays
+from opstep.runtime.primitives import arrays
 
 aten = torch.ops.aten
 

@@ -20,7 +20,7 @@ from opstep.analysis.extracting.extraction import Extraction
 from opstep.analysis.findings import Finding
 from opstep.profile import ProfileRow
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.program import Block, Slots, Source, Variable
+from opstep.runtime.ir.program import Block, Slots, Source, Variable
 
 PINNED = """
 Breakpoint: enabled

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opstep.runtime.device import HostArray, flat_pieces
-from opstep.runtime.dtypes import INTS
 from opstep.runtime.errors import UsageError
-from opstep.runtime.tensor import Tensor, describe, lod_of, with_lod, wrap
+from opstep.runtime.values.device import HostArray, flat_pieces
+from opstep.runtime.values.dtypes import INTS
+from opstep.runtime.values.tensor import Tensor, describe, lod_of, with_lod, wrap
 from opstep.widgets.text import number
 
 _PIECE = 1 << 18

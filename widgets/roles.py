@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import defs
 
-from opstep.runtime.program import Op, Slots
+from opstep.runtime.ir.program import Op, Slots
 
 
 def roles_of(op: Op) -> Slots:

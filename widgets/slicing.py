@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS, INTS, DType, dtype_name
 from opstep.runtime.errors import UsageError
-from opstep.runtime.tensor import Tensor, lod_of
-from opstep.statistics import take
+from opstep.runtime.primitives.statistics import take
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS, INTS, DType, dtype_name
+from opstep.runtime.values.tensor import Tensor, lod_of
 from opstep.widgets.text import number, shortened
 
 MAX_CELLS = 1 << 18

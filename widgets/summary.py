@@ -4,9 +4,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor
-from opstep.statistics import Statistics, histogram, statistics
+from opstep.runtime.primitives.statistics import Statistics, histogram, statistics
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor
 from opstep.widgets.text import number
 
 _MEASURED_AT_ONCE = 1 << 22

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from IPython.core.getipython import get_ipython
 
-from opstep.runtime.dtypes import INTS, dtype_name
 from opstep.runtime.errors import UsageError
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.values.dtypes import INTS, dtype_name
+from opstep.runtime.values.tensor import Tensor
 from opstep.session import Session
 from opstep.widgets.slicing import Slicing
 

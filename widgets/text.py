@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from opstep.runtime.layouts import PLAIN
-from opstep.runtime.program import Op, Variable
-from opstep.runtime.ref import Ref
+from opstep.runtime.ir.program import Op, Variable
+from opstep.runtime.values.layouts import PLAIN
+from opstep.runtime.values.ref import Ref
 
 
 def shortened(text: str, limit: int, keep: Literal["start", "end"] = "start") -> str:

@@ -10,9 +10,9 @@ from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
 from opstep.inspection.marks import Marks
 from opstep.runtime.errors import Error
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.values.tensor import Tensor
 from opstep.session import Session
 from opstep.stop import Stop
 from opstep.widgets.runner import Runner

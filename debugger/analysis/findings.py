@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from opstep.runtime.program import Op
+from opstep.runtime.ir.program import Op
 
 
 @dataclass(frozen=True, repr=False)

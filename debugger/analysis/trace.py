@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 from opstep.runtime.errors import FeedError, OpError
-from opstep.runtime.executor import commit, compute
-from opstep.runtime.program import OWN_DOMAIN, Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import State, Step
-from opstep.runtime.tensor import Value
+from opstep.runtime.execution.executor import commit, compute
+from opstep.runtime.execution.state import State, Step
+from opstep.runtime.ir.program import OWN_DOMAIN, Op
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Value
 
 if TYPE_CHECKING:
     from opstep.session import Session

@@ -9,9 +9,9 @@ from opstep.analysis.comparing.comparison import compare
 from opstep.analysis.comparing.recordings import is_recording
 from opstep.cli.options import add_model_arguments
 from opstep.runtime.errors import UsageError
+from opstep.runtime.execution.precision import PRECISIONS
+from opstep.runtime.ir.program import Program
 from opstep.runtime.loading import load
-from opstep.runtime.precision import PRECISIONS
-from opstep.runtime.program import Program
 from opstep.session import Session, debug
 
 

@@ -5,7 +5,7 @@ import json
 
 from opstep.analysis.diagnosing.diagnosis import diagnose
 from opstep.cli.options import add_model_arguments
-from opstep.runtime.precision import PRECISIONS
+from opstep.runtime.execution.precision import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from opstep.cli.options import add_model_arguments
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import UsageError
-from opstep.runtime.launch import prepare
+from opstep.runtime.execution.launch import prepare
 from opstep.runtime.loading import load
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opstep.cli.options import add_model_arguments
-from opstep.runtime.launch import run
-from opstep.runtime.tensor import describe, wrap
+from opstep.runtime.execution.launch import run
+from opstep.runtime.values.tensor import describe, wrap
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from opstep import navigation
 from opstep.inspection.run import RunInspector
-from opstep.runtime.control import control_of
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op
-from opstep.runtime.state import DONE, Frame
+from opstep.runtime.execution.state import DONE, Frame
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.ops.control import control_of
 
 
 class _Nesting:

@@ -2,7 +2,7 @@
 
 from opstep.breakpoints import Breakpoint
 from opstep.inspection.values import ValueInspector
-from opstep.runtime.program import Op
+from opstep.runtime.ir.program import Op
 from opstep.stop import Stop
 
 _MOST = 4000

@@ -5,11 +5,11 @@ from typing import Literal
 from opstep import navigation
 from opstep.breakpoints import Breakpoint
 from opstep.inspection.blocks import BlockInspector
-from opstep.runtime.channels import Blocked
 from opstep.runtime.errors import FeedError
-from opstep.runtime.program import Block, Op
-from opstep.runtime.state import DONE, Step
-from opstep.runtime.wiring import ports
+from opstep.runtime.execution.channels import Blocked
+from opstep.runtime.execution.state import DONE, Step
+from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.ir.wiring import ports
 
 Status = Literal["done", "running", "next", "ready", "waiting", "failed"]
 

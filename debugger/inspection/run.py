@@ -10,10 +10,10 @@ from opstep.analysis.findings import Finding
 from opstep.breakpoints import Breakpoint
 from opstep.carry import guess_carry
 from opstep.edits import Edit
-from opstep.runtime.channels import Traffic
-from opstep.runtime.feeds import Feed
-from opstep.runtime.program import Op
-from opstep.runtime.state import Choice, Frame, Step
+from opstep.runtime.execution.channels import Traffic
+from opstep.runtime.execution.state import Choice, Frame, Step
+from opstep.runtime.feeds.checking import Feed
+from opstep.runtime.ir.program import Op
 from opstep.session import Session
 from opstep.stop import Stop
 

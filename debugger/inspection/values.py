@@ -2,12 +2,12 @@
 
 from itertools import filterfalse
 
-from opstep import statistics
 from opstep.inspection.blocks import BlockInspector
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value, tensors_in
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block
+from opstep.runtime.primitives import statistics
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, tensors_in
 from opstep.scope import ROOT, Scope
 
 

@@ -3,9 +3,9 @@
 import re
 
 from opstep.runtime.backends.base import Backend
-from opstep.runtime.backends.extras import import_problem, require
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.errors import UsageError, did_you_mean
+from opstep.runtime.extras import import_problem, require
 
 _NAMES = ("numpy", "cpu", "cuda", "mps", "torch:cpu", "onnxruntime")
 

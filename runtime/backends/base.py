@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import SupportsFloat, TypeAlias
 
-from opstep.runtime.device import HOST, Device
-from opstep.runtime.program import Op
-from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Value
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.device import HOST, Device
+from opstep.runtime.values.tensor import Value
 
 Occurrence: TypeAlias = tuple[int, ...]
 """The session's seed, then the iteration of each enclosing block. With the op's name it seeds random ops."""

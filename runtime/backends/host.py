@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import QUIET, call_kernel, caller
-from opstep.runtime.backends.fallback import run_without_kernel
-from opstep.runtime.device import HOST
-from opstep.runtime.dtypes import DType
+from opstep.runtime.dialects.onnx.fallback import run_without_kernel
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import Op
-from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, host_copy, to_python, wrap
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import QUIET, call_kernel, caller
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.device import HOST
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.tensor import Tensor, Value, host_copy, to_python, wrap
 
 
 class NumpyBackend(Backend):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import onnxruntime
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.fallback import run_without_kernel
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.backends.ort_session import CPU, Unsupported, identity_model, new_session, run_op, session_for
+from opstep.runtime.dialects.onnx.fallback import run_without_kernel
+from opstep.runtime.dialects.onnx.ort_session import CPU, Unsupported, identity_model, new_session, run_op, session_for
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.program import Op
-from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.tensor import Tensor, Value
 
 _PACKAGES = {
     "cuda": "onnxruntime-gpu",

@@ -12,16 +12,26 @@ import numpy as np
 import torch
 
 from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.backends.dispatch import QUIET, call_kernel, caller
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.backends.torch_device import CudaDevice, MpsDevice, TorchDevice
 from opstep.runtime.backends.torch_settings import own_settings
-from opstep.runtime.device import HOST, HostArray
-from opstep.runtime.dtypes import DType, dtype_name
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import Op
-from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, lod_of, tensors_in, to_python, with_lod, wrap
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import QUIET, call_kernel, caller
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.device import HOST, HostArray
+from opstep.runtime.values.dtypes import DType, dtype_name
+from opstep.runtime.values.tensor import (
+    Tensor,
+    Value,
+    array_of,
+    device_of,
+    lod_of,
+    tensors_in,
+    to_python,
+    with_lod,
+    wrap,
+)
 
 # A tensor on the host is taken to be about shapes if it has one of these dtypes and few elements.
 _SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))

@@ -12,11 +12,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-import opstep.runtime.kernels.torch_primitives  # noqa: F401
-from opstep.runtime.device import Array, Device, HostArray, flat_pieces
-from opstep.runtime.dtypes import DType
-from opstep.runtime.kernels.arrays import dtype_of, to_host
-from opstep.runtime.tensor import Tensor, array_of, device_of
+import opstep.runtime.primitives.on_torch  # noqa: F401
+from opstep.runtime.primitives.arrays import dtype_of, to_host
+from opstep.runtime.values.device import Array, Device, HostArray, flat_pieces
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.tensor import Tensor, array_of, device_of
 
 # torch can store the wide unsigned types and float8, but has almost no arithmetic for them.
 # Complex numbers stay on the host too, since no standard op computes with them.

@@ -15,10 +15,10 @@ from opstep.runtime.building.literals import as_dtype, as_int, as_shape, as_tens
 from opstep.runtime.building.split import split
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.errors import UsageError, did_you_mean, listed
-from opstep.runtime.layouts import LAYOUTS, PLAIN
-from opstep.runtime.program import MAX_OPS, OWN_DOMAIN, Program, Variable
-from opstep.runtime.soundness import check_program
-from opstep.runtime.user_kernels import user_kernels
+from opstep.runtime.ir.program import MAX_OPS, OWN_DOMAIN, Program, Variable
+from opstep.runtime.ir.validation import check_program
+from opstep.runtime.ops.user_kernels import user_kernels
+from opstep.runtime.values.layouts import LAYOUTS, PLAIN
 
 _OLDEST_OPSET = 7  # Before it, arithmetic does not broadcast as NumPy does.
 

@@ -8,7 +8,7 @@ from opstep.runtime.building.graph import Graph
 from opstep.runtime.building.literals import as_dtype, as_int, as_shape
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import OWN_DOMAIN, Variable
+from opstep.runtime.ir.program import OWN_DOMAIN, Variable
 
 Received = tuple[Any, Symbol]
 """A value and `ok`. The value is a symbol, or a tuple of values."""

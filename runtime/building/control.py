@@ -9,10 +9,10 @@ import numpy as np
 from opstep.runtime.building.graph import Draft, Graph
 from opstep.runtime.building.inference import either
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError
-from opstep.runtime.layouts import PLAIN
-from opstep.runtime.program import Variable
+from opstep.runtime.ir.program import Variable
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.layouts import PLAIN
 
 Function = Callable[..., Any]
 

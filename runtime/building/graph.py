@@ -13,12 +13,12 @@ from typing import Any
 from opstep.runtime.building.inference import infer, schema_of
 from opstep.runtime.building.literals import as_attribute, as_tensor, is_literal, literal_dtype
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.dtypes import DType
+from opstep.runtime.dialects.onnx.reader import expander
 from opstep.runtime.errors import UsageError
-from opstep.runtime.formats.onnx_reader import expander
-from opstep.runtime.layouts import PLAIN
-from opstep.runtime.program import EMPTY, MAX_DEPTH, Block, Op, Source, Variable
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.ir.program import EMPTY, MAX_DEPTH, Block, Op, Source, Variable
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.layouts import PLAIN
+from opstep.runtime.values.tensor import Tensor
 
 
 @dataclass(eq=False)

@@ -10,10 +10,10 @@ from typing import Any
 import onnx
 from onnx import checker, defs, helper, shape_inference
 
-from opstep.runtime.formats.onnx_tensors import read_variable
-from opstep.runtime.formats.onnx_writer import write_node, write_tensor, write_type
-from opstep.runtime.program import Op, Variable
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.dialects.onnx.tensors import read_variable
+from opstep.runtime.dialects.onnx.writer import write_node, write_tensor, write_type
+from opstep.runtime.ir.program import Op, Variable
+from opstep.runtime.values.tensor import Tensor
 
 Shape = tuple[int | str | None, ...] | None
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from opstep.runtime.dtypes import DTYPES_BY_NAME, FLOATS, DType, dtype_name
 from opstep.runtime.errors import UsageError, did_you_mean, listed
-from opstep.runtime.program import Variable
-from opstep.runtime.tensor import Tensor, host_copy, wrap
+from opstep.runtime.ir.program import Variable
+from opstep.runtime.values.dtypes import DTYPES_BY_NAME, FLOATS, DType, dtype_name
+from opstep.runtime.values.tensor import Tensor, host_copy, wrap
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 

@@ -9,7 +9,7 @@ from opstep.runtime.building.graph import Graph
 from opstep.runtime.building.literals import as_int
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import MAX_OPS
+from opstep.runtime.ir.program import MAX_OPS
 
 
 def split(graph: Graph, x: Symbol, num: Any, sections: Any, axis: int, name: str | None) -> list[Symbol]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import Variable
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.ir.program import Variable
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.tensor import Tensor
 
 if TYPE_CHECKING:
     from opstep.runtime.building.graph import Draft, Graph

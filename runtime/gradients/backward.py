@@ -10,14 +10,14 @@ from typing import Any
 
 from opstep.runtime.building.graph import Entry
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
 from opstep.runtime.gradients import elementwise, movement, products, reduce  # noqa: F401 (They fill RULES.)
 from opstep.runtime.gradients.rule import FLAT, RULES, Backward
 from opstep.runtime.gradients.sizes import constants_of, sure_types, with_open_sizes
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op, Program, Variable
 from opstep.runtime.loading import Model, load
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import OWN_DOMAIN, Block, Op, Program, Variable
+from opstep.runtime.values.dtypes import FLOATS
 
 SUFFIX = "@GRAD"
 

@@ -10,8 +10,8 @@ from opstep.runtime.building.graph import Graph, types_of
 from opstep.runtime.building.inference import Shape, fixed
 from opstep.runtime.building.literals import as_tensor
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.dtypes import DType
-from opstep.runtime.program import Op, Variable
+from opstep.runtime.ir.program import Op, Variable
+from opstep.runtime.values.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 

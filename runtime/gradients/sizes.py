@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from opstep.runtime.building.inference import infer
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Op, Program, Variable
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Op, Program, Variable
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Tensor
 
 
 def constants_of(program: Program) -> dict[str, Tensor]:

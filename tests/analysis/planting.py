@@ -13,7 +13,7 @@ import numpy as np
 
 import opstep
 from opstep.analysis.trace import Trace, is_port
-from opstep.runtime.registry import built_in
+from opstep.runtime.ops.registry import built_in
 from tests.real_models import MODELS, model_feed, model_path
 
 KINDS = ("attribute", "weight", "kernel")

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 
 import opstep
-from opstep.runtime.formats.onnx_writer import write_model, write_node
-from opstep.runtime.program import Op
+from opstep.runtime.dialects.onnx.writer import write_model, write_node
+from opstep.runtime.ir.program import Op
 from tests.backend_tests.models import model, normal, run_whole
 
 

@@ -5,8 +5,8 @@ import onnxruntime
 import pytest
 
 import opstep
-from opstep.runtime import user_kernels
-from opstep.runtime.backends import ort_session
+from opstep.runtime.dialects.onnx import ort_session
+from opstep.runtime.ops import user_kernels
 from tests.backend_tests.models import model, normal, run_noting, run_whole
 from tests.backends import BACKENDS
 

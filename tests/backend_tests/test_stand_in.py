@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from opstep.runtime.program import Op
-from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import wrap
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.tensor import wrap
 from tests.backends import STAND_IN
 from tests.stand_in import DeviceMisuse, transfers
 

@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 from opstep.runtime.backends import get_backend
-from opstep.runtime.dtypes import FLOATS, INTS
 from opstep.runtime.errors import UsageError
-from opstep.runtime.tensor import device_of, wrap
-from opstep.statistics import (
+from opstep.runtime.primitives.statistics import (
     Statistics,
     all_finite,
     count_zeros,
@@ -22,6 +20,8 @@ from opstep.statistics import (
     take,
     value_range,
 )
+from opstep.runtime.values.dtypes import FLOATS, INTS
+from opstep.runtime.values.tensor import device_of, wrap
 from tests.backends import BACKENDS, STAND_IN, STAND_IN_MPS
 from tests.stand_in import transfers
 

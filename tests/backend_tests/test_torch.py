@@ -12,9 +12,9 @@ import opstep
 from opstep.runtime.backends import get_backend
 from opstep.runtime.backends.torch_device import CudaDevice
 from opstep.runtime.backends.torch_settings import own_settings
-from opstep.runtime.program import Op
-from opstep.runtime.registry import Kernel
-from opstep.runtime.tensor import array_of, wrap
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.tensor import array_of, wrap
 from tests.backend_tests.models import model, normal, run_noting, run_whole, two_layers
 from tests.backends import BACKENDS, DEVICE_BACKENDS, STAND_IN, STAND_IN_MPS
 from tests.stand_in import limits, transfers

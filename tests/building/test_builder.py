@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import opstep
-from opstep.runtime.formats.onnx_writer import write_model
+from opstep.runtime.dialects.onnx.writer import write_model
 from tests.backends import BACKENDS
 
 RNG = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opstep
-from opstep.runtime.formats import onnx_file
-from opstep.runtime.formats.weight_file import WeightFile
+from opstep.runtime.dialects.onnx import file as onnx_file
+from opstep.runtime.files.weight_file import WeightFile
 from tests.programs import diamond, nested, parse
 
 X = np.float32([1, 2])

@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import opstep
-from opstep.runtime import user_kernels
-from opstep.runtime.formats import archive
+from opstep.runtime.archive import container as archive
+from opstep.runtime.ops import user_kernels
 from tests.backends import STAND_IN
 from tests.core.test_loading import save_external, weighty
 from tests.programs import counter, diamond, nested, parse, picture

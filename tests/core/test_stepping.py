@@ -165,7 +165,7 @@ def test_scope_chain_and_read_only_values():
 
 
 def test_run_frees_each_value_after_its_last_use(monkeypatch):
-    from opstep.runtime import launch
+    from opstep.runtime.execution import launch
 
     alive, most = weakref.WeakSet(), 0
     commit = launch.commit
@@ -184,7 +184,7 @@ def test_run_frees_each_value_after_its_last_use(monkeypatch):
 
 
 def test_a_standard_function_is_one_op_that_can_be_entered(monkeypatch):
-    from opstep.runtime import executor
+    from opstep.runtime.execution import executor
 
     built_in = executor.built_in
     monkeypatch.setattr(executor, "built_in", lambda *key: None if key[1] == "Softsign" else built_in(*key))

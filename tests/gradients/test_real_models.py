@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import opstep
-from opstep.runtime.program import EMPTY
+from opstep.runtime.ir.program import EMPTY
 from tests.backends import BACKENDS, Recording
 from tests.real_models import model_feed, model_path, tokens
 

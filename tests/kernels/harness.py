@@ -5,7 +5,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import opstep
-from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.values.dtypes import FLOATS
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 """Relative to the value, or to 1 for smaller values. Every other dtype must match exactly."""

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import opstep
-from opstep.runtime.kernels.buffers import SMALLEST, Pool
+from opstep.runtime.primitives.buffers import SMALLEST, Pool
 from tests.backends import BACKENDS
 from tests.kernels.harness import assert_matches, one_op, run_onnxruntime, run_op
 from tests.kernels.nn_cases import Draw

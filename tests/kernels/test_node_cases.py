@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import opstep
-from opstep.runtime.dtypes import FLOATS
+from opstep.runtime.values.dtypes import FLOATS
 from tests.backends import BACKENDS, Recording
 
 with warnings.catch_warnings(), np.errstate(all="ignore"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep.runtime import user_kernels
+from opstep.runtime.ops import user_kernels
 from tests.kernels.harness import assert_matches, run_op
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 
-from opstep.runtime.formats.schemas import schema_class
+from opstep.runtime.files.schemas import schema_class
 from tests.paddle.models import FIXTURES
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep.runtime.registry import KERNELS
+from opstep.runtime.ops.registry import KERNELS
 from tests.backends import BACKENDS, Recording
 from tests.paddle.agreement import assert_matches, finished
 from tests.paddle.models import EXPORTED, FIXTURES, cases

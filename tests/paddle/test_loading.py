@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep.runtime import user_kernels
-from opstep.runtime.formats import paddle_weights
+from opstep.runtime.dialects.paddle import weights as paddle_weights
+from opstep.runtime.ops import user_kernels
 from tests.paddle.agreement import assert_matches, finished
 from tests.paddle.editing import attribute, copy_of, edited, first_op, program_file
 from tests.paddle.models import FIXTURES, cases
@@ -285,6 +285,6 @@ warnings.simplefilter("ignore")
 opstep.run(*opstep.examples.shapes())
 assert not [name for name in sys.modules if "kernels.paddle" in name or "paddle_desc" in name]
 opstep.run({str(FIXTURES / "legacy/encoder")!r})
-assert "opstep.runtime.kernels.paddle" in sys.modules and not {{"paddle", "onnxruntime"}} & set(sys.modules)
+assert "opstep.runtime.dialects.paddle.kernels" in sys.modules and not {{"paddle", "onnxruntime"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,7 +15,7 @@ IDLE = {"execution_state": "idle"}
 SETUP = f"""
 import gc, sys, threading, time, ipywidgets, psutil
 sys.path.insert(0, {str(lab.ROOT)!r})
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.values.tensor import Tensor
 from tests.widgets import models
 
 def census():

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import opstep
-from opstep.runtime.wiring import wired
+from opstep.runtime.ir.wiring import wired
 from opstep.widgets.graph import layout
 from opstep.widgets.graph.dot import to_dot
 from opstep.widgets.graph.drawing import drawing_of

@@ -1,6 +1,6 @@
 """The families of ops that share a colour in the drawing."""
 
-from opstep.runtime.program import OWN_DOMAIN, Op
+from opstep.runtime.ir.program import OWN_DOMAIN, Op
 
 _WORDS = {
     "layer": "conv matmul gemm einsum lstm gru rnn attention",

@@ -6,7 +6,7 @@ from typing import Any
 
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
-from opstep.runtime.plan import plan_of
+from opstep.runtime.ir.plan import plan_of
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.text import shortened
 

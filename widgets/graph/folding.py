@@ -10,8 +10,8 @@ from itertools import chain, compress, count, groupby, pairwise, repeat
 
 import numpy as np
 
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import OWN_DOMAIN, Block
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import OWN_DOMAIN, Block
 from opstep.widgets.graph.lens import Lens
 from opstep.widgets.graph.links import OUTSIDE, Indices, Mask, links_of
 from opstep.widgets.graph.strays import modules_of

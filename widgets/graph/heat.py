@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opstep.inspection import Inspector
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block
-from opstep.runtime.state import Step
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block
+from opstep.runtime.values.dtypes import FLOATS
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.text import byte_size, duration, number, stored_bytes
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
 from opstep.widgets.graph.links import OUTSIDE, Mask, links_of
 
 _MEASURING = frozenset(["shape", "shape64", "size", "numel"])

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
 
 Indices: TypeAlias = np.ndarray[tuple[int, ...], np.dtype[np.intp]]
 Mask: TypeAlias = np.ndarray[tuple[int, ...], np.dtype[np.bool]]

@@ -9,9 +9,9 @@ from itertools import islice
 import numpy as np
 
 from opstep.runtime.errors import ModelError
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import OWN_DOMAIN, Block, Op
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.values.tensor import Tensor
 from opstep.widgets.graph.families import family_of
 from opstep.widgets.graph.folding import Folding, Group, Tree
 from opstep.widgets.graph.links import is_port, links_of

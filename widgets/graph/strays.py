@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from opstep.runtime.program import OWN_DOMAIN, Block
+from opstep.runtime.ir.program import OWN_DOMAIN, Block
 from opstep.widgets.graph.links import OUTSIDE, links_of
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opstep.inspection import Inspector
-from opstep.runtime.state import DONE, Frame
+from opstep.runtime.execution.state import DONE, Frame
 from opstep.widgets.graph.picture import Picture
 
 _FEW_STEPS = 64

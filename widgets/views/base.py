@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from opstep.inspection import Inspector
 from opstep.runtime.errors import UsageError
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Op
 from opstep.session import Session
 from opstep.widgets.workspace import Named, Selection, Workspace
 

@@ -1,10 +1,10 @@
 """The tasks, the channels, and who waits on what."""
 
 from opstep.inspection import Inspector
-from opstep.runtime.channels import Blocked, Channel
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value, describe
+from opstep.runtime.execution.channels import Blocked, Channel
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, describe
 from opstep.widgets.text import number, shortened
 from opstep.widgets.views.base import Data, ListView
 

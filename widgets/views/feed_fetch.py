@@ -8,10 +8,10 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from opstep.runtime.errors import UsageError
-from opstep.runtime.layouts import PLAIN
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Op
-from opstep.runtime.tensor import Tensor, format_shape
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.layouts import PLAIN
+from opstep.runtime.values.tensor import Tensor, format_shape
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.workspace import Named, Selection

@@ -10,8 +10,8 @@ from weakref import ref
 from opstep.analysis.findings import Finding
 from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import UsageError
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Op
 from opstep.session import Session
 from opstep.widgets.graph.dot import to_labelled_dot
 from opstep.widgets.graph.drawing import drawing_of

@@ -9,10 +9,10 @@ from opstep.analysis.findings import Finding
 from opstep.breakpoints import Breakpoint
 from opstep.edits import Edit, OpEdit
 from opstep.inspection import Inspector
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Frame
+from opstep.runtime.execution.state import Frame
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.values.ref import Ref
 from opstep.widgets.graph.findings import marks_of, path_of
 from opstep.widgets.graph.links import Indices
 from opstep.widgets.graph.picture import Edge, Picture

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.control import control_of
-from opstep.runtime.dtypes import dtype_name, onnx_dtype
-from opstep.runtime.plan import plan_of
-from opstep.runtime.program import Block, Op
-from opstep.runtime.tensor import format_shape
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.ops.control import control_of
+from opstep.runtime.values.dtypes import dtype_name, onnx_dtype
+from opstep.runtime.values.tensor import format_shape
 from opstep.widgets.graph.families import family_of
 from opstep.widgets.roles import roles_of
 from opstep.widgets.text import duration, shortened, type_text

@@ -1,8 +1,8 @@
 """The ready queue."""
 
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import Op
-from opstep.runtime.state import RESUME, Choice
+from opstep.runtime.execution.state import RESUME, Choice
+from opstep.runtime.ir.program import Op
 from opstep.widgets.text import op_label
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.views.channels import task_label

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opstep.runtime.ref import Ref
+from opstep.runtime.values.ref import Ref
 from opstep.scope import ROOT
 from opstep.widgets.text import byte_size, number, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, ListView

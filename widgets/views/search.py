@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from opstep.runtime.collector import collector_paused
-from opstep.runtime.program import Block, Op
+from opstep.runtime.ir.program import Block, Op
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
-from opstep import statistics
-from opstep.runtime.channels import Channel
 from opstep.runtime.errors import UsageError
-from opstep.runtime.layouts import PLAIN
-from opstep.runtime.plan import plan_of
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value, describe
+from opstep.runtime.execution.channels import Channel
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.primitives import statistics
+from opstep.runtime.values.layouts import PLAIN
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, describe
 from opstep.widgets import takeout
 from opstep.widgets.difference import Difference, difference
 from opstep.widgets.slicing import Slicing, heatmap, page, parse, sequence_text

@@ -4,7 +4,7 @@ import threading
 from typing import ClassVar
 
 from opstep.runtime.backends import available_backends
-from opstep.runtime.state import DONE
+from opstep.runtime.execution.state import DONE
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
 

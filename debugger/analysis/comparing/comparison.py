@@ -32,9 +32,9 @@ from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import ranked
 from opstep.analysis.trace import Trace
-from opstep.runtime.dtypes import DType
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.program import Op
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.dtypes import DType
 from opstep.session import Session
 
 _SEVERITY: dict[Verdict, int] = {"same": 0, "rounding": 1, "precision": 2, "differs": 3}

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS, NARROW_FLOATS, DType, limits
-from opstep.runtime.tensor import Handle, Tensor, Value
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS, NARROW_FLOATS, DType, limits
+from opstep.runtime.values.tensor import Handle, Tensor, Value
 
 _MASK = 1e30
 """Numbers beyond this stand for infinity, as in an attention mask. In a norm they would drown all the others."""

@@ -11,10 +11,10 @@ from opstep.analysis.comparing.distance import distance
 from opstep.analysis.comparing.guided import GuidedRun, Pair, in_place_of
 from opstep.analysis.comparing.reference import Reference, reshaped
 from opstep.analysis.trace import Change
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import OpError
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value, wrap
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, wrap
 
 ONE_BY_ONE = 64
 """So many ops are measured singly. The rest are measured in groups, and a group is split while it could win."""

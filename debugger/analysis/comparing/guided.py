@@ -8,12 +8,12 @@ import numpy as np
 from opstep.analysis.comparing.distance import distance
 from opstep.analysis.comparing.reference import Item, are_twins, reshaped
 from opstep.analysis.trace import Trace
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import OpError
-from opstep.runtime.executor import repeat
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value, lod_of, with_lod, wrap
+from opstep.runtime.execution.executor import repeat
+from opstep.runtime.execution.state import Step
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod, wrap
 from opstep.value_cache import ValueCache
 
 _CACHE_BYTES = 256 << 20

@@ -13,12 +13,12 @@ from opstep.analysis.comparing.guided import GuidedRun, Pair, in_place_of
 from opstep.analysis.comparing.reference import Reference, are_twins, reshaped
 from opstep.analysis.trace import is_port
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.dtypes import FLOATS, dtype_name
-from opstep.runtime.executor import call_op
-from opstep.runtime.ref import Ref
-from opstep.runtime.registry import built_in
-from opstep.runtime.state import Setup, Step
-from opstep.runtime.tensor import Tensor, Value, describe, lod_of, with_lod, wrap
+from opstep.runtime.execution.executor import call_op
+from opstep.runtime.execution.state import Setup, Step
+from opstep.runtime.ops.registry import built_in
+from opstep.runtime.values.dtypes import FLOATS, dtype_name
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, describe, lod_of, with_lod, wrap
 
 Verdict = Literal["same", "rounding", "precision", "differs"]
 """With "precision", the op is sound but rounds to another float type than the reference's."""

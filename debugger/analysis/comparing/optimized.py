@@ -22,12 +22,12 @@ from opstep.analysis.comparing.wording import describe_culprit
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.trace import is_port
-from opstep.runtime.backends.extras import require
+from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.errors import Error, OpError, UsageError
-from opstep.runtime.formats.onnx_writer import write_model
+from opstep.runtime.extras import require
+from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load, model_file
-from opstep.runtime.program import Op, Program
-from opstep.runtime.tensor import to_python
+from opstep.runtime.values.tensor import to_python
 from opstep.session import Session, debug
 
 if TYPE_CHECKING:

@@ -17,11 +17,11 @@ from opstep.analysis.comparing.distance import array_distance, coarsest, distanc
 from opstep.analysis.comparing.guided import GuidedRun, in_place_of
 from opstep.analysis.comparing.reference import Hint, Item, Reference, is_like, reshaped, written
 from opstep.analysis.trace import is_port
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value
+from opstep.runtime.execution.state import Step
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value
 
 _PATIENCE = 40
 """How many ops in a row may find no equal before one of them is taken to be wrong."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.device import HostArray
 from opstep.runtime.errors import UsageError
-from opstep.runtime.tensor import Tensor, Value, host_copy, wrap
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.tensor import Tensor, Value, host_copy, wrap
 
 _SAFETENSORS_DTYPES = {
     **{f"{code}{bits}": f"{kind}{bits}" for code, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},

@@ -9,11 +9,11 @@ import numpy as np
 
 from opstep.analysis.comparing.distance import distance
 from opstep.analysis.trace import Trace, is_port, site
-from opstep.runtime.dtypes import FLOATS, DType
-from opstep.runtime.program import Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value, wrap
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.dtypes import FLOATS, DType
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, wrap
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from opstep.analysis.comparing.judging import Verdict
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
-from opstep.runtime.program import Op
+from opstep.runtime.ir.program import Op
 
 if TYPE_CHECKING:
     from opstep.session import Session

@@ -9,10 +9,10 @@ import numpy as np
 
 from opstep.analysis.comparing.reference import Hint, Item, Reference, hint_ends, is_like, recorded, written
 from opstep.analysis.trace import Trace, is_port
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.program import Op
-from opstep.runtime.tensor import Tensor, host_copy, wrap
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Tensor, host_copy, wrap
 
 
 def from_module(trace: Trace, module: Any) -> Reference:

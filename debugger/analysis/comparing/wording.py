@@ -11,8 +11,8 @@ from opstep.analysis.comparing.result import Row, number
 from opstep.analysis.findings import Finding
 from opstep.analysis.trace import Trace, is_port
 from opstep.runtime.errors import listed
-from opstep.runtime.program import Op
-from opstep.runtime.tensor import Tensor, Value, describe
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.tensor import Tensor, Value, describe
 
 ROUGH = (
     "The effects add up to far more than the error, so their ranking is rough: the run in which they were measured "

@@ -10,13 +10,13 @@ from opstep.analysis.diagnosing.lineage import Link, operands_at, path_of
 from opstep.analysis.diagnosing.record import Element, Records, arrays, non_finite, spelled
 from opstep.analysis.findings import Finding
 from opstep.analysis.trace import is_port
-from opstep.runtime.dtypes import FLOATS, limits
 from opstep.runtime.errors import listed
-from opstep.runtime.plan import STORED
-from opstep.runtime.precision import FILLS
-from opstep.runtime.program import Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor
+from opstep.runtime.execution.precision import FILLS
+from opstep.runtime.ir.plan import STORED
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.dtypes import FLOATS, limits
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "softmax", "log_softmax")
 _POLES = ("div", "divide", "elementwise_div", "reciprocal", "rsqrt", "log", "pow", "atanh", "reducelogsum")

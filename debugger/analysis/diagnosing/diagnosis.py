@@ -15,9 +15,9 @@ from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, ranked
 from opstep.runtime.errors import FeedError, UsageError
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ir.wiring import ports
 from opstep.runtime.loading import Model
-from opstep.runtime.program import Op
-from opstep.runtime.wiring import ports
 from opstep.session import Session, debug
 from opstep.stepper import Stepper
 from opstep.stop import Stop

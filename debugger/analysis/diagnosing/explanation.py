@@ -23,9 +23,9 @@ from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
 from opstep.analysis.trace import is_port
 from opstep.runtime.errors import UsageError
-from opstep.runtime.program import Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value
 from opstep.session import Session
 
 

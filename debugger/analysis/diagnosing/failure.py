@@ -13,13 +13,13 @@ from opstep.analysis.diagnosing.lineage import BROADCASTING, Link, lineage, path
 from opstep.analysis.diagnosing.record import Element, Record, Records, first_element, non_finite, spelled
 from opstep.analysis.findings import Finding
 from opstep.analysis.trace import is_port
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS, INTS
-from opstep.runtime.plan import STORED
-from opstep.runtime.program import Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import RESUME
-from opstep.runtime.tensor import Tensor, format_shape
+from opstep.runtime.execution.state import RESUME
+from opstep.runtime.ir.plan import STORED
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS, INTS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, format_shape
 from opstep.stepper import Stepper
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}

@@ -8,8 +8,8 @@ import numpy as np
 from opstep.analysis.diagnosing.health import FLOAT16_LIMIT, Health, health, pinned_health
 from opstep.analysis.diagnosing.record import Element, Record, arrays, first_element
 from opstep.analysis.findings import Finding
-from opstep.runtime.precision import FILLS, PRECISIONS, Precision
-from opstep.runtime.program import Op
+from opstep.runtime.execution.precision import FILLS, PRECISIONS, Precision
+from opstep.runtime.ir.program import Op
 
 
 @dataclass

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opstep import statistics
-from opstep.runtime.device import HOST
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Tensor, Value, array_of, device_of, tensors_in
+from opstep.runtime.primitives import statistics
+from opstep.runtime.values.device import HOST
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, tensors_in
 
 FLOAT16_LIMIT = 65520.0
 """The least number that rounds to infinity."""

@@ -14,10 +14,10 @@ from opstep.analysis.diagnosing.spread import Origin, Spread
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.trace import is_port
-from opstep.runtime.device import HostArray
-from opstep.runtime.precision import PRECISIONS, Precision
-from opstep.runtime.ref import Ref
-from opstep.runtime.tensor import Value
+from opstep.runtime.execution.precision import PRECISIONS, Precision
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Value
 from opstep.stepper import Stepper
 
 _FAULT, _WARNING = 1e-2, 1e-3

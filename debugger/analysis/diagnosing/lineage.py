@@ -25,11 +25,11 @@ from opstep.analysis.diagnosing.record import (
     non_finite,
 )
 from opstep.analysis.trace import is_port
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.program import Op
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, tensors_in
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Tensor, tensors_in
 
 BROADCASTING = frozenset(
     [

@@ -18,12 +18,12 @@ from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, counted
 from opstep.analysis.trace import is_port
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import UsageError
+from opstep.runtime.execution.precision import PRECISIONS, Precision
+from opstep.runtime.ir.program import Op
 from opstep.runtime.loading import Model, load
-from opstep.runtime.precision import PRECISIONS, Precision
-from opstep.runtime.program import Op
-from opstep.runtime.tensor import Value
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Value
 from opstep.session import Session, debug
 from opstep.stepper import Stepper
 

@@ -13,15 +13,15 @@ import numpy as np
 from opstep.analysis.trace import is_port
 from opstep.recall import Read
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import OpError
-from opstep.runtime.executor import repeat
-from opstep.runtime.plan import STORED
-from opstep.runtime.precision import PRECISIONS, Precision, converted
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value, lod_of, tensors_in, with_lod, wrap
+from opstep.runtime.execution.executor import repeat
+from opstep.runtime.execution.precision import PRECISIONS, Precision, converted
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.plan import STORED
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, lod_of, tensors_in, with_lod, wrap
 from opstep.stepper import Stepper
 
 _FLOAT64 = PRECISIONS["float64"]

@@ -7,12 +7,12 @@ import numpy as np
 from opstep.analysis.diagnosing.record import Records, arrays, non_finite
 from opstep.analysis.diagnosing.spread import Damage
 from opstep.runtime.errors import OpError
-from opstep.runtime.executor import commit, compute
-from opstep.runtime.precision import Precision
-from opstep.runtime.program import OWN_DOMAIN
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value, lod_of, with_lod, wrap
+from opstep.runtime.execution.executor import commit, compute
+from opstep.runtime.execution.precision import Precision
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.program import OWN_DOMAIN
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod, wrap
 from opstep.stepper import Stepper
 
 _FEW_OPS = 16

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from opstep.analysis.diagnosing.health import Health, health
 from opstep.analysis.diagnosing.record import Record, Records
 from opstep.analysis.progress import Progress
-from opstep.runtime.dtypes import FLOATS
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Value
+from opstep.runtime.execution.state import Step
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Value
 from opstep.stepper import Stepper
 from opstep.stop import Stop
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from opstep.analysis.diagnosing.health import Health, pinned_health
 from opstep.analysis.diagnosing.record import Element, Record, arrays, first_element, is_inf, is_nan, mapped, non_finite
-from opstep.runtime.device import HostArray
-from opstep.runtime.dtypes import INTS
-from opstep.runtime.precision import FILLS
-from opstep.runtime.program import Op
-from opstep.runtime.ref import Ref
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value, wrap
+from opstep.runtime.execution.precision import FILLS
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import INTS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, wrap
 from opstep.value_cache import ValueCache
 
 _BUDGET = 256 << 20

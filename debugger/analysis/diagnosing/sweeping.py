@@ -18,8 +18,8 @@ from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, counted, finding_to_dict
 from opstep.runtime.errors import FeedError, UnknownName, UsageError
+from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load
-from opstep.runtime.program import Op, Program
 from opstep.session import Session, debug
 
 _IN_FLIGHT = 256

@@ -8,13 +8,13 @@ import numpy as np
 
 from opstep.analysis.trace import Trace, is_port
 from opstep.edits import type_of
-from opstep.runtime.dtypes import FLOATS
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.plan import STORED, plan_of
-from opstep.runtime.precision import Precision, cast_to, converted
-from opstep.runtime.program import Block, Op, Variable
-from opstep.runtime.state import Step
-from opstep.runtime.tensor import Tensor, Value, tensors_in
+from opstep.runtime.execution.precision import Precision, cast_to, converted
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.plan import STORED, plan_of
+from opstep.runtime.ir.program import Block, Op, Variable
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Tensor, Value, tensors_in
 
 Occurrence = tuple[int, ...]
 

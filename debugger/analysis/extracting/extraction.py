@@ -23,11 +23,11 @@ from opstep.analysis.extracting.cutting import Cut, between, cut
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report, counted
 from opstep.analysis.trace import Trace
-from opstep.runtime.backends.extras import import_problem
+from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
 from opstep.runtime.errors import UsageError
-from opstep.runtime.formats.onnx_writer import write_model, write_tensor
-from opstep.runtime.program import OWN_DOMAIN, Op
-from opstep.runtime.tensor import Tensor, Value, tensors_in, to_python
+from opstep.runtime.extras import import_problem
+from opstep.runtime.ir.program import OWN_DOMAIN, Op
+from opstep.runtime.values.tensor import Tensor, Value, tensors_in, to_python
 from opstep.session import Session, debug
 
 _DATA = "test_data_set_0"

@@ -1,0 +1,1 @@
+"""opstep's own file format, for programs and sessions."""

@@ -1,0 +1,1 @@
+"""ONNX: its reader and writer, kernels and control ops."""

@@ -1,0 +1,146 @@
+"""Activation functions that work element by element."""
+
+from functools import singledispatch
+
+import numpy as np
+
+from opstep.runtime.ops.registry import kernel
+from opstep.runtime.primitives.arrays import astype, broadcast_shape, dtype_of, is_host, library, namespace, scalar
+from opstep.runtime.primitives.buffers import room
+from opstep.runtime.values.device import Array
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+# Attributes are float32, and so are their defaults. It shows in a float64 result.
+_HUNDREDTH, _FIFTH = float(np.float32(0.01)), float(np.float32(0.2))
+
+
+@singledispatch
+def clamp_in_place(x: Array, low: float, high: float) -> Array:
+    """Clamp an array that the caller made, without making another."""
+    return x.clip(low, high, out=x if x.ndim else None)
+
+
+@singledispatch
+def logistic(x: Array) -> Array:
+    y = np.asarray(np.negative(x, out=room(x)))
+    np.exp(y, out=y)
+    y += 1
+    return np.divide(1, y, out=y)
+
+
+@singledispatch
+def clamp(x: Array, low: Array, high: Array) -> Array:
+    """Each bound is a number, a 0-d array, or None."""
+    if x.dtype.kind == "f":  # With one bound NumPy takes a maximum or a minimum, which is twice as slow.
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+    return x.clip(low, high, out=room(x))
+
+
+@kernel("Sigmoid")
+def sigmoid(x: Array) -> Array:
+    return logistic(x)
+
+
+@kernel("Relu")
+def relu(x: Array) -> Array:
+    return np.maximum(x, 0) if is_host(x) and x.size < 4096 else clamp(x, 0, None)
+
+
+@kernel("Clip")
+def clip_by_attributes(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
+    return clamp(x, min, max)
+
+
+@kernel("Clip", since=11)
+def clip(x: Array, low: Array = None, high: Array = None) -> Array:
+    if low is None and high is None:
+        return x
+    return clamp(x, None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
+
+
+@singledispatch
+def leak(x: Array, alpha: float) -> Array:
+    if not 0 < alpha <= 1:
+        return np.where(x < 0, x * alpha, x)
+    # `where` stalls on signs that it cannot predict, and `maximum` does not.
+    out = room(x)
+    return np.maximum(x, np.multiply(x, alpha, out=out), out=out)
+
+
+@kernel("LeakyRelu")
+def leaky_relu(x: Array, *, alpha: float = _HUNDREDTH) -> Array:
+    return leak(x, alpha)
+
+
+@kernel("PRelu")
+def prelu(x: Array, slope: Array) -> Array:
+    if broadcast_shape(x.shape, slope.shape) != tuple(x.shape):
+        raise ValueError("the slope must broadcast to the shape of the input")
+    return namespace(x).where(x < 0, x * slope, x)
+
+
+@kernel("ThresholdedRelu")
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    xp = namespace(x)
+    return xp.where(x > alpha, x, xp.zeros_like(x))
+
+
+@kernel("Elu")
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    xp = namespace(x)
+    return xp.where(x < 0, alpha * xp.expm1(x), x)
+
+
+@kernel("Selu")
+def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
+    return gamma * elu(x, alpha=alpha)
+
+
+@kernel("Celu")
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    xp = namespace(x)
+    return xp.where(x < 0, alpha * xp.expm1(x / alpha), x)
+
+
+@kernel("HardSigmoid")
+def hard_sigmoid(x: Array, *, alpha: float = _FIFTH, beta: float = 0.5) -> Array:
+    y = library(x).multiply(x, alpha, out=room(x))
+    y += beta
+    return clamp_in_place(y, 0, 1)
+
+
+@kernel("HardSwish")
+def hard_swish(x: Array) -> Array:
+    y = hard_sigmoid(x, alpha=1 / 6)
+    y *= x
+    return y
+
+
+@kernel("Swish")
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    y = logistic(x if alpha == 1 else x * alpha)
+    y *= x
+    return y
+
+
+@kernel("Softplus")
+def softplus(x: Array) -> Array:
+    xp = namespace(x)
+    return relu(x) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@kernel("Softsign")
+def softsign(x: Array) -> Array:
+    return x / (1 + namespace(x).abs(x))
+
+
+@kernel("Mish")
+def mish(x: Array) -> Array:
+    return x * namespace(x).tanh(softplus(x))
+
+
+@kernel("Shrink")
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    xp = namespace(x)
+    y = x if dtype_of(x).kind == "f" else astype(x, "float64")
+    return astype(xp.where(y < -lambd, y + bias, xp.where(y > lambd, y - bias, xp.zeros_like(y))), dtype_of(x))

@@ -1,0 +1,164 @@
+"""Matrix products, in floats and in exact integers."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.dialects.onnx.kernels.cast import convert
+from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.registry import kernel
+from opstep.runtime.primitives.arrays import astype, broadcast_shape, check_fits, dtype_of, is_host, namespace, readable
+from opstep.runtime.primitives.buffers import empty
+from opstep.runtime.values.device import Array
+
+EXACT = 2**24
+"""Up to here float32 holds every integer."""
+
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+
+
+@functools.singledispatch
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` for any element type."""
+    if a.dtype.kind in "iu" and a.size and b.size:
+        # BLAS has no integers, but float64 is as good while no sum can pass 2**53.
+        largest = max(int(a.max()), -int(a.min())) * max(int(b.max()), -int(b.min()))
+        if largest * a.shape[-1] < 2**53:
+            return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
+    if a.ndim < 2 or b.ndim < 2 or not a.size or not b.size:
+        return a @ b
+    y = empty(product_shape(a, b), np.promote_types(a.dtype, b.dtype))
+    if b.ndim == 2:  # One large product is quicker than a batch of small ones.
+        np.matmul(a.reshape(-1, a.shape[-1]), b, out=y.reshape(-1, b.shape[1]))
+        return y
+    return np.matmul(a, b, out=y)
+
+
+def product_shape(a: Array, b: Array) -> tuple[int, ...]:
+    return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+
+def _check_product(a: Array, b: Array) -> None:
+    if not a.ndim or not b.ndim:
+        raise ValueError("both operands must have a rank of at least 1")
+    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError("inner dimensions must agree")
+    if a.ndim > 1 and b.ndim > 1:
+        check_fits(a, product_shape(a, b))
+
+
+@kernel("MatMul")
+def matmul(a: Array, b: Array) -> Array:
+    _check_product(a, b)
+    return product(a, b)
+
+
+@kernel("Gemm", since=29)
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    if b.ndim != 2:
+        raise ValueError("the second factor must be a matrix")
+    xp = namespace(a)
+    y = matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b)
+    if alpha != 1:
+        y = y * alpha
+    if c is not None and beta != 0:
+        if c.ndim > y.ndim or any(n not in (1, m) for n, m in zip(c.shape[::-1], y.shape[::-1], strict=False)):
+            raise ValueError(f"the addend must broadcast to the product's shape, {list(y.shape)}")
+        y = y + (c if beta == 1 else c * beta)
+    return xp.astype(y, a.dtype, copy=False)
+
+
+@kernel("Gemm", since=7)
+@forwards_to(gemm)
+def gemm_of_matrices(a: Array, b: Array, c: Array | None = None, **attributes: Any) -> Array:
+    if a.ndim != 2:
+        raise ValueError("the first factor must be a matrix before opset 29")
+    return gemm(a, b, c, **attributes)
+
+
+@functools.singledispatch
+def contract(first: Array, others: Sequence[Array], equation: str) -> Array:
+    return np.einsum(equation, first, *others, optimize=bool(others)).astype(first.dtype, copy=False)
+
+
+@kernel("Einsum", since=12)
+def einsum(first: Array, *others: Array, equation: str) -> Array:
+    equation = equation.replace(" ", "")
+    terms, arrow, output = equation.partition("->")
+    if arrow and "..." in terms and "..." not in output:
+        # The standard sums over an ellipsis that the output leaves out, which NumPy refuses to do.
+        y = contract(first, others, f"{terms}->...{output}")
+        axes = tuple(range(y.ndim - len(output)))
+        return namespace(y).sum(y, axis=axes, dtype=y.dtype) if axes else y
+    return contract(first, others, equation)
+
+
+@kernel("Det", since=11)
+def det(x: Array) -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError("the last two dimensions must be equal")
+    return namespace(x).linalg.det(x)
+
+
+def centered(x: Array, zero: Array | None) -> tuple[Array, int]:
+    """8-bit integers less their zero point, as float32, and a bound on their magnitude."""
+    y = convert(x, _FLOAT32)
+    if zero is None or (is_host(known := readable(zero)) and not known.any()):
+        return y, 128 if dtype_of(x).kind == "i" else 255
+    y -= astype(zero, np.float32)
+    return y, 255
+
+
+def exact_matmul(a: Array, b: Array, a_bound: int, b_bound: int) -> Array:
+    """The int32 product of two results of `centered`. Neither BLAS nor CUDA multiplies integer matrices."""
+    depth = EXACT // (a_bound * b_bound)
+    # Real rows are mostly far from the bound, and then no sum can pass it at any depth.
+    if a.shape[-1] <= depth or (
+        is_host(known := readable(a)) and known.size and np.abs(known).sum(axis=-1).max() < EXACT // b_bound
+    ):
+        return convert(product(a, b), _INT32)
+    parts = [slice(start, start + depth) for start in range(0, a.shape[-1], depth)]
+    terms = (convert(product(a[..., part], b[..., part, :] if b.ndim > 1 else b[part]), _INT32) for part in parts)
+    return functools.reduce(operator.iadd, terms)
+
+
+def _by_row(values: Array | None, a: Array) -> Array | None:
+    """A vector that goes with the left factor has one value for each row."""
+    return values[:, None] if values is not None and values.ndim == 1 and a.ndim > 1 else values
+
+
+@kernel("MatMulInteger", since=10)
+def matmul_integer(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
+    _check_product(a, b)
+    (a, a_bound), (b, b_bound) = centered(a, _by_row(a_zero, a)), centered(b, b_zero)
+    return exact_matmul(a, b, a_bound, b_bound)
+
+
+def requantize(total: Array, a_scale: Array, b_scale: Array, y_scale: Array, y_zero: Array) -> Array:
+    """An int32 sum of products, brought to the output's scale, zero point and type."""
+    xp = namespace(total)
+    a_scale, b_scale, y_scale, zero, y = (xp.astype(v, xp.float32) for v in (a_scale, b_scale, y_scale, y_zero, total))
+    limits = xp.iinfo(y_zero.dtype)
+    return xp.astype(xp.clip(xp.round(y * (a_scale * b_scale / y_scale)) + zero, limits.min, limits.max), y_zero.dtype)
+
+
+@kernel("QLinearMatMul", since=10, raw=True)
+def qlinear_matmul(
+    a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: Array, b_zero: Array, y_scale: Array, y_zero: Array
+) -> Array:
+    xp = namespace(a)
+    if not all(v.dtype in (xp.int8, xp.uint8) for v in (a, b, y_zero)):
+        raise NotImplementedError("operands other than int8 and uint8 are not implemented")
+    return requantize(matmul_integer(a, b, a_zero, b_zero), _by_row(a_scale, a), b_scale, y_scale, y_zero)

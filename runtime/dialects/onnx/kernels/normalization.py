@@ -1,0 +1,184 @@
+"""Normalisations. Those whose outputs differ in type are raw, and widen narrow floats themselves."""
+
+import functools
+import math
+
+import numpy as np
+
+from opstep.runtime.dialects.onnx.kernels.reduce import mean as _mean
+from opstep.runtime.ops.registry import kernel
+from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, library, namespace, normal_axis, on_axis
+from opstep.runtime.primitives.buffers import room
+from opstep.runtime.values.device import Array
+from opstep.runtime.values.dtypes import NARROW_FLOATS, onnx_dtype
+
+# Attributes are float32, and so are their defaults. It shows in a float64 result.
+EPSILON, MOMENTUM = float(np.float32(1e-5)), float(np.float32(0.9))
+
+
+def widened(x: Array) -> Array:
+    return astype(x, np.float32) if dtype_of(x) in NARROW_FLOATS else x
+
+
+@functools.singledispatch
+def standardize(rows: Array, epsilon: float) -> tuple[Array, Array, Array]:
+    """A new matrix whose rows have mean 0 and variance 1, and columns of the means and inverse deviations."""
+    mean = _mean(rows, (1,))
+    y = library(rows).subtract(rows, mean, out=room(rows))
+    inverse = 1 / namespace(y).sqrt(_mean(y * y, (1,)) + epsilon)
+    y *= inverse
+    return y, mean, inverse
+
+
+@functools.singledispatch
+def normalize_channels(x: Array, scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> Array:
+    """Batch normalisation of [N, C, ...] with the given statistics."""
+    y = np.subtract(x, on_axis(mean, 1, x.ndim), out=room(x))
+    y *= on_axis(scale / namespace(x).sqrt(var + epsilon), 1, x.ndim)
+    y += on_axis(bias, 1, x.ndim)
+    return y
+
+
+def _check_vectors(count: int, each: str, **vectors: Array) -> None:
+    for name, vector in vectors.items():
+        if tuple(vector.shape) != (count,):
+            raise ValueError(f"{name} must have {count} values, one for each {each}, not {list(vector.shape)}")
+
+
+def _channels(x: Array) -> int:
+    if x.ndim < 2:
+        raise ValueError("the input must have a rank of at least 2")
+    return int(x.shape[1])
+
+
+@kernel("BatchNormalization", since=14, raw=True)
+def batch_norm(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    var: Array,
+    *,
+    epsilon: float = EPSILON,
+    momentum: float = MOMENTUM,
+    training_mode: int = 0,
+) -> tuple[Array, ...]:
+    data = widened(x[:, None] if x.ndim == 1 else x)
+    _check_vectors(_channels(data), "channel", scale=scale, bias=bias, mean=mean, var=var)
+    scale, bias, *used = (astype(v, dtype_of(data)) for v in (scale, bias, mean, var))
+    running = []
+    if training_mode:
+        axes = (0, *range(2, data.ndim))
+        centre = _mean(data, axes)
+        past, used = used, [centre.reshape(-1), _mean((data - centre) ** 2, axes).reshape(-1)]
+        running = [astype(a * momentum + b * (1 - momentum), dtype_of(mean)) for a, b in zip(past, used, strict=True)]
+    y = normalize_channels(data, scale, bias, used[0], used[1], epsilon)
+    return astype(y, dtype_of(x)).reshape(x.shape), *running
+
+
+@kernel("BatchNormalization", since=7, raw=True)
+def batch_norm_7(
+    x: Array, *given: Array, epsilon: float = EPSILON, momentum: float = MOMENTUM, spatial: int = 1, n_outputs: int = 1
+) -> tuple[Array, ...]:
+    # Before opset 14, asking for more than one output is what turns training on.
+    data, vectors = x, list(given)
+    if not spatial:
+        data, vectors = x.reshape(x.shape[0], math.prod(x.shape[1:])), [v.reshape(-1) for v in vectors]
+    y, *statistics = batch_norm(data, *vectors, epsilon=epsilon, momentum=momentum, training_mode=n_outputs > 1)
+    if n_outputs > 3:
+        statistics += batch_norm(data, *vectors, momentum=0, training_mode=1)[1:]
+    return y.reshape(x.shape), *(v.reshape(given[0].shape) for v in statistics)
+
+
+def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, per_group: bool, epsilon: float) -> Array:
+    channels, area = _channels(x), math.prod(x.shape[2:])
+    if channels and (groups < 1 or channels % groups):
+        raise ValueError(f"num_groups must divide {channels} channels, but is {groups}")
+    count = groups if per_group else channels
+    _check_vectors(count, "group" if per_group else "channel", scale=scale, bias=bias)
+    if 0 in x.shape:
+        return x
+    y = standardize(x.reshape(-1, channels // groups * area), epsilon)[0].reshape(x.shape[0], count, -1)
+    y *= scale[:, None]
+    y += bias[:, None]
+    return y.reshape(x.shape)
+
+
+@kernel("InstanceNormalization", since=6)
+def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = EPSILON) -> Array:
+    return _normalize_groups(x, scale, bias, _channels(x), False, epsilon)
+
+
+@kernel("GroupNormalization", since=18)
+def group_norm_18(x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON) -> Array:
+    return _normalize_groups(x, scale, bias, num_groups, True, epsilon)
+
+
+@kernel("GroupNormalization", since=21)
+def group_norm(
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON, stash_type: int = 1
+) -> Array:
+    y = _normalize_groups(_stashed(x, stash_type), scale, bias, num_groups, False, epsilon)
+    return astype(y, dtype_of(x))
+
+
+def _stashed(x: Array, stash_type: int) -> Array:
+    """`x` as its statistics see it. Float64 stays, as in ONNX Runtime, so that such a run can be a reference."""
+    stash = onnx_dtype(choose("stash_type", stash_type, (1, 10, 11, 16)))
+    return widened(x if stash == np.float32 else astype(x, stash))
+
+
+def _check_spread(x: Array, **operands: Array | None) -> None:
+    for name, v in operands.items():
+        sizes = zip(x.shape[::-1], () if v is None else v.shape[::-1], strict=False)
+        if v is not None and (v.ndim > x.ndim or any(n not in (1, m) for m, n in sizes)):
+            raise ValueError(f"{name} must broadcast to the input's shape")
+
+
+@kernel("LayerNormalization", since=17, raw=True)
+def layer_norm(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
+) -> tuple[Array, Array, Array]:
+    axis = normal_axis(axis, x.ndim)
+    _check_spread(x, scale=scale, bias=bias)
+    lead = tuple(x.shape[:axis])
+    y, *statistics = standardize(_stashed(x, stash_type).reshape(math.prod(lead), math.prod(x.shape[axis:])), epsilon)
+    y = y.reshape(x.shape)
+    y *= widened(scale)
+    if bias is not None:
+        y += widened(bias)
+    stash = onnx_dtype(stash_type)
+    mean, inverse = (astype(v, stash).reshape(lead + (1,) * (x.ndim - axis)) for v in statistics)
+    return astype(y, dtype_of(x)), mean, inverse
+
+
+def rms_norm_with_scale(x: Array, scale: Array, axis: int, epsilon: float, stash_type: int) -> tuple[Array, Array]:
+    """The result, and the inverse of the root mean square."""
+    _check_spread(x, scale=scale)
+    data = _stashed(x, stash_type)
+    squares = _stashed(data * data, stash_type)  # In float16 these overflow, which is a fault worth showing.
+    inverse = 1 / namespace(x).sqrt(_mean(squares, tuple(range(axis, x.ndim))) + epsilon)
+    y = data * inverse * widened(scale)
+    return astype(y, dtype_of(scale)), astype(inverse, onnx_dtype(stash_type))
+
+
+@kernel("RMSNormalization", since=23, raw=True)
+def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1) -> Array:
+    return rms_norm_with_scale(x, scale, normal_axis(axis, x.ndim), epsilon, stash_type)[0]
+
+
+@kernel("LpNormalization")
+def lp_norm(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    xp = namespace(x)
+    norm = xp.sum(xp.abs(x) ** choose("p", p, (1, 2)), axis=normal_axis(axis, x.ndim), keepdims=True) ** (1 / p)
+    return xp.where(norm == 0, full(x, (), 0), x / norm)
+
+
+@kernel("LRN")
+def lrn(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
+    if size < 1:
+        raise ValueError(f"size must be positive, not {size}")
+    channels, before = _channels(x), (size - 1) // 2
+    squares = full(x, (x.shape[0], channels + size - 1, *x.shape[2:]), 0)
+    squares[:, before : before + channels] = x * x
+    return x / (bias + alpha / size * sum(squares[:, i : i + channels] for i in range(size))) ** beta

@@ -1,0 +1,179 @@
+"""Pooling over sliding windows and over whole images."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.registry import kernel
+from opstep.runtime.primitives.arrays import (
+    arange,
+    astype,
+    beside,
+    full,
+    is_host,
+    library,
+    namespace,
+    readable,
+    size,
+    to_host,
+)
+from opstep.runtime.primitives.buffers import blank
+from opstep.runtime.primitives.sliding import Sizes, Window, per_axis, slide
+from opstep.runtime.values.device import Array, HostArray
+
+BLOCK = 1 << 17
+"""On the CPU, how many elements to pool at a time, so that the partial results stay in the cache."""
+
+
+def _lowest(x: Array) -> float:
+    xp = namespace(x)
+    return xp.iinfo(x.dtype).min if xp.isdtype(x.dtype, "integral") else -math.inf
+
+
+def _combine(x: Array, window: Window, fill: float, pair: Callable[[Array, Array], Array]) -> Array:
+    """Reduce each window one axis at a time, which takes the sum of the kernel's sizes in passes, not the product."""
+    step = max(BLOCK // max(math.prod(window.extent), 1), 1)
+    if x.shape[0] * x.shape[1] > step and is_host(readable(x)):
+        images = x.reshape(x.shape[0] * x.shape[1], 1, *window.size)
+        y = blank(x, (len(images), 1, *window.output))
+        for start in range(0, len(images), step):
+            y[start : start + step] = _combine(images[start : start + step], window, fill, pair)
+        return y.reshape(*x.shape[:2], *window.output)
+    y = window.pad(x, fill)
+    for axis, count in enumerate(window.kernel):
+        step, stride, n = window.dilations[axis], window.strides[axis], window.output[axis]
+        lead = (slice(None),) * (axis + 2)
+        parts = [y[(*lead, slice(i * step, i * step + n * stride, stride))] for i in range(count)]
+        if stride > 1 and axis == len(window.kernel) - 1 and is_host(y):
+            parts = [part.copy() for part in parts]  # NumPy copies strided rows faster than it compares them.
+        y = functools.reduce(pair, parts)
+    return y
+
+
+@functools.singledispatch
+def window_max(x: Array, window: Window) -> Array:
+    return _combine(x, window, _lowest(x), library(x).maximum)
+
+
+@functools.singledispatch
+def window_sum(x: Array, window: Window) -> Array:
+    return _combine(x, window, 0, library(x).add)
+
+
+def _window(
+    x: Array,
+    *,
+    kernel_shape: Sizes,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Window:
+    return slide(tuple(x.shape[2:]), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+
+
+@kernel("MaxPool")
+@forwards_to(_window)
+def max_pool(x: Array, *, storage_order: int = 0, n_outputs: int = 1, **geometry: Any) -> tuple[Array, ...]:
+    window = _window(x, **geometry)
+    y = window_max(x, window)
+    return (y,) if n_outputs == 1 else (y, _winners(x, y, window, bool(storage_order)))
+
+
+def _winners(x: Array, y: Array, window: Window, column_major: bool) -> Array:
+    """The flat index in `x` of the first element of each window that equals `y`."""
+    xp, area = namespace(x), math.prod(window.size)
+    places = arange(x, area).reshape(window.size[::-1] if column_major else window.size)
+    if column_major:
+        places = xp.permute_dims(places, tuple(reversed(range(places.ndim))))
+    values, places = window.pad(x), window.pad(places, -1)
+    indices = full(x, y.shape, -1, np.int64)
+    for tap in reversed(window.taps):
+        wins = (values[tap] == y) | xp.isnan(values[tap])
+        indices = xp.where(wins & (places[tap] >= 0), places[tap], indices)
+    return indices + area * arange(x, x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(window.size))
+
+
+@kernel("MaxUnpool", since=9, host_inputs=("output_shape",))
+def max_unpool(
+    x: Array,
+    indices: Array,
+    output_shape: HostArray | None = None,
+    *,
+    kernel_shape: Sizes,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Array:
+    xp, rank = namespace(x), len(kernel_shape)
+    if x.ndim != rank + 2 or indices.shape != x.shape:
+        raise ValueError(f"the input and the indices must have one shape, of rank {rank + 2}")
+    strides, pads = per_axis("strides", strides, rank, 1), per_axis("pads", pads, 2 * rank, 0)
+    sizes = [(x.shape[i + 2] - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[i + rank] for i in range(rank)]
+    shape = (*x.shape[:2], *sizes) if output_shape is None else tuple(output_shape.tolist())
+    y = full(x, (math.prod(shape),), 0)
+    if size(x):
+        for index in to_host(xp.stack([xp.min(indices), xp.max(indices)])).tolist():
+            if not 0 <= index < size(y):
+                raise ValueError(f"index {index} is out of range for an output of shape {list(shape)}")
+        y[astype(indices, np.int64).reshape(-1)] = x.reshape(-1)
+    return y.reshape(shape)
+
+
+@kernel("LpPool", since=2)
+@forwards_to(_window)
+def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
+    return window_sum(namespace(x).abs(x) ** p, _window(x, **geometry)) ** (1 / p)
+
+
+@kernel("AveragePool")
+@forwards_to(_window)
+def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
+    window = _window(x, **geometry)
+    total, counts = window_sum(x, window), _counts(window, bool(count_include_pad))
+    if isinstance(counts, int):
+        return total / counts
+    return total / beside(x, counts)
+
+
+@functools.lru_cache(maxsize=256)
+def _counts(window: Window, with_padding: bool) -> HostArray | int:
+    """How many elements each window averages."""
+    # The standard's text does not say whether what ceil mode adds past the padding counts as padding. Torch, which
+    # it cites, does not count it. Torch has no dilated windows, and for those the standard's test case counts it.
+    taps = math.prod(window.kernel)
+    if with_padding and max(window.dilations) > 1:
+        return taps
+    counts = np.ones((), np.float32)
+    for axis, n in enumerate(window.size):
+        starts = np.arange(window.output[axis]) * window.strides[axis] - window.before[axis]
+        places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
+        inside = places < n + window.after[axis] if with_padding else (places >= 0) & (places < n)
+        counts = np.multiply.outer(counts, inside.sum(axis=1, dtype=np.float32))
+    return taps if (counts == taps).all() else counts
+
+
+def _image_axes(x: Array) -> Sizes:
+    if x.ndim < 3:
+        raise ValueError("the input must have a rank of at least 3")
+    return tuple(range(2, x.ndim))
+
+
+@kernel("GlobalAveragePool")
+def global_average_pool(x: Array) -> Array:
+    return namespace(x).sum(x, axis=_image_axes(x), keepdims=True) / math.prod(x.shape[2:])
+
+
+@kernel("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return namespace(x).max(x, axis=_image_axes(x), keepdims=True)
+
+
+@kernel("GlobalLpPool", since=2)
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    xp = namespace(x)
+    return xp.sum(xp.abs(x) ** p, axis=_image_axes(x), keepdims=True) ** (1 / p)

@@ -1,0 +1,200 @@
+"""Reductions, running totals and sorting."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, singledispatch
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opstep.runtime.dialects.onnx.kernels.indexing import take_along
+from opstep.runtime.ops.registry import kernel
+from opstep.runtime.primitives.arrays import (
+    along,
+    astype,
+    dtype_of,
+    full,
+    ints,
+    namespace,
+    normal_axis,
+    scalar,
+)
+from opstep.runtime.values.device import Array
+from opstep.runtime.values.dtypes import INTS, DType
+
+Axes: TypeAlias = tuple[int, ...]
+Reducer: TypeAlias = Callable[[Array, Axes], Array]
+"""Reduces over the axes, which may be none at all, and keeps them with size 1."""
+
+SHORT_ROW = 1024
+"""Up to this length BLAS, which sums in many lanes, is as exact as NumPy's pairwise sum and starts much sooner."""
+
+
+def reduction(op_type: str) -> Callable[[Reducer], Reducer]:
+    """Register a Reduce op. Its axes were an attribute in older opsets, and one signature takes both forms."""
+
+    def register(reducer: Reducer) -> Reducer:
+        @kernel(op_type, host_inputs=("axes",))
+        def reduce(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
+            chosen = () if axes is None else _distinct(x.ndim, *ints(axes))
+            if not chosen and not noop_with_empty_axes:
+                chosen = tuple(range(x.ndim))
+            y = reducer(x, chosen)
+            return y if keepdims else y.reshape([n for axis, n in enumerate(x.shape) if axis not in chosen])
+
+        return reducer
+
+    return register
+
+
+@lru_cache(maxsize=256)
+def _distinct(rank: int, *axes: int) -> Axes:
+    return tuple(sorted({normal_axis(axis, rank) for axis in axes}))
+
+
+def _kept(shape: Sequence[int], axes: Axes) -> list[int]:
+    return [1 if axis in axes else n for axis, n in enumerate(shape)]
+
+
+def _in_floats(reducer: Reducer) -> Reducer:
+    """Let a reducer that needs real numbers take integers, and truncate its result."""
+
+    def reduce(x: Array, axes: Axes) -> Array:
+        dtype = dtype_of(x)
+        return astype(reducer(astype(x, "float64"), axes), dtype) if dtype in INTS else reducer(x, axes)
+
+    return reduce
+
+
+@singledispatch
+def add_up(x: Array, axes: Axes) -> Array:
+    """The sum over some axes, which are kept with size 1."""
+    if axes == (x.ndim - 1,) and x.dtype.char in "fd" and x.shape[-1] <= SHORT_ROW and x.strides[-1] == x.itemsize:
+        return np.vecdot(x, _ones(x.dtype)[: x.shape[-1]])[..., None]
+    return np.add.reduce(x, axes, x.dtype, keepdims=True)
+
+
+@cache
+def _ones(dtype: DType) -> Array:
+    return np.ones(SHORT_ROW, dtype)
+
+
+@reduction("ReduceSum")
+def total(x: Array, axes: Axes) -> Array:
+    return add_up(x, axes) if axes else x
+
+
+@reduction("ReduceProd")
+def product(x: Array, axes: Axes) -> Array:
+    for axis in axes:
+        x = namespace(x).prod(x, axis=axis, dtype=x.dtype, keepdims=True)
+    return x
+
+
+@reduction("ReduceMean")
+def mean(x: Array, axes: Axes) -> Array:
+    count = math.prod([x.shape[axis] for axis in axes])
+    if dtype_of(x) not in INTS:
+        return add_up(x, axes) / count if axes else x
+    wide, count = total(x if dtype_of(x).itemsize == 8 else astype(x, "int64"), axes), max(count, 1)
+    return astype((wide - namespace(x).fmod(wide, count)) // count, dtype_of(x))
+
+
+@reduction("ReduceMax")
+def maximum(x: Array, axes: Axes) -> Array:
+    return _extreme(x, axes, "max")
+
+
+@reduction("ReduceMin")
+def minimum(x: Array, axes: Axes) -> Array:
+    return _extreme(x, axes, "min")
+
+
+def _extreme(x: Array, axes: Axes, name: str) -> Array:
+    if 0 not in x.shape:
+        return getattr(namespace(x), name)(x, axis=axes, keepdims=True) if axes else x
+    dtype = dtype_of(x)
+    ends: tuple[Any, Any] = (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
+    if dtype in INTS:
+        ends = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return full(x, _kept(x.shape, axes), ends[name == "min"])
+
+
+@reduction("ReduceL1")
+def l1_norm(x: Array, axes: Axes) -> Array:
+    return total(namespace(x).abs(x), axes)
+
+
+@reduction("ReduceSumSquare")
+def sum_of_squares(x: Array, axes: Axes) -> Array:
+    return total(x * x, axes)
+
+
+@reduction("ReduceL2")
+@_in_floats
+def l2_norm(x: Array, axes: Axes) -> Array:
+    return namespace(x).sqrt(total(x * x, axes))
+
+
+@reduction("ReduceLogSum")
+@_in_floats
+def log_sum(x: Array, axes: Axes) -> Array:
+    return namespace(x).log(total(x, axes))
+
+
+@reduction("ReduceLogSumExp")
+@_in_floats
+def log_sum_exp(x: Array, axes: Axes) -> Array:
+    xp = namespace(x)
+    peak = maximum(x, axes)
+    shift = xp.where(xp.isfinite(peak), peak, xp.zeros_like(peak))
+    return xp.log(total(xp.exp(x - shift), axes)) + shift
+
+
+def _position_of(name: str) -> Callable[..., Array]:
+    def position(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+        xp, axis = namespace(x), normal_axis(axis, x.ndim)
+        if x.shape[axis] == 0:
+            raise ValueError(f"axis {axis} must not be empty")
+        found = getattr(xp, name)(xp.flip(x, axis=axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
+        return astype(x.shape[axis] - 1 - found if select_last_index else found, "int64")
+
+    return position
+
+
+kernel("ArgMax")(_position_of("argmax"))
+kernel("ArgMin")(_position_of("argmin"))
+
+
+def _running(name: str, identity: int) -> Callable[..., Array]:
+    def running(x: Array, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        xp, axis = namespace(x), normal_axis(int(scalar(axis, "axis")), x.ndim)
+        y = getattr(xp, name)(xp.flip(x, axis=axis) if reverse else x, axis=axis, dtype=x.dtype)
+        if exclusive and x.shape[axis]:
+            y = xp.concat([full(x, _kept(x.shape, (axis,)), identity), y[along(axis, slice(-1))]], axis=axis)
+        return xp.flip(y, axis=axis) if reverse else y
+
+    return running
+
+
+kernel("CumSum", host_inputs=("axis",))(_running("cumulative_sum", 0))
+kernel("CumProd", host_inputs=("axis",))(_running("cumulative_prod", 1))
+
+
+@singledispatch
+def sorting_order(x: Array, axis: int, descending: bool) -> Array:
+    """The indices that sort an axis. Equal elements keep their order, and NaN counts as the largest."""
+    if not descending:
+        return np.argsort(x, axis=axis, stable=True)
+    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis=axis, stable=True), axis)
+
+
+@kernel("TopK", host_inputs=("k",))
+def top_k(x: Array, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
+    # Without `sorted` any order will do, and so the sorted one does.
+    axis, count = normal_axis(axis, x.ndim), int(scalar(np.asarray(k), "k"))
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"k must be between 0 and {x.shape[axis]}, the size of axis {axis}, got {count}")
+    order = sorting_order(x, axis, bool(largest))[along(axis, slice(count))]
+    indices = namespace(x).asarray(astype(order, "int64"), copy=True)  # A view would keep the whole order alive.
+    return take_along(x, indices, axis), indices

@@ -1,0 +1,1 @@
+"""Paddle's two formats, ProgramDesc and PIR: their readers, kernels and control ops."""

@@ -1,0 +1,79 @@
+"""Ops that make a tensor from numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.dialects.onnx.kernels.generators import range_
+from opstep.runtime.dialects.onnx.kernels.shape import counts
+from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, numbers, op
+from opstep.runtime.primitives.arrays import dtype_of, full, scalar
+from opstep.runtime.values.device import Array, HostArray
+from opstep.runtime.values.dtypes import INTS
+
+_HOST = np.zeros(())
+
+
+@op("pd_op.full()", raw=True, lod=None)
+def filled(*, shape: Sequence[int], value: Any, dtype: int | str) -> Array:
+    return full(_HOST, counts(shape, "sizes"), np.array(value).astype(named_dtype(dtype)), named_dtype(dtype))
+
+
+@op(
+    "paddle.fill_constant(ShapeTensor?, ShapeTensorList*?, ValueTensor?)",
+    raw=True,
+    lod=None,
+    host_inputs=("sizes", "each_size", "given"),
+)
+def fill_constant(
+    sizes: Any, each_size: Any, given: Any, *, shape: Any = (), value: Any = 0, str_value: str = "", dtype: int = 5
+) -> Array:
+    if str_value:  # `value` may be a float32, which cannot hold every integer.
+        value = int(str_value) if named_dtype(dtype) in INTS and str_value.lstrip("-").isdigit() else float(str_value)
+    return filled(shape=numbers(sizes, each_size, shape), value=number(given, value), dtype=dtype)
+
+
+@op("pd_op.full_with_tensor(value, shape)", raw=True, lod=None, host_inputs=("value", "shape"))
+def full_with_tensor(value: Any, shape: Any, *, dtype: str) -> Array:
+    return filled(shape=numbers(shape), value=number(value, None), dtype=dtype)
+
+
+@op("pd_op.full_int_array()", raw=True, lod=None)
+def full_int_array(*, value: Sequence[int], dtype: str = "int64") -> HostArray:
+    return np.array(value, named_dtype(dtype))
+
+
+@op("paddle.fill_any_like|fill_zeros_like(X)", "pd_op.full_like(x, value)", raw=True, host_inputs=("given",))
+def full_like(x: Array, given: Any = None, *, value: Any = 0, dtype: int | str = -1) -> Array:
+    wanted = named_dtype(dtype, dtype_of(x))
+    return full(x, x.shape, np.array(number(given, value)).astype(wanted).item(), wanted)
+
+
+@op("paddle.assign_value()", "pd_op.assign_value(output?)", raw=True, lod=None)
+def assign_value(
+    output: Array = None,
+    *,
+    shape: Sequence[int],
+    dtype: int | str,
+    values: Any = (),
+    bool_values: Any = (),
+    fp32_values: Any = (),
+    fp64_values: Any = (),
+    int32_values: Any = (),
+    int64_values: Any = (),
+) -> HostArray:
+    given = values or bool_values or fp32_values or fp64_values or int32_values or int64_values
+    return np.array(given).astype(named_dtype(dtype)).reshape(counts(shape, "sizes"))
+
+
+@op(
+    "paddle.range(Start, End, Step)",
+    "pd_op.arange(start, end, step)",
+    raw=True,
+    lod=None,
+    host_inputs=("start", "end", "step"),
+)
+def arange(start: Any, end: Any, step: Any, *, dtype: int | str = -1) -> Array:
+    wanted = named_dtype(dtype, start.dtype)
+    return range_(*(scalar(bound, "each bound").astype(wanted) for bound in (start, end, step)))

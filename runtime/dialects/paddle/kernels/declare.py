@@ -1,0 +1,70 @@
+"""Declaring a Paddle kernel, and reading the operands that steer one."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.dialects.paddle.element_types import element_type
+from opstep.runtime.dialects.paddle.slots import LodRule, Parameter, Signature, first_lod
+from opstep.runtime.ops.registry import F, built_in, kernel
+from opstep.runtime.primitives.arrays import ints, scalar
+from opstep.runtime.values.dtypes import DType
+
+_SPELLING = re.compile(r"(\w+)\.([\w|]+)\((.*)\)(?: -> (.*))?")
+_PARAMETER = re.compile(r"(\w+)(\*?)(\??)(\.lod)?")
+
+
+def op(
+    *spellings: str, lod: LodRule | None = first_lod, lod_outputs: int = 1, moves: bool = False, **traits: Any
+) -> Callable[[F], F]:
+    """Register a function under spellings such as "paddle.concat(X*, AxisTensor?) -> Out".
+
+    The domain is "paddle" for a ProgramDesc's ops, and the dialect for those of PIR. The slots are the function's
+    positional parameters: `*` marks a list, `?` one that may be empty or unset, and `.lod` asks for a tensor's offsets.
+    The output is Out, or PIR's out, unless the spelling names others. `a|b` declares two op types at once.
+    """
+
+    def register(function: F) -> F:
+        for spelling in spellings:
+            match = _SPELLING.fullmatch(spelling)
+            assert match is not None, spelling
+            domain, op_types, inputs, outputs = match.groups()
+            parameters = tuple(Parameter(slot, *map(bool, marks)) for slot, *marks in _PARAMETER.findall(inputs))
+            results = tuple((outputs or ("Out" if domain == "paddle" else "out")).split(", "))
+            signature = Signature(parameters, results, lod, lod_outputs, moves)
+            for op_type in op_types.split("|"):
+                for suffix in ("", "_") if domain == "pd_op" else ("",):  # An in-place op computes the same.
+                    kernel(op_type + suffix, domain=domain, since=0, signature=signature, **traits)(function)
+        return function
+
+    return register
+
+
+def onnx_kernel(op_type: str) -> Callable[..., Any]:
+    """The function of an ONNX op, for those that are built by a factory and so have no name to import."""
+    found = built_in("", op_type, 21)
+    assert found is not None, op_type
+    return found.function
+
+
+def numbers(*choices: Any) -> list[int]:
+    """The first that is given of a tensor, a list of one-element tensors and an attribute, as a list."""
+    given = next((choice for choice in choices if choice is not None), ())
+    if isinstance(given, list):
+        return [int(scalar(item, "each tensor of the list")) for item in given]
+    return [given] if isinstance(given, int) else ints(given)
+
+
+def number(tensor: Any, attribute: Any) -> Any:
+    """An attribute that a tensor replaces, if there is one."""
+    return attribute if tensor is None else scalar(tensor, "a scalar operand").item()
+
+
+def named_dtype(dtype: int | str, default: Any = None) -> DType:
+    """The element type that an attribute names. Paddle has several ways to name none, which give `default`."""
+    if default is not None and dtype in (-1, "Undefined(ALL_DTYPE)"):
+        fallback: DType = np.dtype(default)
+        return fallback
+    return element_type(dtype)

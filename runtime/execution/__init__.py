@@ -1,0 +1,1 @@
+"""The executor: its state, one step, and a whole run."""

@@ -1,0 +1,78 @@
+"""Setting up a run, and running one to its end with nothing kept."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.backends import get_backend
+from opstep.runtime.collector import collector_paused, collector_slowed
+from opstep.runtime.errors import FeedError, OpError
+from opstep.runtime.execution.executor import commit, compute
+from opstep.runtime.execution.state import Setup, State
+from opstep.runtime.feeds.checking import Feed, check_feed
+from opstep.runtime.feeds.examples import example_feed
+from opstep.runtime.feeds.sources import named_feed
+from opstep.runtime.ir.program import Program
+from opstep.runtime.ir.wiring import Fetch, wired
+from opstep.runtime.loading import Model, load_with_feed
+from opstep.runtime.ops.user_kernels import user_kernels
+from opstep.runtime.values.ref import Ref, pinned
+from opstep.runtime.values.tensor import Value, describe, to_python
+
+GUESSED = "No feed was given and the inputs' sizes were guessed, which may be the cause: pass a real feed."
+
+
+@collector_paused()
+def prepare(program: Program, feed: Any, fetch: Fetch, seed: int) -> tuple[Program, Feed]:
+    """The program with its feed and fetch ops, and the feed, checked against it."""
+    copy = wired(program, fetch)
+    if feed is None:
+        checked = check_feed(example_feed(copy, seed), copy.feeds)
+        made = ", ".join(f'"{given.variable.name}" {describe(given.value)}' for given in checked.columns)
+        remarks = (f"No feed was given, so these are random example inputs (seed {seed}): {made}.",) if made else ()
+        return copy, replace(checked, remarks=remarks, guessed=bool(made))
+    named, notes = named_feed(feed, program.feeds)
+    copy = wired(program, fetch, named)
+    checked = check_feed(named, copy.feeds, (*program.feeds, *program._overridable))
+    return copy, replace(checked, remarks=(*notes, *checked.remarks))
+
+
+def first_state(program: Program, feed: Feed, fifo: bool, seed: int) -> State:
+    columns = zip(program.block.inputs, feed.columns, strict=True)
+    refs = {name: pinned(name, given.value) for name, given in columns if not given.problem}
+    return State.start(program.block, refs, fifo, seed)
+
+
+def fetched(program: Program, values: Sequence[Value]) -> dict[str, Any]:
+    """The outputs by name, as arrays that are the caller's own."""
+    return {v.name: to_python(value, np.array) for v, value in zip(program.fetches, values, strict=True)}
+
+
+@collector_slowed()
+def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = "numpy") -> dict[str, Any]:
+    """Run a model to its end, freeing each value after its last use. Returns NumPy arrays by name, in fetch order."""
+    setup = Setup(get_backend(backend), user_kernels())
+    program, checked = prepare(*load_with_feed(source, feed), fetch, seed=0)
+    if checked.problems:
+        raise FeedError(checked.problems)
+    for note in checked.notes:
+        warnings.warn(note, stacklevel=2)
+    state = first_state(program, checked, fifo=False, seed=0)
+
+    def recall(refs: Sequence[Ref]) -> list[Value]:
+        return [ref.pinned if ref.key < 0 else state.live[ref.key] for ref in refs]
+
+    try:
+        while not state.done:
+            step, values = compute(state, state.first_choice(), setup, recall)
+            commit(state, step, values)
+    except OpError as error:
+        if checked.guessed:
+            raise OpError(f"{error} {GUESSED}", error.op) from error.__cause__
+        raise
+    if left := state.unfinished():
+        warnings.warn(f"The main task finished first: {left}.", stacklevel=2)
+    return fetched(program, recall([state.tasks[0][0].refs[name] for name in program.block.outputs]))

@@ -1,0 +1,89 @@
+"""Made-up inputs, for when a user only wants to look at a model."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.ir.program import Block, Program, Variable
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Tensor
+
+_LENGTH = 16
+_IMAGE_SIDE = 224
+_SAMPLES = 512
+_KEEP_VALUES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
+
+
+def example_feed(program: Program, seed: int) -> dict[str, Any]:
+    """Seeded data for each input, with sizes and ranges guessed from its name and from the ops that read it."""
+    rng = np.random.default_rng(seed)
+    symbols: dict[str, int] = {}
+    feed: dict[str, Any] = {}
+    for variable in program.feeds:
+        array = _values(variable, _shape(variable, symbols), program.block, rng)
+        feed[variable.name] = {"tensor": array, "sequence": [array], "map": {}}[variable.kind]
+        if variable.lod_level and array.ndim:
+            feed[variable.name] = Tensor(array, [[0, 1]] * (variable.lod_level - 1) + [[0, len(array)]])
+    return feed
+
+
+def _shape(variable: Variable, symbols: dict[str, int]) -> tuple[int, ...]:
+    shape = []
+    for axis, size in enumerate((1,) if variable.shape is None else variable.shape):
+        if not isinstance(size, int):
+            guess = _size(variable, axis, (size or "").lower())
+            size = symbols.setdefault(size, guess) if size else guess
+        shape.append(size)
+    return tuple(shape)
+
+
+def _size(variable: Variable, axis: int, symbol: str) -> int:
+    rank, is_float = len(variable.shape or ()), variable.dtype in FLOATS
+    if variable.lod_level and axis == 0:
+        return _LENGTH
+    if "past" in symbol and "+" not in symbol:
+        return 0
+    if "batch" in symbol or axis == 0 or (axis == 1 and re.search("state|hidden", variable.name) and not symbol):
+        return 1
+    if rank == 4 and is_float and not re.search("seq|len|time", symbol):
+        return 3 if axis == 1 and not isinstance((variable.shape or ())[3], int) else _IMAGE_SIDE
+    return _SAMPLES if rank == 2 and is_float else _LENGTH
+
+
+def _values(variable: Variable, shape: tuple[int, ...], block: Block, rng: np.random.Generator) -> HostArray:
+    name, dtype = variable.name.lower(), variable.dtype or np.dtype(np.float32)
+    values: Any
+    if dtype.kind == "O":
+        values = rng.choice(["one", "op", "at", "a", "time"], shape)
+    elif "mask" in name:
+        values = np.ones(shape)
+    elif dtype.kind == "b":
+        values = np.zeros(shape)
+    elif dtype in FLOATS or dtype.kind == "c":
+        values = rng.uniform(0.5, 1, shape) if "scale" in name else rng.standard_normal(shape)
+    elif name == "sr" or "rate" in name:
+        values = np.full(shape, 16000)
+    elif re.search(r"len(gth)?s?$", name):
+        values = np.full(shape, _LENGTH)
+    else:
+        limit = min(_table_sizes(variable.name, block), default=256 if dtype == np.uint8 else 0)
+        values = rng.integers(0, limit, shape) if limit else np.ones(shape)
+    return np.asarray(values).astype(dtype)
+
+
+def _table_sizes(name: str, block: Block) -> Iterator[int]:
+    """The sizes of the tables that a variable's values index."""
+    plan = plan_of(block)
+    names = [name]
+    for current in names:
+        for op in (block.ops[index] for index in plan.readers.get(current, ())):
+            if op.type == "Gather" and op.inputs[1:] == (current,) and op.inputs[0] in block.variables:
+                shape, axis = block.variables[op.inputs[0]].shape or (), op.attrs.get("axis", 0)
+                if -len(shape) <= axis < len(shape) and isinstance(size := shape[axis], int):
+                    yield size
+            elif op.type in _KEEP_VALUES and op.inputs[0] == current:
+                names += [output for output in op.outputs if output not in names]

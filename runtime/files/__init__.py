@@ -1,0 +1,1 @@
+"""Reading weights and protobuf messages from files, for the dialects and for the archive."""

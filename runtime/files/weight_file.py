@@ -1,0 +1,104 @@
+"""Files of weights, which are mapped or read only when an op first needs one."""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from opstep.runtime.errors import ModelError
+from opstep.runtime.primitives.arrays import check_fits
+from opstep.runtime.values.device import HostArray
+
+_ALIGNMENT = 8
+_PIECE = 1 << 20
+
+
+def inside_folder(model: Path, location: str) -> Path:
+    """The weights file that `model` names, which must lie in its folder or below."""
+    folder = model.parent.resolve()
+    # The file itself may be a link to anywhere, as in the Hugging Face cache. The way to it may not.
+    path = (folder / location).parent.resolve() / Path(location).name
+    if not path.parent.is_relative_to(folder) or path.name == "..":
+        raise ModelError(f'The weights file "{location}" is outside the model\'s folder, so it is not read.')
+    if not path.is_file():
+        raise ModelError(f'The weights file "{location}" is missing: it belongs beside the model, in "{folder}".')
+    return path
+
+
+class WeightFile:
+    """An open file. It stays readable if it is deleted or replaced, and notices if it is rewritten in place."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self._stamp = self._current_stamp()
+        self.size = self._stamp[0]
+        self._map: mmap.mmap | None = None
+        self._lock = threading.Lock()
+
+    def loader(self, offset: int, length: int, decode: Callable[[HostArray], HostArray]) -> "Extent":
+        return Extent(self, offset, length, decode)
+
+    def digest(self, offset: int, length: int) -> bytes:
+        """The SHA-256 of these bytes, read a piece at a time."""
+        self._check_unchanged()
+        digest = hashlib.sha256()
+        with self._lock:
+            self._file.seek(offset)
+            for start in range(0, length, _PIECE):
+                digest.update(self._file.read(min(_PIECE, length - start)))
+        return digest.digest()
+
+    def is_in_place(self) -> bool:
+        """Whether `path` still leads to this file."""
+        return self.path.is_file() and os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+
+    def _check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise ModelError(f'"{self.path}" has changed since the model was loaded: load the model again.')
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _mapped(self) -> bool:
+        # Copy-on-write, because torch ignores NumPy's read-only flag. Not every file system can do that.
+        if self._map is None and self.size >= 16 << 20:
+            with contextlib.suppress(OSError):
+                self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return self._map is not None
+
+    def _bytes(self, offset: int, length: int, mapped: bool) -> HostArray:
+        if mapped and self._map is not None:
+            return np.frombuffer(self._map, np.uint8, length, offset)
+        check_fits(None, (length,), np.uint8)
+        self._file.seek(offset)
+        return np.fromfile(self._file, np.uint8, length)
+
+
+class Extent:
+    """Some bytes of a file. Calling it gives `decode` of them, and does the work once."""
+
+    def __init__(self, file: WeightFile, offset: int, length: int, decode: Callable[[HostArray], HostArray]) -> None:
+        self.file, self.offset, self.length = file, offset, length
+        self._decode = decode
+        self._array: HostArray | None = None
+        self._mapped = False
+
+    def __call__(self) -> HostArray:
+        file = self.file
+        if self._array is None or self._mapped:
+            file._check_unchanged()
+        if self._array is None:
+            with file._lock:
+                # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
+                self._mapped = self.offset % _ALIGNMENT == 0 and file._mapped()
+                self._array = self._decode(file._bytes(self.offset, self.length, self._mapped))
+        return self._array

@@ -1,1 +1,0 @@
-"""File formats. Past these modules, nobody sees a protobuf."""

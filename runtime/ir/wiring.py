@@ -1,0 +1,170 @@
+"""Feed and fetch ops: adding them to a copy of a program, checking those that it has, and running them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import chain, filterfalse
+from time import perf_counter
+from types import MappingProxyType
+
+from opstep.runtime.backends.base import Backend, Result
+from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
+from opstep.runtime.ir.plan import column, plan_of
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
+from opstep.runtime.ir.variables import Variables, declarations
+from opstep.runtime.values.device import HOST
+from opstep.runtime.values.layouts import PLAIN
+from opstep.runtime.values.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
+
+Fetch = str | Op | Sequence[str | Op] | None
+
+_PORTS = ("feed", "fetch")
+
+
+def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> Program:
+    """A copy of `program` with a feed op for each input and a fetch op for each output.
+
+    With `fetch`, those are the outputs, and only the ops that they need remain. A weight that the model lets a feed
+    replace becomes an input if its name is in `fed`.
+    """
+    overridden = tuple(variable for variable in program._overridable if variable.name in fed)
+    # Planning takes time in proportion to the program, so the last few copies are kept with it.
+    cache = vars(program).setdefault("wired", {})
+    key = None if fetch is None else _names(program, fetch), overridden
+    if key not in cache:
+        if len(cache) >= 4:
+            cache.clear()
+        cache[key] = _wire(program, *key)
+    copy: Program = cache[key]
+    return copy
+
+
+def _names(program: Program, fetch: str | Op | Sequence[str | Op]) -> tuple[str, ...]:
+    """An op stands for its outputs, and so does its name where no variable has that name."""
+    items = (fetch,) if isinstance(fetch, str | Op) else fetch
+    if not (isinstance(items, Collection) and items and all(isinstance(item, str | Op) for item in items)):
+        raise UsageError(f"fetch must be a variable's name, an op or a list of those, not {fetch!r}.")
+    names: list[str] = []
+    for item in items:
+        if isinstance(item, str) and (item in program.block.variables or item not in program._ops_by_name):
+            names.append(item)
+            continue
+        op = program.op(item) if isinstance(item, str) else item
+        if not any(op.outputs):
+            raise UsageError(f"{op} has no output to fetch.")
+        names += filter(None, op.outputs)
+    return tuple(dict.fromkeys(names))
+
+
+def ports(block: Block, op_type: str) -> list[Op]:
+    """A block's "feed" or "fetch" ops, in `col` order."""
+    return _in_col_order([op for op in block.ops if op.domain == OWN_DOMAIN], op_type)
+
+
+def _in_col_order(own: Sequence[Op], op_type: str) -> list[Op]:
+    return sorted((op for op in own if op.type == op_type), key=lambda op: op.attrs.get("col", -1))
+
+
+def transfer(op: Op, value: Value, backend: Backend) -> Result:
+    """Run a feed op, which moves a value to the backend's device, or a fetch op, which brings one to the host."""
+    start = perf_counter()
+    return [backend.place(value) if op.type == "feed" else _to_host(value)], "", perf_counter() - start
+
+
+def _to_host(value: Value) -> Value:
+    if isinstance(value, tuple):
+        return tuple(map(_to_host, value))
+    if isinstance(value, Tensor) and (device_of(value) is not HOST or value.layout != PLAIN):
+        return with_lod(wrap(value.numpy()), lod_of(value))
+    return value
+
+
+def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Variable, ...]) -> Program:
+    block = program.block
+    own = [op for op in block.ops if op.domain == OWN_DOMAIN and op.type in _PORTS]
+    feed_ops = _checked(own, "feed", program.feeds)
+    fetch_ops = _checked(own, "fetch", program.fetches)
+    if fetch is None and not overridden and fetch_ops and len(feed_ops) == len(program.feeds):
+        return program  # It has all its own, and they keep their names and places.
+    body: Sequence[Op] = list(filterfalse(set(own).__contains__, block.ops)) if own else block.ops
+    feeds, fetches = (*program.feeds, *overridden), program.fetches
+    if fetch is not None:
+        fetches = tuple(_fetchable(program, name) for name in fetch)
+        body, needed = _needed(block, body, fetch)
+        feeds = tuple(variable for variable in feeds if variable.name in needed)
+
+    # Only a name with "fe" in it can clash with a feed's or a fetch's, and that test is quick.
+    variable_names = Names([name.partition("[")[0] for name in block.variables if "fe" in name])
+    feed_holder = feed_ops[0].inputs[0] if feed_ops else variable_names.claim("feed")
+    fetch_holder = fetch_ops[0].outputs[0] if fetch_ops else variable_names.claim("fetch")
+    inner = (op for holder in body if holder.blocks for held in holder.blocks.values() for _, op in held.walk())
+    op_names = Names([op.name for op in chain(body, inner) if "fe" in op.name])
+
+    def port(op_type: str, col: int, name: str, inputs: str, outputs: str) -> Op:
+        layout = block.variables[name].layout
+        attrs = MappingProxyType({"col": col} if layout == PLAIN else {"col": col, "layout": layout})
+        return Op(op_names.claim(f"{op_type}:{name}"), op_type, (inputs,), (outputs,), attrs, OWN_DOMAIN)
+
+    ops = (
+        *(port("feed", col, v.name, feed_holder, v.name) for col, v in enumerate(feeds)),
+        *body,
+        *(port("fetch", col, v.name, v.name, fetch_holder) for col, v in enumerate(fetches)),
+    )
+    inputs = {column(feed_holder, col): variable for col, variable in enumerate(feeds)}
+    outputs = {column(fetch_holder, col): variable for col, variable in enumerate(fetches)}
+    replaced = {variable.name for variable in overridden}
+    weights = {name: weight for name, weight in block.weights.items() if name not in replaced}
+    variables: dict[str, Variable | None] = {name: replace(v, name=name, layout=PLAIN) for name, v in inputs.items()}
+    declared = declarations(block.variables)
+    if fetch is None and not own:
+        variables.update(declared)
+    else:
+        written = {name for op in body for name in op.outputs}
+        variables.update(item for item in declared.items() if item[0] in written or item[0] in weights)
+    variables.update((variable.name, variable) for variable in feeds)
+    variables.update((name, replace(variable, name=name, layout=PLAIN)) for name, variable in outputs.items())
+    copy = Block(block.name, ops, (*inputs,), (*outputs,), Variables(variables), MappingProxyType(weights))
+    return replace(program, block=copy, feeds=feeds, fetches=fetches)
+
+
+def _checked(own: Sequence[Op], op_type: str, variables: Sequence[Variable]) -> list[Op]:
+    """The ops of this type among `own`: none, or one for each variable, on one holder, numbered from 0."""
+    ops = _in_col_order(own, op_type)
+    ends = [(op.inputs, op.outputs) if op_type == "feed" else (op.outputs, op.inputs) for op in ops]
+    if ops and (
+        [op.attrs.get("col") for op in ops] != list(range(len(variables)))
+        or [names for _, names in ends] != [(variable.name,) for variable in variables]
+        or {holder for holder, _ in ends} != {ends[0][0][:1] or None}
+    ):
+        found = ", ".join(f"col {op.attrs.get('col')}: {listed(op.inputs)} to {listed(op.outputs)}" for op in ops)
+        raise ModelError(
+            f"The program needs one {op_type} op for each of {listed(v.name for v in variables)}, "
+            f"on one holder and with cols from 0, but it has {found}."
+        )
+    return ops
+
+
+def _fetchable(program: Program, name: str) -> Variable:
+    variables = program.block.variables
+    if name in variables:
+        return variables[name]
+    for _, op in program.block.walk():
+        if any(name in block.variables for block in op.blocks.values()):
+            raise UsageError(f'"{name}" exists only inside {op}, so it cannot be fetched. Step into that op to see it.')
+    raise UnknownName(f'There is no variable "{name}" to fetch.{did_you_mean(name, variables)}')
+
+
+def _needed(block: Block, body: Sequence[Op], fetch: Sequence[str]) -> tuple[list[Op], set[str]]:
+    """The ops that the fetched variables depend on, and the names that they use."""
+    plan = plan_of(block)
+    names, kept, effects = set(fetch), set(), set(plan.effects)
+    pending = [index for name in fetch for index in plan.writers.get(name, ())]
+    for index in pending:
+        if block.ops[index] not in kept:
+            kept.add(block.ops[index])
+            fresh = set(plan.uses[index]) - names
+            names |= fresh
+            pending += [writer for name in fresh for writer in plan.writers.get(name, ())]
+            if index in effects:  # Any of them may be what fills a channel that is read.
+                pending += effects
+                effects = set()
+    return [op for op in body if op in kept], names

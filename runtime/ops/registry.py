@@ -1,0 +1,75 @@
+"""The table of kernels, by domain, op type and the opset from which each applies."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from opstep.runtime.dialects.paddle.slots import Signature
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A pure function that takes an op's inputs by position and its attributes by keyword.
+
+    A tensor arrives as an array, a sequence as a list and an omitted input as None. The result is one such
+    value, or a tuple of them. Two keyword parameters are filled in when the function has them: `n_outputs`,
+    the number of outputs that the op names, and `rng`, a NumPy generator seeded for this run of the op.
+    """
+
+    function: Callable[..., Any]
+    since: int = 1
+    raw: bool = False
+    """Narrow floats arrive as they are, and outputs are not rounded: the kernel moves data or sets types itself."""
+    host_inputs: tuple[str, ...] = ()
+    """The parameters that steer the op (shapes, axes, pads). They arrive as NumPy arrays on every backend."""
+    host_only: bool = False
+    """The kernel is written for NumPy alone."""
+    user: bool = False
+    """The function is a user's, so it is trusted neither to leave its inputs alone nor to repeat itself."""
+    signature: Signature | None = None
+    """For an op with slots: which of them each parameter takes."""
+
+    @functools.cached_property
+    def keywords(self) -> frozenset[str] | None:
+        """The names that the function takes by keyword, or None when it takes any."""
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return None
+        return frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+    @functools.cached_property
+    def wants_context(self) -> bool:
+        """Whether the function takes `n_outputs` or `rng`."""
+        return not {"n_outputs", "rng"}.isdisjoint(self.keywords or ())
+
+
+KERNELS: dict[tuple[str, str], list[Kernel]] = {}
+
+_PACKAGES = dict.fromkeys(["paddle", "pd_op", "builtin"], "paddle")
+"""The domains whose kernels are imported only when a model needs them."""
+
+
+def kernel(op_type: str, *, domain: str = "", since: int = 1, **traits: Any) -> Callable[[F], F]:
+    """Register a built-in kernel. `traits` are fields of `Kernel`."""
+
+    def register(function: F) -> F:
+        KERNELS.setdefault((domain, op_type), []).append(Kernel(function, since, **traits))
+        return function
+
+    return register
+
+
+@functools.cache
+def built_in(domain: str, op_type: str, version: int) -> Kernel | None:
+    """The kernel that has the op's meaning at this opset."""
+    importlib.import_module(f"opstep.runtime.dialects.{_PACKAGES.get(domain, 'onnx')}.kernels")
+    candidates = [k for k in KERNELS.get((domain, op_type), ()) if k.since <= version]
+    return max(candidates, key=lambda k: k.since, default=None)

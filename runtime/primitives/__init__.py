@@ -1,0 +1,1 @@
+"""Array functions that the dialects share, for NumPy and for torch."""
