@@ -4,13 +4,16 @@ The names listed here are the public interface, with `opstep.examples` and `opst
 """
 
 from opstep import examples
-from opstep.analysis.comparing.comparison import compare
-from opstep.analysis.comparing.optimized import check_optimized
-from opstep.analysis.diagnosing.diagnosis import diagnose
-from opstep.analysis.diagnosing.mixed_precision import keep_float32
-from opstep.analysis.diagnosing.sweeping import sweep
-from opstep.breakpoints import Breakpoint
-from opstep.profile import Profile
+from opstep.analysis.checks.optimized import check_optimized
+from opstep.analysis.compare.comparison import compare
+from opstep.analysis.diagnose.diagnosis import diagnose
+from opstep.analysis.diagnose.sweeping import sweep
+from opstep.analysis.repair.mixed_precision import keep_float32
+from opstep.control.breakpoints import Breakpoint
+from opstep.control.scope import Scope
+from opstep.control.stop import Stop
+from opstep.control.watches import Watch
+from opstep.history.profile import Profile
 from opstep.runtime.building.builder import Builder
 from opstep.runtime.errors import Error
 from opstep.runtime.execution.launch import run
@@ -20,10 +23,7 @@ from opstep.runtime.loading import load
 from opstep.runtime.ops.user_kernels import kernel, load_op_library
 from opstep.runtime.values.tensor import Tensor
 from opstep.saving import restore
-from opstep.scope import Scope
 from opstep.session import Session, debug
-from opstep.stop import Stop
-from opstep.watches import Watch
 
 __all__ = [
     "Breakpoint",

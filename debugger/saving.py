@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opstep import navigation
-from opstep.breakpoints import Breakpoint, Trap
-from opstep.edits import OpEdit, VariableEdit
+from opstep.control import navigation
+from opstep.control.breakpoints import Breakpoint, Trap
+from opstep.control.stepper import Stepper
+from opstep.history.edits import OpEdit, VariableEdit
 from opstep.runtime.archive.container import Archive, Writer, is_archive, writing
 from opstep.runtime.archive.programs import read_program, write_program
 from opstep.runtime.archive.values import read_entries, read_value, text, write_entries, write_value
@@ -20,7 +21,6 @@ from opstep.runtime.ir.wiring import wired
 from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.values.tensor import to_python
 from opstep.session import Session, _Options
-from opstep.stepper import Stepper
 
 
 def save_session(session: Session, path: str | os.PathLike[str], embed_weights: bool) -> None:

@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from opstep import editing, navigation
-from opstep.breakpoints import Breakpoint
-from opstep.carry import carried
-from opstep.history import History
-from opstep.profile import Profile
+from opstep.control import editing, navigation
+from opstep.control.breakpoints import Breakpoint
+from opstep.control.carry import carried
+from opstep.control.scope import Scope
+from opstep.control.stepper import Stepper
+from opstep.control.stop import Stop
+from opstep.control.watches import Watch
+from opstep.history.journal import History
+from opstep.history.profile import Profile
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
 from opstep.runtime.execution.launch import fetched, first_state, prepare
@@ -26,14 +30,10 @@ from opstep.runtime.ir.validation import Misdeclared
 from opstep.runtime.ir.wiring import Fetch
 from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.values.tensor import to_python
-from opstep.scope import Scope
-from opstep.stepper import Stepper
-from opstep.stop import Stop
-from opstep.watches import Watch
 
 if TYPE_CHECKING:
-    from opstep.analysis.diagnosing.explanation import Explanation
-    from opstep.analysis.extracting.extraction import Extraction
+    from opstep.analysis.diagnose.explanation import Explanation
+    from opstep.analysis.extract.extraction import Extraction
 
 
 def debug(
@@ -337,7 +337,7 @@ class Session:
 
         The element may be a NaN, an infinity, a zero or a copied number. By default it is the first NaN or infinity.
         """
-        from opstep.analysis.diagnosing.explanation import explain
+        from opstep.analysis.diagnose.explanation import explain
 
         return explain(self, name, index)
 
@@ -361,7 +361,7 @@ class Session:
 
         Several ops, such as `(first, last)`, are taken with all that lies between them. The session does not move.
         """
-        from opstep.analysis.extracting.extraction import extract
+        from opstep.analysis.extract.extraction import extract
 
         return extract(self, op, folder)
 

@@ -10,15 +10,15 @@ import sys
 
 import opstep
 from opstep import cli
-from opstep.analysis.comparing.optimized import OptimizedCheck
-from opstep.analysis.comparing.result import Comparison, Row
-from opstep.analysis.diagnosing.diagnosis import Diagnosis
-from opstep.analysis.diagnosing.explanation import Explanation
-from opstep.analysis.diagnosing.mixed_precision import KeptOps
-from opstep.analysis.diagnosing.sweeping import Sweep
-from opstep.analysis.extracting.extraction import Extraction
+from opstep.analysis.checks.optimized import OptimizedCheck
+from opstep.analysis.compare.result import Comparison, Row
+from opstep.analysis.diagnose.diagnosis import Diagnosis
+from opstep.analysis.diagnose.explanation import Explanation
+from opstep.analysis.diagnose.sweeping import Sweep
+from opstep.analysis.extract.extraction import Extraction
 from opstep.analysis.findings import Finding
-from opstep.profile import ProfileRow
+from opstep.analysis.repair.mixed_precision import KeptOps
+from opstep.history.profile import ProfileRow
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.ir.program import Block, Slots, Source, Variable
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from opstep.inspection.runner import when_idle
 from opstep.session import Session
 from opstep.widgets.panels import Debugger
-from opstep.widgets.runner import when_idle
 
 
 class _Display(Debugger):

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opstep.analysis.findings import Finding
+from opstep.control.stop import Stop
 from opstep.inspection import Inspector
 from opstep.inspection.marks import Marks
+from opstep.inspection.runner import Runner
 from opstep.runtime.errors import Error
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.values.tensor import Tensor
 from opstep.session import Session
-from opstep.stop import Stop
-from opstep.widgets.runner import Runner
 
 ALARMS = ("error", "breakpoint", "watch", "deadlock")
 """The reasons for a stop that turn the panels to its op."""

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from opstep.analysis.comparing.comparison import compare
-from opstep.analysis.comparing.recordings import is_recording
+from opstep.analysis.compare.comparison import compare
+from opstep.analysis.compare.recordings import is_recording
 from opstep.cli.options import add_model_arguments
 from opstep.runtime.errors import UsageError
 from opstep.runtime.execution.precision import PRECISIONS

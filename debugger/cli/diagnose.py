@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from opstep.analysis.diagnosing.diagnosis import diagnose
+from opstep.analysis.diagnose.diagnosis import diagnose
 from opstep.cli.options import add_model_arguments
 from opstep.runtime.execution.precision import PRECISIONS
 

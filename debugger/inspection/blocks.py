@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opstep import navigation
+from opstep.control import navigation
 from opstep.inspection.run import RunInspector
 from opstep.runtime.execution.state import DONE, Frame
 from opstep.runtime.ir.plan import plan_of

@@ -1,9 +1,9 @@
 """The positions of a run at which something happened."""
 
-from opstep.breakpoints import Breakpoint
+from opstep.control.breakpoints import Breakpoint
+from opstep.control.stop import Stop
 from opstep.inspection.values import ValueInspector
 from opstep.runtime.ir.program import Op
-from opstep.stop import Stop
 
 _MOST = 4000
 

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from opstep import navigation
-from opstep.breakpoints import Breakpoint
+from opstep.control import navigation
+from opstep.control.breakpoints import Breakpoint
 from opstep.inspection.blocks import BlockInspector
 from opstep.runtime.errors import FeedError
 from opstep.runtime.execution.channels import Blocked

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 
-from opstep import navigation
-from opstep.analysis.comparing.result import Row
+from opstep.analysis.compare.result import Row
 from opstep.analysis.findings import Finding
-from opstep.breakpoints import Breakpoint
-from opstep.carry import guess_carry
-from opstep.edits import Edit
+from opstep.control import navigation
+from opstep.control.breakpoints import Breakpoint
+from opstep.control.carry import guess_carry
+from opstep.control.stop import Stop
+from opstep.history.edits import Edit
 from opstep.runtime.execution.channels import Traffic
 from opstep.runtime.execution.state import Choice, Frame, Step
 from opstep.runtime.feeds.checking import Feed
 from opstep.runtime.ir.program import Op
 from opstep.session import Session
-from opstep.stop import Stop
 
 
 class RunInspector:

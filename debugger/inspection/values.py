@@ -2,13 +2,13 @@
 
 from itertools import filterfalse
 
+from opstep.control.scope import ROOT, Scope
 from opstep.inspection.blocks import BlockInspector
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block
 from opstep.runtime.primitives import statistics
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, tensors_in
-from opstep.scope import ROOT, Scope
 
 
 class ValueInspector(BlockInspector):

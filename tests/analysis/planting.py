@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import opstep
-from opstep.analysis.trace import Trace, is_port
+from opstep.recording.run import Trace, is_port
 from opstep.runtime.ops.registry import built_in
 from tests.real_models import MODELS, model_feed, model_path
 

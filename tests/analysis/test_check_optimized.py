@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import opstep
-from opstep.analysis.comparing import optimized
+from opstep.analysis.checks import optimized
 from opstep.analysis.progress import Progress
 from tests.programs import nested, parse
 

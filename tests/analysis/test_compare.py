@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 import opstep
-from opstep.analysis import trace
-from opstep.analysis.comparing import effects
-from opstep.analysis.comparing.distance import array_distance
+from opstep.analysis.compare import effects
+from opstep.analysis.compare.distance import array_distance
 from opstep.analysis.progress import Progress
+from opstep.recording import run as trace
 from tests.backends import BACKENDS
 from tests.programs import counter, diamond, nested, parse
 

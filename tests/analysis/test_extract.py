@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import opstep
-from opstep.analysis import trace
+from opstep.recording import run as trace
 from tests.programs import diamond, nested, parse
 from tests.real_models import model_feed, model_path, tokens
 

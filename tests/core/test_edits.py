@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep.carry import guess_carry
+from opstep.control.carry import guess_carry
 from tests.programs import counter, diamond, nested, parse
 
 

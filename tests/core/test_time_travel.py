@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep import checkpoints, history
+from opstep.history import checkpoints
+from opstep.history import journal as history
 from tests.backends import STAND_IN
 from tests.programs import chain, counter, diamond, nested, picture
 from tests.real_models import model_path, tokens

@@ -9,7 +9,7 @@ import pygraphviz
 import pytest
 
 import opstep
-from opstep.analysis.diagnosing.diagnosis import show as hand_over
+from opstep.analysis.diagnose.diagnosis import show as hand_over
 from opstep.analysis.findings import Finding
 from opstep.widgets import Graph
 from opstep.widgets.graph.static import static_svg

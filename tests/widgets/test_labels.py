@@ -3,7 +3,7 @@
 import numpy as np
 
 import opstep
-from opstep.widgets.graph.strays import modules_of
+from opstep.widgets.graph.infer_modules import modules_of
 from tests.programs import parse
 from tests.widgets import models
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep.widgets import Inspector, slicing
-from opstep.widgets.difference import difference
-from opstep.widgets.slicing import Slicing, heatmap
+from opstep.widgets import Inspector
+from opstep.widgets.tensor import slicing
+from opstep.widgets.tensor.difference import difference
+from opstep.widgets.tensor.slicing import Slicing, heatmap
 from opstep.widgets.text import byte_size
 from tests.widgets import models, programs
 

@@ -7,8 +7,9 @@ import onnx
 import pytest
 
 import opstep
-from opstep.widgets import Inspector, summary
-from opstep.widgets.slicing import MAX_CELLS, Slicing, heatmap, page, parse
+from opstep.widgets import Inspector
+from opstep.widgets.tensor import summary
+from opstep.widgets.tensor.slicing import MAX_CELLS, Slicing, heatmap, page, parse
 from tests.widgets import models
 from tests.widgets.user import wait_until
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import OWN_DOMAIN, Block
-from opstep.widgets.graph.lens import Lens
+from opstep.widgets.graph.filters import Lens
+from opstep.widgets.graph.infer_modules import modules_of
 from opstep.widgets.graph.links import OUTSIDE, Indices, Mask, links_of
-from opstep.widgets.graph.strays import modules_of
 
 MAX_NODES = 130
 """How many ops and folded groups a view holds. The ports at its border bring that to 150 at most."""

@@ -2,7 +2,7 @@
 
 import re
 
-from opstep.analysis.diagnosing.diagnosis import examine, show
+from opstep.analysis.diagnose.diagnosis import examine, show
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
 from opstep.runtime.errors import UsageError

@@ -15,10 +15,10 @@ from opstep.runtime.ir.program import Block, Op
 from opstep.session import Session
 from opstep.widgets.graph.dot import to_labelled_dot
 from opstep.widgets.graph.drawing import drawing_of
+from opstep.widgets.graph.filters import Cone, Lens
 from opstep.widgets.graph.folding import Folding, Group, Tree, tree_of
 from opstep.widgets.graph.heat import MEASURES, Heat
 from opstep.widgets.graph.layout import Layout, column_layout, request_layout
-from opstep.widgets.graph.lens import Cone, Lens
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.graph.svg import to_svg
 from opstep.widgets.text import shortened

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opstep.analysis.findings import Finding
-from opstep.breakpoints import Breakpoint
-from opstep.edits import Edit, OpEdit
+from opstep.control.breakpoints import Breakpoint
+from opstep.history.edits import Edit, OpEdit
 from opstep.inspection import Inspector
 from opstep.runtime.execution.state import Frame
 from opstep.runtime.ir.plan import plan_of

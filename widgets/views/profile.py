@@ -1,6 +1,6 @@
 """The profile table."""
 
-from opstep.profile import Profile, ProfileRow
+from opstep.history.profile import Profile, ProfileRow
 from opstep.widgets.text import byte_size, duration, op_label
 from opstep.widgets.views.base import Data, ListView
 

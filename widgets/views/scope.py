@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from opstep.control.scope import ROOT
 from opstep.runtime.values.ref import Ref
-from opstep.scope import ROOT
 from opstep.widgets.text import byte_size, number, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.views.channels import task_label

@@ -1,6 +1,6 @@
 """Breakpoints and watches."""
 
-from opstep.breakpoints import Breakpoint, Trap
+from opstep.control.breakpoints import Breakpoint, Trap
 from opstep.runtime.errors import UsageError
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, ListView

@@ -11,14 +11,14 @@ from opstep.runtime.primitives import statistics
 from opstep.runtime.values.layouts import PLAIN
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, describe
-from opstep.widgets import takeout
-from opstep.widgets.difference import Difference, difference
-from opstep.widgets.slicing import Slicing, heatmap, page, parse, sequence_text
-from opstep.widgets.summary import Summary
+from opstep.widgets.tensor import export as takeout
+from opstep.widgets.tensor.difference import Difference, difference
+from opstep.widgets.tensor.slicing import Slicing, heatmap, page, parse, sequence_text
+from opstep.widgets.tensor.summary import Summary
 from opstep.widgets.text import byte_size, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import message_text
-from opstep.widgets.views.course import course_of
+from opstep.widgets.views.loop_plot import course_of
 from opstep.widgets.workspace import Named, Pin, Selection
 
 _REPLOTTED_UNASKED = 20_000

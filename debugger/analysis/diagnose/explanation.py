@@ -1,0 +1,126 @@
+"""`Session.explain`: where one element came from."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opstep.analysis.diagnose.causes import verdict
+from opstep.analysis.diagnose.diagnosis import show
+from opstep.analysis.diagnose.lineage import Link, lineage, operands_at, path_of
+from opstep.analysis.findings import Finding
+from opstep.analysis.report import Report
+from opstep.recording.record import (
+    Element,
+    Records,
+    arrays,
+    first_element,
+    is_inf,
+    is_nan,
+    spelled,
+)
+from opstep.recording.run import is_port
+from opstep.runtime.errors import UsageError
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value
+from opstep.session import Session
+
+
+@dataclass(repr=False, eq=False)
+class Explanation(Report):
+    """Made by `Session.explain`."""
+
+    origin: Op | None
+    """Where the element was born. A NaN may be born of an infinity, whose own origin starts the path."""
+    path: tuple[Op, ...]
+    findings: list[Finding]
+    session: Session
+    _links: Sequence[Link]
+    interrupted: bool = False
+
+    @property
+    def summary(self) -> str:
+        last = self._links[-1]
+        return f"{last.element} is {spelled(last.value)}. {self.findings[0].message}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"origin": self.origin and self.origin.name, **super().to_dict()}
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        """The steps that changed the element. Those between them only passed it on."""
+        rows, links = [], self._links
+        for i, link in enumerate(links):
+            if i in (0, len(links) - 1) or spelled(link.value) != spelled(links[i - 1].value):
+                text = f"{link.element} = {spelled(link.value)}" + (f", by {link.step.op}" if link.step else "")
+                label = f"step {link.step.position + 1:,}" if link.step else "given"
+                rows.append((label, "note" if link.is_finite else "fault", text))
+        return rows
+
+
+def explain(session: Session, name: str, index: Any) -> Explanation:
+    stepper = session._stepper
+    with stepper.reading():
+        ref, records = _latest(session, name), Records(stepper)
+        links = lineage(records, _element(ref, records.value(ref), index))
+        finding = stepper.explained = _finding(records, links)
+    show(session, [finding])
+    born = next((link for link in links if link.is_nan and link.step), None) if links[-1].is_nan else None
+    return Explanation(born.step.op if born and born.step else finding.op, finding.path, [finding], session, links)
+
+
+def _latest(session: Session, name: str) -> Ref:
+    """What the name means here or else, as in a block that has closed or later on, what was last written to it."""
+    stepper, scope = session._stepper, session.scope
+    if ref := scope._find(name):
+        return ref
+    step = stepper.recaller.last_step(stepper.history.horizon, lambda s, _: any(r.name == name for r in s.outputs))
+    return next(ref for ref in step.outputs if ref.name == name) if step and name else scope._ref(name)
+
+
+def _element(ref: Ref, value: Value, index: Any) -> Element:
+    if index is None:
+        for test in (is_nan, is_inf):
+            if element := first_element(ref, [test(array) for array in arrays(value)]):
+                return element
+        raise UsageError(f'"{ref.name}" holds no NaN or infinity, so give the index of the element to explain.')
+    try:
+        numbers = [operator.index(i) for i in (index if hasattr(index, "__len__") else [index])]
+    except TypeError:
+        raise UsageError(f"An index is one whole number for each axis, not {index!r}.") from None
+    item = 0
+    if isinstance(value, tuple) and numbers and 0 <= numbers[0] < len(value):
+        item = numbers.pop(0)
+        value = value[item]
+    if (
+        not isinstance(value, Tensor)
+        or len(numbers) != len(value.shape)
+        or not all(-n <= i < n for i, n in zip(numbers, value.shape, strict=True))
+    ):
+        raise UsageError(f'"{ref.name}" is {ref}, which has no element {index!r}.')
+    return Element(ref, tuple(i % n for i, n in zip(numbers, value.shape, strict=True)), item)
+
+
+def _finding(records: Records, links: Sequence[Link]) -> Finding:
+    path = path_of(links)
+    bad = [i for i, link in enumerate(links) if not link.is_finite]
+    if bad:
+        found = replace(verdict(records, links[bad[0] : bad[-1] + 1]), path=path)
+        if links[-1].is_finite and (after := links[bad[-1] + 1]).step:
+            text = f"{found.message} {after.step.op} makes {spelled(after.value)} of that."
+            return replace(found, severity="warning", message=text)
+        return found
+    link = links[1] if len(links) > 1 and links[1].step and is_port(links[1].step.op, "feed") else links[0]
+    element, step = link.element, link.step
+    if step is None:
+        text = f"It comes from {element}, which no op wrote."
+    elif is_port(step.op, "feed"):
+        text = f"It comes from the feed {element}."
+    else:
+        operands = operands_at(records.at(step.position), element) or []
+        sources = " and ".join(f"{operand} = {spelled(number)}" for operand, number in operands[:4])
+        text = f"{step.op} computes it" + (f", from {sources}." if sources else ".")
+    op, position = (step.op, step.position + 1) if step else (None, None)
+    return Finding("note", "origin", op, text, position, element.ref.name, element.index, path)

@@ -1,0 +1,252 @@
+"""Watching NaN and infinities spread through a run: where each starts, where it ends, and what it does there.
+
+Beside an infinity that overflow made goes its shadow, the number that it would have been. An op that makes finite
+numbers of it is run in float64 on both. If the results differ, the op has hidden the overflow, not absorbed it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opstep.analysis.diagnose.health import Health, pinned_health
+from opstep.history.cache import ValueCache
+from opstep.recording.record import Element, Record, arrays, first_element, is_inf, is_nan, mapped, non_finite
+from opstep.runtime.execution.precision import FILLS
+from opstep.runtime.execution.state import Step
+from opstep.runtime.ir.program import Op
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import INTS
+from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Tensor, Value, wrap
+
+_BUDGET = 256 << 20
+"""In bytes, for the shadows and again for the damage."""
+
+_MAX_ORIGINS = 8
+_HUGE = 1e16
+"""From about here, a sum of squares can overflow float32."""
+_PROBES = (1, 1e4, -1e4)
+"""What is tried in place of NaN. A small number comes first, since it may go on to set the size of a tensor."""
+_TESTS = ("isnan", "isinf", "isfinite", "shape", "size")
+"""Asking whether a number is NaN is no way of being misled by it."""
+
+
+@dataclass(eq=False)
+class Damage:
+    """Finite results that a NaN or an overflow decided, and what they might have been."""
+
+    step: Step
+    slot: int
+    actual: Tensor
+    other: Tensor
+    mask: HostArray | None
+    """Where the two differ, or None if their shapes do."""
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where NaN or infinities first appear. An op in a loop has one for all its iterations."""
+
+    kind: str
+    """One of "overflow", "nan", "inf" and, for a constant or an edit, "given"."""
+    op: Op
+    position: int
+    element: Element
+    path: dict[str, Op] = field(default_factory=dict)
+    end: Op | None = None
+    """The first op that read them and wrote none."""
+    divides: bool = False
+    """That op's result would differ for any finite number, however large, and there is no shadow to say which."""
+    damage: list[Damage] = field(default_factory=list)
+    unchecked: bool = False
+    """Some of what became of them could not be examined."""
+
+
+@dataclass(frozen=True, slots=True)
+class Taint:
+    nans: tuple[Origin, ...]
+    infs: tuple[Origin, ...]
+
+
+class Spread:
+    def __init__(self) -> None:
+        self.origins: dict[tuple[str, str], Origin] = {}
+        self.taints: dict[int, Taint] = {}
+        """By key, for each value that is not finite."""
+        self._large: dict[int, float] = {}
+        """By key, the peak of each value that float16 cannot hold."""
+        self._shadows = ValueCache()
+        self._damage_bytes = 0
+
+    def visit(self, record: Record, healths: Sequence[Health | None]) -> None:
+        step = record.step
+        self._large.update((ref.key, found.peak) for ref, found in zip(step.outputs, healths, strict=True) if found)
+        if (
+            any(found and (found.nan or found.inf) for found in healths)
+            or any(ref.key in self.taints for ref in step.inputs)
+            or (step.setup.precision is not None and any(ref.key in self._large for ref in step.inputs))
+        ):
+            with np.errstate(all="ignore"):
+                self._follow(record, healths)
+        if step.inputs and self._large.get(step.inputs[0].key, 0) > _HUGE and "norm" in step.op.type.lower():
+            self._inside_norm(record)
+
+    @np.errstate(all="ignore")
+    def _inside_norm(self, record: Record) -> None:
+        """A norm that is one op squares its input and divides by the result, so its infinity never shows."""
+        actual, exact = record.outputs[0], record.in_float64(record.operands)
+        if record.step.inputs[0].key in self.taints or not isinstance(actual, Tensor) or exact is None:
+            return
+        true = np.asarray(exact[0])
+        wrong = np.abs(actual.numpy().astype(np.float64) - true) > 0.1 * np.abs(true).max()
+        if element := first_element(record.step.outputs[0], [wrong & ~non_finite(actual.numpy())]):
+            self._compare(self._origin("overflow", record, element), record, 0, actual.numpy(), true)
+
+    def _follow(self, record: Record, healths: Sequence[Health | None]) -> None:
+        step, op = record.step, record.op
+        nans, infs, truths = self._incoming(record)
+        if any(found and found.inf for found in healths) or truths is not None:
+            infs = _merged([*infs, *self._overflows(record, truths, infs)])
+        for ref, value, found in zip(step.outputs, record.outputs, healths, strict=True):
+            if found and found.nan and not nans:
+                nans = self._born("nan", record, ref, value, is_nan)
+            if found and found.inf and not infs:
+                infs = self._born("inf", record, ref, value, is_inf)
+            if found and (found.nan or found.inf):
+                self.taints[ref.key] = Taint(nans if found.nan else (), infs if found.inf else ())
+        if op.type.lower().removesuffix("_v2") in _TESTS or not any(ref.name for ref in step.outputs):
+            return
+        for origin in (*nans, *infs):
+            origin.path.setdefault(op.name, op)
+        if step.opener is not None:
+            return
+        if nans and not any(found and found.nan for found in healths):
+            self._end(record, nans, is_nan)
+        if infs and not any(found and (found.inf or found.nan) for found in healths):
+            garbled = op.type.lower() == "cast" and step.outputs[0].dtype in INTS
+            fresh = [origin for origin in infs if origin.end is None]
+            self._end(record, infs, is_inf if garbled else None)
+            if fresh and truths is None and not _saturates(record):
+                for origin in fresh:
+                    origin.divides = True
+
+    def _incoming(self, record: Record) -> tuple[tuple[Origin, ...], tuple[Origin, ...], list[Value] | None]:
+        """The origins of the inputs' NaN and infinities and, if any input has overflowed, the inputs without that."""
+        nans: list[Origin] = []
+        infs: list[Origin] = []
+        truths, overflowed = list(record.unrounded), False
+        for position, ref in enumerate(record.step.inputs):
+            given, seen = record.unrounded[position], record.operands[position]
+            if taint := self.taints.get(ref.key):
+                nans += taint.nans
+                infs += taint.infs
+            elif ref.key < 0 and (found := pinned_health(ref)):
+                nans += self._born("given", record, ref, given, is_nan) if found.nan else ()
+                infs += self._born("given", record, ref, given, is_inf) if found.inf else ()
+            if ref.key in self._shadows:
+                truths[position], overflowed = self._shadows[ref.key], True
+            if seen is not given and (ref.key in self._large or (ref.key < 0 and pinned_health(ref))):
+                lost = [is_inf(a) & ~non_finite(b) for a, b in zip(arrays(seen), arrays(given), strict=True)]
+                if element := first_element(ref, lost):
+                    infs.append(self._origin("overflow", record, element))
+                    overflowed = True
+        return _merged(nans), _merged(infs), truths if overflowed else None
+
+    def _overflows(self, record: Record, truths: list[Value] | None, infs: Sequence[Origin]) -> list[Origin]:
+        """Give the step's infinities their shadows, and note what the shadows of its inputs would have changed."""
+        if record.op.type in FILLS or all(non_finite(x).all() and not is_inf(x).any() for x in _all(record.outputs)):
+            return []
+        plain = record.in_float64(record.operands)
+        exact = plain if truths is None else record.in_float64(truths)
+        blamed = next((origin for origin in infs if origin.kind == "overflow"), None)
+        if plain is None or exact is None:
+            if blamed is not None:
+                blamed.unchecked = True
+            return []
+        born = []
+        for slot, (ref, value) in enumerate(zip(record.step.outputs, record.outputs, strict=True)):
+            actual, wide, true = arrays(value), arrays(plain[slot]), arrays(exact[slot])
+            if not ref.name or [x.shape for x in actual] != [x.shape for x in wide]:
+                continue
+            if element := first_element(ref, [is_inf(a) & ~non_finite(w) for a, w in zip(actual, wide, strict=True)]):
+                born.append(self._origin("overflow", record, element))
+            same_shapes = [x.shape for x in actual] == [x.shape for x in true]
+            if same_shapes and any((is_inf(a) & ~non_finite(t)).any() for a, t in zip(actual, true, strict=True)):
+                self._keep_shadow(ref, value, true)
+            if blamed is not None and truths is not None and isinstance(value, Tensor):
+                self._compare(blamed, record, slot, wide[0], true[0])
+        return born
+
+    def _keep_shadow(self, ref: Ref, value: Value, true: list[HostArray]) -> None:
+        def shadow(item: int, x: HostArray) -> HostArray:
+            return np.where(is_inf(x), true[item], x.astype(true[item].dtype))
+
+        self._shadows.shrink_to(_BUDGET)
+        self._shadows.put(ref, mapped(value, shadow), repeatable=True)
+
+    def _end(self, record: Record, origins: Sequence[Origin], probed: Callable[[HostArray], HostArray] | None) -> None:
+        """The op discards what it read, unless other numbers in their place give another result."""
+        for origin in origins:
+            origin.end = origin.end or record.op
+        inputs = record.step.inputs
+        if probed is None or (len(inputs) == 2 and inputs[0] is inputs[1]):  # x == x is a test for NaN.
+            return
+        for probe in _PROBES:
+
+            def replaced(item: int, x: HostArray, probe: float = probe) -> HostArray:
+                return np.where(mask, np.array(probe).astype(x.dtype), x) if (mask := probed(x)).any() else x
+
+            others = record.again([mapped(value, replaced) for value in record.operands]) or ()
+            pairs = enumerate(zip(record.outputs, others, strict=False))
+            tensors = [(slot, a, b) for slot, (a, b) in pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
+            if sum(self._compare(origins[0], record, slot, a.numpy(), b.numpy()) for slot, a, b in tensors):
+                return
+
+    def _compare(self, origin: Origin, record: Record, slot: int, first: HostArray, second: HostArray) -> bool:
+        """Note where two results of an op differ, in its output's own type."""
+        actual = record.outputs[slot]
+        assert isinstance(actual, Tensor)
+        mask = None
+        if first.shape == second.shape:
+            differ = first.astype(actual.dtype) != second.astype(actual.dtype)
+            mask = np.asarray(differ & ~non_finite(actual.numpy()) & ~is_nan(second))
+            if not mask.any():
+                return False
+        self._damage_bytes += actual.nbytes + second.nbytes + 1000
+        if self._damage_bytes > _BUDGET and origin.damage:
+            origin.unchecked = True
+        else:
+            origin.damage.append(Damage(record.step, slot, actual, wrap(second), mask))
+        return True
+
+    def _born(
+        self, kind: str, record: Record, ref: Ref, value: Value, test: Callable[[HostArray], HostArray]
+    ) -> tuple[Origin, ...]:
+        element = first_element(ref, [test(array) for array in arrays(value)])
+        return () if element is None else (self._origin(kind, record, element),)
+
+    def _origin(self, kind: str, record: Record, element: Element) -> Origin:
+        key = kind, element.ref.name if kind == "given" else record.op.name
+        return self.origins.setdefault(key, Origin(kind, record.op, record.step.position, element))
+
+
+def _saturates(record: Record) -> bool:
+    """Whether the op gives the same for very large numbers as for infinities, as Softmax does and division does not."""
+
+    def finite(item: int, x: HostArray) -> HostArray:
+        large = 6e4 if x.dtype == np.float16 else 1e30
+        return np.where(mask, np.sign(x) * x.dtype.type(large), x) if (mask := is_inf(x)).any() else x
+
+    others = record.again([mapped(value, finite) for value in record.operands])
+    return others is None or all(map(np.array_equal, _all(record.outputs), _all(others)))
+
+
+def _merged(origins: Iterable[Origin]) -> tuple[Origin, ...]:
+    return tuple(sorted(dict.fromkeys(origins), key=lambda origin: origin.position)[:_MAX_ORIGINS])
+
+
+def _all(values: Iterable[Value]) -> list[HostArray]:
+    return [array for value in values for array in arrays(value)]

@@ -1,0 +1,1 @@
+"""Searching for the changes that make a model right."""

@@ -1,0 +1,350 @@
+"""The one loop behind step, continue and seek, and the state that a session's commands share."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from opstep.analysis.findings import Finding
+from opstep.control.breakpoints import Breakpoint, Trap
+from opstep.control.gate import Gate, interrupts_call
+from opstep.control.stop import Stop
+from opstep.control.watches import Watch
+from opstep.history.edits import VariableEdit
+from opstep.history.journal import History
+from opstep.history.recall import Recaller
+from opstep.runtime.backends.base import Backend
+from opstep.runtime.collector import collector_slowed
+from opstep.runtime.errors import FeedError, OpError, UsageError
+from opstep.runtime.execution.executor import compute
+from opstep.runtime.execution.launch import GUESSED
+from opstep.runtime.execution.state import RESUME, Choice, Deadlock, Frame, Setup, State, Step
+from opstep.runtime.feeds.checking import Feed
+from opstep.runtime.ir.program import Op, Program
+from opstep.runtime.ops.user_kernels import user_kernels
+from opstep.runtime.primitives.arrays import free_bytes
+from opstep.runtime.values.ref import Ref
+
+if TYPE_CHECKING:
+    from opstep.analysis.compare.result import Row
+
+_UPDATE_INTERVAL = 0.05
+_MEMORY_RESERVE = 256 << 20
+
+Goal = Callable[[Step], bool]
+"""Whether a run has got where it was going, given the step that it has just taken."""
+
+
+class Stepper:
+    """Whoever reads or changes this holds `gate`. Whoever moves or edits the run does so inside `command`."""
+
+    def __init__(self, program: Program, feed: Feed, history: History, backend: Backend) -> None:
+        self.gate = Gate()
+        self.setup = Setup(backend, user_kernels())
+        self.breakpoints: list[Breakpoint] = []
+        self.watches: list[Watch] = []
+        self.subscribers: list[Callable[[], None]] = []
+        self.call = 1
+        self.running = False
+        self.revision = 0
+        """Goes up whenever recorded steps are thrown away."""
+        self._commands = 0
+        self._commanders: set[int] = set()
+        self._pause = False
+        self.begin(program, feed, history)
+
+    def begin(self, program: Program, feed: Feed, history: History) -> None:
+        self.program, self._first_feed, self.history = program, feed, history
+        self.recaller = Recaller(history, _weakly(self._poll), _weakly(self._differs))
+        self.warnings: list[str] = []
+        self._twins: dict[tuple[Op, Choice], Op] = {}
+        self.findings: Sequence[Finding] = ()
+        """What the last analysis of this run found."""
+        self.explained: Finding | None = None
+        """The last answer of `explain`."""
+        self.compared: Sequence[Row] = ()
+        """The rows of the last comparison."""
+        self.remarks: list[str] = []
+        """Sentences for the next stop's message."""
+        self.revision += 1
+        self.unannounced = True
+        """No stop has yet shown the user the next op, so a breakpoint on it has yet to fire."""
+        self.stop = self.feed_stop() or self.here("start", "Ready.")
+
+    @property
+    def state(self) -> State:
+        return self.history.state
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The blocks that are open around the next op: the main one, then those of its task."""
+        tasks = self.history.state.tasks
+        return tasks[0] if len(tasks) == 1 or not (task := self.task) else [tasks[0][0], *tasks[task]]
+
+    @property
+    def task(self) -> int:
+        """That of the next op, or the main one."""
+        return next(self.state.choices(), (0, 0))[0]
+
+    @property
+    def feed(self) -> Feed:
+        """The feed, with the corrections made up to the present position."""
+        feed = self._first_feed
+        for edit in self.history.edits():
+            if isinstance(edit, VariableEdit) and edit.feed and edit.position <= self.state.position:
+                feed = feed.replacing(*edit.feed)
+        return feed
+
+    def next_op(self) -> Op | None:
+        choice = next(self.state.choices(), None)
+        return None if choice is None else self.state.op_of(choice)
+
+    def ready(self) -> list[tuple[Op, Choice]]:
+        """An op that several tasks could run is a copy for each but the first, so that `step` can tell them apart."""
+        entries: dict[Op, Choice] = {}
+        for choice in self.state.choices():
+            op = self.state.op_of(choice)
+            entries[self._twins.setdefault((op, choice), replace(op)) if op in entries else op] = choice
+        return list(entries.items())
+
+    def here(self, reason: str, lead: str = "") -> Stop:
+        """A stop that says what comes next."""
+        op = self.next_op()
+        if self.state.done:
+            left = self.state.unfinished()
+            finished = f"Finished, with tasks left behind: {left}." if left else "Finished."
+            return Stop("done", None, f"{lead} {finished}".strip() if reason == "edit" else finished)
+        if op is None:
+            return Stop("deadlock", self.state.traffic.blocked[0].op, f"Deadlock: {self.state.unfinished()}.")
+        frame = self.frames[-1]
+        if frame.ready or frame.opener is None:
+            what = str(op)
+        else:
+            what = (
+                f"the end of iteration {frame.iteration} of {op}" if frame.opener.control.repeats else f"leaving {op}"
+            )
+        where = f" in {self.state.task_name(self.task)}" if len(self.state.tasks) > 1 else ""
+        return Stop(reason, op, f"{lead} Next: {what}{where}.".strip())
+
+    def feed_stop(self) -> Stop | None:
+        problems = "" if self.state.position else self.feed.problems
+        return Stop("error", self.next_op(), problems, FeedError(problems)) if problems else None
+
+    def pause(self) -> None:
+        self._pause = True
+
+    def notify(self) -> None:
+        for subscriber in self.subscribers.copy():
+            subscriber()
+
+    def add(self, trap: Breakpoint | Watch) -> None:
+        trap._changed = _weakly(self._trap_changed)
+        if isinstance(trap, Breakpoint):
+            self.breakpoints = [*self.breakpoints, trap]
+        else:
+            self.watches = [*self.watches, trap]
+
+    @property
+    def traps(self) -> list[Breakpoint | Watch]:
+        return [*self.breakpoints, *self.watches]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For looking at values, which may have to be recomputed. An interrupt is raised at a safe point."""
+        with self.gate:
+            paused, self._pause = self._pause, False
+            try:
+                with interrupts_call(self.pause):
+                    yield
+            finally:
+                self._pause = self._pause or paused
+
+    def command(self, action: Callable[[], Stop]) -> Stop:
+        """Carry out a move or an edit. A run that another thread has under way ends first, between two ops."""
+        thread = threading.get_ident()
+        if thread in self._commanders:
+            raise UsageError("A kernel or a predicate cannot move or edit the session that is calling it.")
+        with self.gate, interrupts_call(self.pause):
+            self._commanders.add(thread)
+            self._commands += 1
+            self._pause = False
+            try:
+                stop = action()
+            except _Superseded:
+                return Stop("paused", self.next_op(), "Paused by another command.")
+            except KeyboardInterrupt:
+                stop = self.here("paused", "Paused.")
+            except Deadlock:
+                stop = self.here("deadlock")
+            except OpError as error:
+                stop = self._failed(error)
+            except BaseException:
+                self.remarks = []
+                if self.running:  # The command was refused, but the run that it took over from has ended.
+                    self.running, self.stop = False, self.here("paused", "Paused.")
+                    self.notify()
+                raise
+            finally:
+                self._commanders.discard(thread)
+            remarks, self.remarks, self.running = self.remarks, [], False
+            self.stop = Stop(stop.reason, stop.op, " ".join([stop.message, *remarks]), stop.error)
+            self.notify()
+            return self.stop
+
+    @collector_slowed()
+    def run(self, goal: Goal | None, first: Choice | None = None, *, travel: bool = False) -> Stop:
+        """Step until `goal`, a breakpoint, a watch, a pause, a failure or the end.
+
+        To `travel` is to follow the recorded future where there is one, past every breakpoint and watch.
+        """
+        if stop := self.feed_stop():
+            return stop
+        history, gate, command = self.history, self.gate, self._commands
+        state = history.state
+        if self.unannounced and goal is None and (stop := self._breakpoint_stop()):
+            self.unannounced = False
+            return stop
+        if self.setup.kernels is not user_kernels():
+            self.setup = self.setup._replace(kernels=user_kernels())
+        self.running = True
+        update = perf_counter() + _UPDATE_INTERVAL
+        main, recall = state.tasks[0], self.recaller.values
+        while main[0].ready or len(main) > 1:  # That is `not state.done`, without a call for every step.
+            if state.position == history.horizon and first is None:
+                step, values = compute(state, state.first_choice(), self.setup, recall)
+                history.record(step, values, None)
+            elif travel and state.position < history.horizon:
+                step = history.redo(recall)
+            else:
+                step = self._step(first)
+            first, self.unannounced = None, False
+            if self.watches and (stop := self._watch_stop(step, travel)):
+                self.unannounced = True
+                return stop
+            if goal is not None and goal(step):
+                break
+            if self.breakpoints and not travel and (stop := self._breakpoint_stop()):
+                return stop
+            if perf_counter() > update:
+                if any(frame.gathered for frame in self.frames) and free_bytes(None) < _MEMORY_RESERVE:
+                    return self.here(
+                        "paused", "Paused, because the outputs that a loop gathers have filled the memory."
+                    )
+                self.notify()
+                update = perf_counter() + _UPDATE_INTERVAL
+            if gate.queue:
+                gate.let_others_in()
+                if self._commands != command:
+                    raise _Superseded
+            if self._pause:
+                return self.here("paused", "Paused.")
+        return self.here("step")
+
+    def seek(self, position: int) -> Stop:
+        self.history.approach(position)
+        self.unannounced = False
+        if self.state.position < position:
+            return self.run(lambda step: step.position + 1 >= position, travel=True)
+        return self.feed_stop() or self.here("step")
+
+    def drop_future(self) -> None:
+        if self.state.position < self.history.horizon:
+            self.revision += 1
+            if lost := self.history.drop_future():
+                self.remarks.append(f"The recorded future was dropped, with its {lost} edit{'s' * (lost > 1)}.")
+        for trap in self.traps:
+            trap._forget_from(self.state.position)
+
+    def _step(self, choice: Choice | None) -> Step:
+        history = self.history
+        state = history.state
+        in_turn = state.first_choice()
+        choice = choice or in_turn
+        recorded = state.position < history.horizon
+        if recorded and history.follows_record(choice, self.setup):
+            step = history.redo(self.recaller.values)
+            for edit in history.script.edits.get(state.position, ()):
+                self.remarks.append(f'The edit of "{edit.name}" at step {edit.position:,} applies again.')
+            return step
+        step, values = compute(state, choice, self.setup, self.recaller.values)
+        if recorded:
+            self.drop_future()
+        history.record(step, values, None if choice == in_turn else choice)
+        return step
+
+    def _watch_stop(self, step: Step, travel: bool) -> Stop | None:
+        first = None
+        for watch in self.watches:
+            armed = watch._enabled and not travel
+            if armed or watch._finding is None:  # The shape watch must see every step, even when it cannot stop.
+                stop = watch._stop(step, self.recaller.value)
+                first = first or (stop if armed else None)
+        return first
+
+    def _breakpoint_stop(self) -> Stop | None:
+        state = self.state
+        if state.done or (choice := state.first_choice())[1] == RESUME or choice[0] in state.traffic.woken:
+            return None
+        op = state.op_of(choice)
+        for breakpoint in self.breakpoints:
+            if breakpoint.enabled and breakpoint._selects(op):
+                inputs = [state.find(self.frames, name) for name in self.frames[-1].plan.reads[choice[1]]]
+                if stop := breakpoint._stop(op, state.position, inputs, self.recaller.value, self.recaller):
+                    return stop
+        return None
+
+    def _failed(self, error: OpError) -> Stop:
+        cause = error.__cause__
+        if isinstance(cause, MemoryError):
+            traceback.clear_frames(cause.__traceback__)
+            self.history.free_memory()
+            self.remarks.append("The values that history kept were freed, so another try may succeed.")
+        elif self.feed.guessed:
+            self.remarks.append(GUESSED)
+        inputs = () if error.op is None else error.op.inputs
+        for edit in self.history.edits():
+            if edit.position <= self.state.position and edit.name in inputs:
+                self.remarks.append(f'"{edit.name}" was edited at step {edit.position:,}; undo() restores it.')
+        return Stop("error", error.op, str(error), error)
+
+    def _trap_changed(self, trap: Trap, removed: bool) -> None:
+        with self.gate:
+            if removed:
+                self.breakpoints = [other for other in self.breakpoints if other is not trap]
+                self.watches = [other for other in self.watches if other is not trap]
+            self.notify()
+
+    def _poll(self) -> None:
+        if self._pause:
+            raise KeyboardInterrupt
+
+    def _differs(self, ref: Ref) -> None:
+        message = (
+            f'"{ref.name}" was evicted from history, and its op gave other bits when it ran again. '
+            "The values shown for it and after it may not be those of the first run; raise history_bytes to keep them."
+        )
+        if message not in self.warnings:
+            self.warnings.append(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """So that a session is in no cycle, and its tensors are freed as soon as it is dropped."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*arguments: object) -> None:
+        if (bound := reference()) is not None:
+            bound(*arguments)
+
+    return call
+
+
+class _Superseded(BaseException):
+    """Another thread's command took the session over."""

@@ -1,0 +1,207 @@
+"""Moving the executor's state forwards and backwards, within a budget of bytes.
+
+The journal holds a window of step records around the present position. Inside it a move undoes or redoes records
+and computes nothing. Outside it, the run is repeated from a checkpoint, following the script.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from opstep.history.cache import ValueCache
+from opstep.history.checkpoints import Checkpoints, entries_in
+from opstep.history.edits import Edit
+from opstep.history.script import Script
+from opstep.runtime.execution.executor import Recall, commit, compute
+from opstep.runtime.execution.state import Choice, Setup, State, Step
+from opstep.runtime.primitives.buffers import POOL
+from opstep.runtime.values.ref import INDEX_BITS, INDEX_MASK, Ref
+from opstep.runtime.values.tensor import Value
+
+MIN_JOURNAL = 256
+"""So many steps are kept whatever the budget, so that going back does not repeat the run every time."""
+
+_STEP_BYTES, _OUTPUT_BYTES = 400, 200
+
+
+class History:
+    def __init__(self, state: State, budget: int) -> None:
+        self.state = state
+        self.budget = budget
+        self.horizon = 0
+        """The furthest position that is recorded."""
+        self.script = Script()
+        self.cache = ValueCache()
+        self.checkpoints = Checkpoints([state.copy()], budget // 4)
+        self.journal: list[Step] = []
+        self.journal_start = 0
+        self._journal_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes + self.checkpoints.nbytes + self._journal_bytes
+
+    def recorded(self, position: int) -> Step | None:
+        """The record of the step taken from `position`, if the journal has it."""
+        index = position - self.journal_start
+        return self.journal[index] if 0 <= index < len(self.journal) else None
+
+    def follows_record(self, choice: Choice, setup: Setup) -> bool:
+        position = self.state.position
+        if position >= self.horizon or self.script.choice(self.state) != choice:
+            return False
+        return setup == self.script.setup(position)
+
+    def record(self, step: Step, values: Sequence[Value], out_of_turn: Choice | None) -> None:
+        """Take a new step from the horizon."""
+        if out_of_turn is not None:
+            self.script.choices[step.position] = out_of_turn
+        setups = self.script.setups
+        if not setups or setups[-1][1] is not step.setup:
+            setups.append((step.position, step.setup))
+        self.horizon += 1
+        self._append(step, values)
+
+    def redo(self, recall: Recall) -> Step:
+        """Take the recorded step from here, and the edits that followed it."""
+        state = self.state
+        if step := self.recorded(state.position):
+            state.apply(step)
+        else:
+            step, values = compute(state, self.script.choice(state), self.script.setup(state.position), recall)
+            self._append(step, values)
+        self.script.apply_edits(state)
+        return step
+
+    def approach(self, target: int) -> None:
+        """Get as near to `target` as is possible without computing, and not past it."""
+        start, end = self.journal_start, self.journal_start + len(self.journal)
+        nearest = self.checkpoints.before(target)
+        if target < start or nearest.position > end:
+            self._restore(nearest)
+            self.journal, self.journal_start, self._journal_bytes = [], nearest.position, 0
+            return
+        target = min(target, end)
+        for checkpoint in self.checkpoints.around(target):
+            walk = abs(target - checkpoint.position) + entries_in(checkpoint) // 50 + 4
+            if start <= checkpoint.position <= end and walk < abs(target - self.state.position):
+                self._restore(checkpoint)
+        state, script = self.state, self.script
+        for step in self.journal[state.position - start : target - start]:
+            state.apply(step)
+            if script.edits:
+                script.apply_edits(state)
+        for step in reversed(self.journal[target - start : state.position - start]):
+            if script.edits:
+                script.revert_edits(state)
+            state.revert(step)
+
+    def drop_future(self) -> int:
+        """Make the present the horizon. Returns how many edits were lost."""
+        position = self.state.position
+        if position == self.horizon:
+            return 0
+        lost = sum(len(edits) for at, edits in self.script.edits.items() if at > position)
+        self.horizon = position
+        self.script = self.script.until(position)
+        self.cache.drop_from(position << INDEX_BITS)
+        self.checkpoints.drop_after(position)
+        self._forget(slice(position - self.journal_start, None))
+        return lost
+
+    def add_edit(self, edit: Edit) -> None:
+        self.script.edits[edit.position] = (*self.script.edits.get(edit.position, ()), edit)
+        edit.apply(self.state)
+
+    def remove_edit(self) -> None:
+        """Take back the last edit made at the horizon."""
+        *earlier, edit = self.script.edits.pop(self.state.position)
+        if earlier:
+            self.script.edits[edit.position] = tuple(earlier)
+        edit.revert(self.state)
+
+    def edits(self) -> list[Edit]:
+        return [edit for edits in self.script.edits.values() for edit in edits]
+
+    def keep(self, step: Step, values: Sequence[Value]) -> None:
+        cache, repeatable = self.cache, step.setup.backend.repeatable and not (step.kernel and step.kernel.user)
+        for ref in step.outputs:
+            cache.put(ref, values[ref.key & INDEX_MASK], repeatable)
+        if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
+            cache.shrink_to(room)
+
+    def free_memory(self) -> None:
+        self.cache.shrink_to(0)
+        self.checkpoints.drop_after(0)
+        POOL.release()
+
+    def replay(
+        self, start: int, stop: int, recall: Recall, poll: Callable[[], None]
+    ) -> Iterator[tuple[Step, Callable[[Ref], Value]]]:
+        """Repeat the steps from `start` to `stop` on a state of their own, each with a way to its values."""
+        state = self.checkpoints.before(start).copy()
+        while state.position < stop:
+            poll()
+            self.script.apply_edits(state)
+            step, values = compute(state, self.script.choice(state), self.script.setup(state.position), recall)
+            if step.position >= start:
+                yield step, _reader(state, step, values, recall)
+            commit(state, step, values)
+
+    def copy(self) -> History:
+        twin = copy.copy(self)
+        twin.state, twin.cache, twin.journal = self.state.copy(), self.cache.copy(), self.journal.copy()
+        twin.script = self.script.until(self.horizon)
+        twin.checkpoints = replace(self.checkpoints, states=[*self.checkpoints.states], sizes=[*self.checkpoints.sizes])
+        return twin
+
+    def _append(self, step: Step, values: Sequence[Value]) -> None:
+        """Every step comes through here, so `commit` and `keep` are spelled out for one with a single output."""
+        state, cache, outputs = self.state, self.cache, step.outputs
+        self.journal.append(step)
+        if len(outputs) == 1 and step.left is None and step.effect is None and (ref := outputs[0]).name:
+            state.live[ref.key] = values[0]
+            state.apply(step)
+            cache.put(ref, values[0], step.setup.backend.repeatable and not (step.kernel and step.kernel.user))
+            self._journal_bytes += _STEP_BYTES + _OUTPUT_BYTES + 8 * len(step.inputs)
+        else:
+            commit(state, step, values)
+            self.keep(step, values)
+            self._journal_bytes += _size(step)
+        if 4 * self._journal_bytes > self.budget and len(self.journal) >= 2 * MIN_JOURNAL:
+            half = len(self.journal) // 2
+            self._forget(slice(half))
+            self.journal_start += half
+        if state.position >= self.checkpoints.due:
+            self.checkpoints.offer(state)
+        if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
+            cache.shrink_to(room)
+
+    def _forget(self, which: slice) -> None:
+        self._journal_bytes -= sum(map(_size, self.journal[which]))
+        del self.journal[which]
+
+    def _restore(self, checkpoint: State) -> None:
+        self.state = checkpoint.copy()
+        self.script.apply_edits(self.state)
+
+
+def _reader(state: State, step: Step, values: Sequence[Value], recall: Recall) -> Callable[[Ref], Value]:
+    def read(ref: Ref) -> Value:
+        if ref.position == step.position:
+            return values[ref.key - step.outputs[0].key]
+        return state.live[ref.key] if ref.key in state.live else recall([ref])[0]
+
+    return read
+
+
+def _size(step: Step) -> int:
+    """An estimate of what Python needs to hold a record."""
+    size = _STEP_BYTES + _OUTPUT_BYTES * len(step.outputs) + 8 * len(step.inputs)
+    if step.left is not None:
+        size += 700 + 40 * len(step.left.refs) + 8 * len(step.left.waiting)
+    if step.effect is not None:
+        size += 1000 + sum(40 + 8 * len(held) for held in step.effect.after.buffers.values())
+    return size
