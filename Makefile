@@ -41,7 +41,7 @@ gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.dev)
 
 # Installs Paddle 2 and 3 in the cache, each in an environment of its own. MODELS picks some, by glob.
 paddle-check: $(VENV)/.dev
-	$(BIN)/python -m tests.paddle.check $(MODELS)
+	$(BIN)/python -m tests.runtime.dialects.paddle.check $(MODELS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -9,8 +9,8 @@ import functools
 import opstep
 from benchmarks.measure import medians, print_table, use_one_thread
 from benchmarks.models import finished
-from tests.paddle.models import OCR, ocr_folder
 from tests.real_models import model_feed, model_path
+from tests.runtime.dialects.paddle.models import OCR, ocr_folder
 
 
 def row(name: str, backend: str, rounds: int) -> list[str]:

@@ -15,8 +15,8 @@ from opstep.widgets import Graph
 from opstep.widgets.graph.static import static_svg
 from opstep.widgets.text import duration
 from opstep.widgets.workspace import workspace_of
-from tests.paddle.models import FIXTURES, cases
 from tests.real_models import model_feed, model_path
+from tests.runtime.dialects.paddle.models import FIXTURES, cases
 from tests.widgets import graph_models, models
 
 SVG = "{http://www.w3.org/2000/svg}"
