@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 
 BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js types
+.PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js links layers types
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
@@ -27,10 +27,15 @@ lint-js:
 	@if command -v npm >/dev/null; then npm install --no-audit --no-fund --no-package-lock --silent && npm run --silent lint; \
 	else echo "SKIPPED: the JS linter needs Node."; test -z "$$CI"; fi
 
-# mypy does not follow the folder mapping in pyproject.toml, so it gets a tree of links.
-types: $(VENV)/.dev
+# mypy and import-linter do not follow the folder mapping in pyproject.toml, so they get a tree of links.
+links:
 	@mkdir -p build/typing/opstep && find build/typing/opstep -xtype l -delete
 	@ln -sf $(abspath $(wildcard debugger/*) runtime widgets) build/typing/opstep/
+
+layers: $(VENV)/.dev links
+	cd build/typing && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+types: $(VENV)/.dev links
 	cd build/typing && $(BIN)/mypy --config-file ../../pyproject.toml --strict opstep
 
 # With GPU_PYTHON, that interpreter and its packages are used and nothing is installed: links stand in for opstep.
