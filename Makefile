@@ -33,7 +33,7 @@ links:
 	@ln -sf $(abspath $(wildcard debugger/*) runtime widgets) build/typing/opstep/
 
 layers: $(VENV)/.dev links
-	cd build/typing && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/typing && $(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 types: $(VENV)/.dev links
 	cd build/typing && $(BIN)/mypy --config-file ../../pyproject.toml --strict opstep
