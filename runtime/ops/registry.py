@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from opstep.runtime.ops.declarations import NEUTRAL, Semantics
+
 if TYPE_CHECKING:
     from opstep.runtime.dialects.paddle.slots import Signature
 
@@ -36,6 +38,7 @@ class Kernel:
     """The function is a user's, so it is trusted neither to leave its inputs alone nor to repeat itself."""
     signature: Signature | None = None
     """For an op with slots: which of them each parameter takes."""
+    semantics: Semantics = NEUTRAL
 
     @functools.cached_property
     def keywords(self) -> frozenset[str] | None:
@@ -53,18 +56,28 @@ class Kernel:
 
 KERNELS: dict[tuple[str, str], list[Kernel]] = {}
 
+WITHOUT_KERNEL: dict[tuple[str, str], Semantics] = {}
+"""For ops that run as their standard's definition, or on the dialect's fallback."""
+
 _PACKAGES = dict.fromkeys(["paddle", "pd_op", "builtin"], "paddle")
 """The domains whose kernels are imported only when a model needs them."""
 
 
-def kernel(op_type: str, *, domain: str = "", since: int = 1, **traits: Any) -> Callable[[F], F]:
-    """Register a built-in kernel. `traits` are fields of `Kernel`."""
+def kernel(
+    op_type: str, semantics: Semantics = NEUTRAL, *, domain: str = "", since: int = 1, **traits: Any
+) -> Callable[[F], F]:
+    """Register a built-in kernel, with what its op means. `traits` are fields of `Kernel`."""
 
     def register(function: F) -> F:
-        KERNELS.setdefault((domain, op_type), []).append(Kernel(function, since, **traits))
+        KERNELS.setdefault((domain, op_type), []).append(Kernel(function, since, semantics=semantics, **traits))
         return function
 
     return register
+
+
+def declare(op_type: str, semantics: Semantics, *, domain: str = "") -> None:
+    """Say what an op means that has no kernel."""
+    WITHOUT_KERNEL[domain, op_type] = semantics
 
 
 @functools.cache
