@@ -2,10 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from opstep.runtime.ir.program import Op
+from typing import Any
 
 
 class Error(Exception):
@@ -32,9 +29,9 @@ class UnknownName(UsageError, KeyError):
 
 
 class OpError(Error, RuntimeError):
-    """An op failed. The message names it and its operands."""
+    """An op failed. The message names it and its operands, and `op` is that `Op`, or None."""
 
-    def __init__(self, message: str, op: "Op | None" = None) -> None:
+    def __init__(self, message: str, op: Any = None) -> None:
         super().__init__(message)
         self.op = op
 

@@ -9,11 +9,9 @@ import onnx
 from opstep.runtime.archive.container import Archive, is_archive
 from opstep.runtime.archive.programs import read_program
 from opstep.runtime.collector import collector_paused
-from opstep.runtime.dialects.onnx.reader import read_onnx
-from opstep.runtime.dialects.onnx.torch_export import export, is_module
-from opstep.runtime.dialects.paddle.files import checkpoint_in, content_of, paddle_files, programs_in, with_prefix
 from opstep.runtime.errors import ModelError, UsageError, did_you_mean, listed
 from opstep.runtime.ir.program import Program
+from opstep.runtime.ops.dialect import dialects
 
 Model: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Program"
 
@@ -27,47 +25,46 @@ def load(source: Model) -> Program:
     """
     if isinstance(source, Program):
         return source
-    if isinstance(source, onnx.ModelProto):
-        return read_onnx(source)
-    if is_module(source):
-        raise UsageError("A torch module needs example inputs, so open it with opstep.debug(module, inputs).")
     if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"A model is a path, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
+        return _read(source)
     try:
         path = model_file(Path(source).expanduser())
-        if is_archive(path):
-            return read_program(Archive(path))
-        files = paddle_files(path)
-        return read_onnx(path) if files is None else _read_paddle(*files)
+        return read_program(Archive(path)) if is_archive(path) else _read(path)
     except OSError as error:
         raise ModelError(f'"{error.filename or source}" cannot be read: {error.strerror}.') from error
 
 
 def load_with_feed(source: Any, feed: Any) -> tuple[Program, Any]:
     """As `load`, but a torch module will do too, with its example inputs as the feed."""
-    return export(source, feed) if is_module(source) else (load(source), feed)
+    for dialect in dialects():
+        if found := dialect.read_with_feed(source, feed):
+            return found
+    return load(source), feed
 
 
-def _read_paddle(program: Path, weights: Path | None) -> Program:
-    from opstep.runtime.dialects.paddle.legacy_reader import read_legacy
-    from opstep.runtime.dialects.paddle.pir_reader import read_pir
-
-    content = content_of(program) or ("json" if program.suffix == ".json" else "desc")
-    return (read_pir if content == "json" else read_legacy)(program, weights)
+def _read(source: object) -> Program:
+    for dialect in dialects():
+        if program := dialect.read(source):
+            return program
+    raise UsageError(f"A model is a path, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
 
 
 def model_file(path: Path) -> Path:
+    """The file that a user means by a file, a folder or a prefix."""
     if path.is_file():
         return path
-    if path.is_dir():
-        models = [*(sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))), *programs_in(path)]
-        if len(models) > 1:
-            names = listed(str(model.relative_to(path)) for model in models)
-            raise ModelError(f'The folder "{path}" holds several models, so name one: {names}.')
-        if found := models[0] if models else with_prefix(path.absolute()) or checkpoint_in(path):
+    formats = dialects()[::-1]  # Messages name the default format first.
+    models = [model for dialect in formats for model in dialect.models_in(path)] if path.is_dir() else []
+    if len(models) > 1:
+        names = listed(str(model.relative_to(path)) for model in models)
+        raise ModelError(f'The folder "{path}" holds several models, so name one: {names}.')
+    if models:
+        return models[0]
+    for dialect in formats:
+        if found := dialect.file_for(path):
             return found
-        raise ModelError(f'The folder "{path}" holds no .onnx file, and no Paddle __model__, .pdmodel or .json file.')
-    if found := with_prefix(path):
-        return found
+    if path.is_dir():
+        kinds = ", and no ".join(dialect.model_files for dialect in formats if dialect.model_files)
+        raise ModelError(f'The folder "{path}" holds no {kinds}.')
     siblings = os.listdir(path.parent) if path.parent.is_dir() else []
     raise ModelError(f'There is no file "{path}".{did_you_mean(path.name, siblings)}')

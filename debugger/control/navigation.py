@@ -8,7 +8,7 @@ from opstep.history.recall import Read
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.execution.state import DONE, RESUME, Choice, Frame, State, Step
 from opstep.runtime.ir.program import Op
-from opstep.runtime.ops.control import control_of
+from opstep.runtime.ops.dialect import control_of
 
 _ARRIVED = ("step", "done", "deadlock")
 

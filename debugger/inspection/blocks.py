@@ -8,7 +8,7 @@ from opstep.inspection.run import RunInspector
 from opstep.runtime.execution.state import DONE, Frame
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
-from opstep.runtime.ops.control import control_of
+from opstep.runtime.ops.dialect import control_of
 
 
 class _Nesting:

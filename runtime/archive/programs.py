@@ -6,12 +6,11 @@ from typing import Any
 
 from opstep.runtime.archive.container import Archive, Writer
 from opstep.runtime.archive.values import read_entries, read_variable, text, write_entries, write_variable
-from opstep.runtime.dialects.onnx.reader import expander
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import MAX_DEPTH, MAX_OPS, Block, Op, Program, Slots, Source
-from opstep.runtime.ir.validation import check_program
 from opstep.runtime.ir.wiring import wired
+from opstep.runtime.ops.validation import check_program
 from opstep.runtime.values.tensor import Tensor
 
 
@@ -68,7 +67,6 @@ def _write_block(writer: Writer, block: Block) -> int:
             source=op.source and {"file": op.source.file, "line": op.source.line, "code": op.source.code},
             slots=op.slots and op.slots._asdict(),
             forward=op.forward,
-            expands=op._expand is not None,
         )
         write_entries(writer, saved.attrs, op.attrs)
         write_entries(writer, saved.blocks, indices)
@@ -97,7 +95,6 @@ def _read_block(archive: Archive, unread: dict[int, Any], index: int, depth: int
                     for role, at in read_entries(archive, op.blocks).items()
                 }
             ),
-            expander(op.domain, op.type, op.version) if op.expands else None,
             Slots(_texts(op.slots.inputs), _texts(op.slots.outputs)) if op.HasField("slots") else None,
             text(op.forward) if op.HasField("forward") else None,
         )

@@ -2,21 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import SupportsFloat, TypeAlias
 
 from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.device import HOST, Device
 from opstep.runtime.values.tensor import Value
-
-Occurrence: TypeAlias = tuple[int, ...]
-"""The session's seed, then the iteration of each enclosing block. With the op's name it seeds random ops."""
-
-Result: TypeAlias = tuple[Sequence[Value], str, SupportsFloat]
-"""The outputs; where the op ran and why, if not on this backend, else ""; and the seconds that it took.
-
-A device may put off measuring the time until someone calls `float` on it.
-"""
 
 
 class Backend(ABC):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.backends.base import Backend, Occurrence, Result
-from opstep.runtime.dialects.onnx.fallback import run_without_kernel
+from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
-from opstep.runtime.ops.calling import QUIET, call_kernel, caller
+from opstep.runtime.ops.calling import QUIET, Occurrence, Result, call_kernel
+from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.device import HOST
 from opstep.runtime.values.dtypes import DType
@@ -22,7 +22,7 @@ class NumpyBackend(Backend):
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         if kernel is None:
-            return run_without_kernel(op, inputs)
+            return dialect_of(op).run_without_kernel(op, inputs)
         if kernel.user:
             return _run_for_user(op, kernel, inputs, occurrence)
         arguments: list[Any] = []
@@ -34,7 +34,7 @@ class NumpyBackend(Backend):
             else:
                 arguments.append(to_python(value))
                 dtypes += (value.dtype if type(value) is Tensor else None,)
-        call, context = caller(op, kernel, dtypes), QUIET.copy()
+        call, context = dialect_of(op).caller(op, kernel, dtypes), QUIET.copy()
         start = perf_counter()
         results = context.run(call, op, kernel, arguments, occurrence)
         seconds = perf_counter() - start

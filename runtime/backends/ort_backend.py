@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import onnxruntime
 
-from opstep.runtime.backends.base import Backend, Occurrence, Result
+from opstep.runtime.backends.base import Backend
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.dialects.onnx.fallback import run_without_kernel
 from opstep.runtime.dialects.onnx.ort_session import CPU, Unsupported, identity_model, new_session, run_op, session_for
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import Occurrence, Result
+from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.tensor import Tensor, Value
 
@@ -55,7 +56,7 @@ class OrtBackend(Backend):
             else:
                 return outputs, reason and f"ran on ONNX Runtime's CPU provider: {reason}", seconds
         if kernel is None:
-            return run_without_kernel(op, inputs)
+            return dialect_of(op).run_without_kernel(op, inputs)
         values, _, time = self._host.run(op, kernel, inputs, occurrence)
         return values, f"ran on NumPy: {reason}", time
 
@@ -63,7 +64,7 @@ class OrtBackend(Backend):
 def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
     if kernel.user:
         return "a user's kernel replaces ONNX Runtime's"
-    if op.slots is not None:
+    if not dialect_of(op).is_onnx:
         return "ONNX Runtime runs only ONNX ops"
     if kernel.wants_context and "rng" in (kernel.keywords or ()):
         return "a random op draws the same numbers on every backend"

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from opstep.runtime.backends.base import Backend, Occurrence, Result
+from opstep.runtime.backends.base import Backend
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.backends.torch_device import CudaDevice, MpsDevice, TorchDevice
 from opstep.runtime.backends.torch_settings import own_settings
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
-from opstep.runtime.ops.calling import QUIET, call_kernel, caller
+from opstep.runtime.ops.calling import QUIET, Occurrence, Result, call_kernel
+from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.device import HOST, HostArray
 from opstep.runtime.values.dtypes import DType, dtype_name
@@ -90,7 +91,7 @@ class TorchBackend(Backend):
             return self._on_host(op, kernel, inputs, occurrence, "random numbers are drawn there" if random else "")
         if lacking is not None:
             return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(lacking)}")
-        call = caller(op, kernel, dtypes)
+        call = dialect_of(op).caller(op, kernel, dtypes)
         try:
             return self._on_device(call, op, kernel, inputs, occurrence)
         except (RuntimeError, TypeError) as error:

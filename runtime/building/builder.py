@@ -16,8 +16,8 @@ from opstep.runtime.building.split import split
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ir.program import MAX_OPS, OWN_DOMAIN, Program, Variable
-from opstep.runtime.ir.validation import check_program
 from opstep.runtime.ops.user_kernels import user_kernels
+from opstep.runtime.ops.validation import check_program
 from opstep.runtime.values.layouts import LAYOUTS, PLAIN
 
 _OLDEST_OPSET = 7  # Before it, arithmetic does not broadcast as NumPy does.

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
-from opstep.runtime.building.inference import infer, schema_of
+from opstep.runtime.building.inference import infer
 from opstep.runtime.building.literals import as_attribute, as_tensor, is_literal, literal_dtype
 from opstep.runtime.building.symbol import Symbol
-from opstep.runtime.dialects.onnx.reader import expander
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import EMPTY, MAX_DEPTH, Block, Op, Source, Variable
 from opstep.runtime.values.dtypes import DType
@@ -121,7 +121,6 @@ class Graph:
                     MappingProxyType(values),
                     domain,
                     version,
-                    _expand=expander(domain, op_type, version),
                 )
             )
             types = self._infer(op, operands) if isinstance(outputs, int) else outputs

@@ -1,6 +1,5 @@
 """The types of an op's outputs, from those of its inputs. ONNX's own rules do the work."""
 
-import functools
 import math
 import re
 from collections.abc import Sequence
@@ -8,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import onnx
-from onnx import checker, defs, helper, shape_inference
+from onnx import checker, helper, shape_inference
 
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.tensors import read_variable
 from opstep.runtime.dialects.onnx.writer import write_node, write_tensor, write_type
 from opstep.runtime.ir.program import Op, Variable
@@ -21,15 +21,6 @@ _STEERING_SIZE = 256
 """A constant of up to this many elements may be a shape or a list of axes, so the rules get to see it."""
 
 _PREFIXES = re.compile(r"\[\w+Error\] *|Inference error\(s\): *|\(op_type:[^)]*\): *|Node ?\([^)]*\) (with \S+ )?")
-
-
-@functools.cache
-def schema_of(domain: str, op_type: str, version: int) -> Any:
-    """What the standard says about the op at this opset, or None."""
-    try:
-        return defs.get_schema(op_type, version, domain)
-    except defs.SchemaError:
-        return None
 
 
 def infer(op: Op, inputs: Sequence[Variable | None], constants: Sequence[Tensor | None]) -> list[Variable]:

@@ -26,18 +26,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opstep.runtime.backends.base import Occurrence
-from opstep.runtime.ir.program import OWN_DOMAIN, Op, Variable
-from opstep.runtime.ops.calling import generator_for
+from opstep.runtime.ir.program import Op, Variable
+from opstep.runtime.ops.calling import Occurrence, generator_for
 from opstep.runtime.values.ref import INDEX_BITS, Ref
 from opstep.runtime.values.tensor import Handle, Tensor, Value, describe, wrap
-
-EFFECTS = frozenset({"channel", "send", "recv", "close", "select", "go"})
-"""The ops that keep their order within a block."""
-
-
-def has_effect(op: Op) -> bool:
-    return op.domain == OWN_DOMAIN and op.type in EFFECTS
 
 
 @dataclass(frozen=True, repr=False)

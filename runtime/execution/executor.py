@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
-from opstep.runtime.backends.base import Occurrence, Result
-from opstep.runtime.dialects.paddle.slots import run_by_slots
 from opstep.runtime.errors import OpError
-from opstep.runtime.execution.channels import Effect, Outcome, has_effect, regroup, take_effect, values_of
+from opstep.runtime.execution.channels import Effect, Outcome, regroup, take_effect, values_of
 from opstep.runtime.execution.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
-from opstep.runtime.ir.plan import plan_of
+from opstep.runtime.execution.transfer import transfer
+from opstep.runtime.ir.plan import has_effect, plan_of
 from opstep.runtime.ir.program import OWN_DOMAIN, Op
-from opstep.runtime.ir.wiring import transfer
-from opstep.runtime.ops.control import Call, Control, Turn, control_of
-from opstep.runtime.ops.registry import Kernel, built_in
+from opstep.runtime.ops.calling import Occurrence, Result
+from opstep.runtime.ops.control import Call, Control, Turn
+from opstep.runtime.ops.dialect import control_of, dialect_of
+from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.ref import INDEX_BITS, INDEX_MASK, Ref
 from opstep.runtime.values.tensor import Tensor, Value, laid_out
 
@@ -47,11 +47,11 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
             inputs = _read(state, refs, recall)
         if kernel is None:
             kernel = setup.kernels.get((op.domain, op.type)) if setup.kernels else None
-            kernel = kernel or built_in(op.domain, op.type, op.version)
+            kernel = kernel or dialect_of(op).kernel(op)
         step = Step(position, state.turn, task, ticket, op, tuple(refs), (), setup, kernel, occurrence, 0.0, "")
         if op.domain == OWN_DOMAIN and has_effect(op):
             return step, _communicate(state, step, inputs, recall)
-        if (op.blocks or (op._expand and kernel is None)) and (control := _control(op, kernel, setup, inputs)):
+        if (op.blocks or kernel is None) and (control := _control(op, kernel, setup, inputs)):
             step.opener = Opener(op, control, ticket, position)
             return step, _take_turn(state, step, frame, inputs, recall)
         outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence)
@@ -94,12 +94,8 @@ def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value]
         if op.type not in ("feed", "fetch"):
             return regroup(op, inputs), "", 0.0
         return transfer(op, (_operands(op, setup, inputs) if op.type == "feed" else inputs)[0], setup.backend)
-    if setup.precision is None and op.slots is None:
-        return setup.backend.run(op, kernel, inputs, occurrence)
-    run = setup.backend.run if setup.precision is None else partial(setup.precision.run, setup.backend)
-    if op.slots is not None:
-        return run_by_slots(run, op, kernel, inputs, occurrence)
-    return run(op, kernel, inputs, occurrence)
+    runner = setup.backend.run if setup.precision is None else partial(setup.precision.run, setup.backend)
+    return dialect_of(op).run(runner, op, kernel, inputs, occurrence)
 
 
 def _operands(op: Op, setup: Setup, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -168,13 +164,11 @@ def _control(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value
         return None
     if op.blocks and (control := control_of(op)):
         return control
-    if (
-        op._expand is not None
-        and not setup.backend.runs_whole(op, kernel, inputs)
-        and (block := op._expand(op, _operands(op, setup, inputs)))
-    ):
-        return Call(block)
-    return None
+    dialect = dialect_of(op)
+    if not dialect.has_definition(op) or setup.backend.runs_whole(op, kernel, inputs):
+        return None
+    block = dialect.expand(op, _operands(op, setup, inputs))
+    return None if block is None else Call(block)
 
 
 def _resume(state: State, task: int, setup: Setup, recall: Recall) -> tuple[Step, Sequence[Value]]:

@@ -10,12 +10,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from onnx import defs, helper
+from onnx import helper
 
-from opstep.runtime.backends.base import Backend, Occurrence, Result
+from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ir.plan import STORED
 from opstep.runtime.ir.program import Block, Op, Program
+from opstep.runtime.ops.calling import Occurrence, Result
+from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.primitives.arrays import astype
 from opstep.runtime.values.device import HOST, HostArray
@@ -63,7 +65,7 @@ class Precision:
         if op.type == "BitCast":
             width = onnx_dtype(op.attrs["to"]).itemsize
             dtype = dtype if dtype.itemsize == width else PRECISIONS.get(f"float{8 * width}", dtype)
-        fixed = _float32_inputs(op.domain, op.type, op.version)
+        fixed = dialect_of(op).float32_inputs(op)
         return [converted(value, _FLOAT32 if i in fixed else dtype) for i, value in enumerate(inputs)]
 
     def run(
@@ -174,12 +176,3 @@ def cast_to(op: Op, dtype: DType) -> Op:
     if "to" not in op.attrs or onnx_dtype(op.attrs["to"]) not in _FOLLOWING:
         return op
     return replace(op, attrs=MappingProxyType({**op.attrs, "to": int(helper.np_dtype_to_tensor_dtype(dtype))}))
-
-
-@functools.cache
-def _float32_inputs(domain: str, op_type: str, version: int) -> frozenset[int]:
-    """The parameters that the standard has in float32 whatever the data is, such as the scales of Resize."""
-    if not 0 < version < 1 << 31 or not defs.has(op_type, version, domain):
-        return frozenset()
-    formals = defs.get_schema(op_type, version, domain).inputs
-    return frozenset(i for i, formal in enumerate(formals) if formal.type_str == "tensor(float)")

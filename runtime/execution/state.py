@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, SupportsFloat, TypeAlias
 
-from opstep.runtime.backends.base import Backend, Occurrence
+from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import OpError
 from opstep.runtime.execution.channels import Effect, Traffic
 from opstep.runtime.execution.precision import Precision
 from opstep.runtime.ir.plan import Plan, plan_of
 from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.ops.calling import Occurrence
 from opstep.runtime.ops.control import Call, Control
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.ops.user_kernels import UserKernels

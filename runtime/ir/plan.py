@@ -8,7 +8,6 @@ from itertools import chain, pairwise
 from weakref import WeakSet
 
 from opstep.runtime.collector import collector_paused
-from opstep.runtime.execution.channels import has_effect
 from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
 from opstep.runtime.ir.variables import declarations
 from opstep.runtime.values.layouts import PLAIN
@@ -17,6 +16,14 @@ from opstep.runtime.values.tensor import Tensor
 
 STORED: WeakSet[Tensor] = WeakSet()
 """Every block's weights. They are known by identity, since a block may get one as an input, under another name."""
+
+
+_EFFECTS = frozenset({"channel", "send", "recv", "close", "select", "go"})
+"""The ops on channels and tasks, which keep their order within a block."""
+
+
+def has_effect(op: Op) -> bool:
+    return op.domain == OWN_DOMAIN and op.type in _EFFECTS
 
 
 def column(holder: str, col: int) -> str:

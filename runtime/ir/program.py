@@ -14,7 +14,7 @@ import numpy as np
 from opstep.runtime.errors import UnknownName, did_you_mean
 from opstep.runtime.values.dtypes import dtype_name
 from opstep.runtime.values.layouts import PLAIN
-from opstep.runtime.values.tensor import Tensor, Value, format_shape
+from opstep.runtime.values.tensor import Tensor, format_shape
 
 MAX_OPS = 1_000_000
 MAX_DEPTH = 64
@@ -116,8 +116,6 @@ class Op:
     source: Source | None = None
     blocks: Mapping[str, Block] = field(default_factory=lambda: EMPTY)
     """Branches and loop bodies, by attribute name. A call to one of the model's functions has "function"."""
-    _expand: Callable[[Op, Sequence[Value]], Block | None] | None = None
-    """For an op that its standard defines in terms of others: that definition, for these inputs."""
     slots: Slots | None = None
     """None in a format where operands go by position alone."""
     forward: str | None = None

@@ -1,34 +1,24 @@
 """What is wrong with a program as a graph: faults that stop it from running, and oddities that earn a note."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import filterfalse, islice
 
 from opstep.runtime.errors import ModelError, did_you_mean, listed
 from opstep.runtime.ir.plan import plan_of, reads_of, writes_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op, Program
-from opstep.runtime.ops.control import control_of
-from opstep.runtime.ops.registry import built_in
+from opstep.runtime.ir.program import Block, Op, Program
 from opstep.runtime.values.ref import Ref
 
 
-def check_program(program: Program) -> list[str]:
-    """Raise for a cycle or an input that nothing produces. Return the notes."""
-    notes = list(_check_block(program.block, []))
-    kinds = {(op.domain, op.type, op.version): op for _, op in program.block.walk()}
-    unknown = [
-        op
-        for key, op in kinds.items()
-        if not (op.domain == OWN_DOMAIN or built_in(*key) or control_of(op) or op._expand)
-    ]
-    if unknown:
-        names = listed(sorted({f"{op.domain}.{op.type}".lstrip(".") for op in unknown}))
-        supplier = "ONNX Runtime or an" if unknown[0].slots is None else "An"
-        notes.append(f"opstep has no kernel of its own for {names}. {supplier} @opstep.kernel must supply it.")
-    return notes
+def check_graph(program: Program, may_overwrite: Callable[[Op], bool]) -> list[str]:
+    """Raise for a cycle or an input that nothing produces. Return the notes.
+
+    Writing a variable again earns a note, unless the op that does so `may_overwrite`.
+    """
+    return list(_check_block(program.block, [], may_overwrite))
 
 
-def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
+def _check_block(block: Block, outer: Sequence[Block], may_overwrite: Callable[[Op], bool]) -> Iterator[str]:
     visible = [*outer, block]
     written = {"", *block.inputs, *block.weights}
     in_order, count = True, len(written)
@@ -39,7 +29,7 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
                 in_order &= name not in block.variables
         if op.blocks:
             for role, inner in op.blocks.items():
-                yield from _check_block(inner, [] if role == "function" else visible)
+                yield from _check_block(inner, [] if role == "function" else visible, may_overwrite)
                 in_order &= all(name in written or name not in block.variables for name in plan_of(inner).captures)
         written.update(op.outputs)
         count += len(op.outputs)
@@ -50,8 +40,7 @@ def _check_block(block: Block, outer: Sequence[Block]) -> Iterator[str]:
         yield f'The ops of "{block.name}" are not sorted in the file. Each runs once its inputs are ready.'
     if len(written) == count:
         return
-    # A format with slots overwrites names as a matter of course.
-    once = (name for op in block.ops if op.slots is None for name in writes_of(op) if name)
+    once = (name for op in block.ops if not may_overwrite(op) for name in writes_of(op) if name)
     counts = Counter([*{*block.inputs, *block.weights}, *once])
     if repeated := [name for name, count in counts.items() if count > 1]:
         yield f"{listed(repeated)} is written more than once. An op reads the last value written before it in the file."

@@ -1,19 +1,15 @@
-"""Feed and fetch ops: adding them to a copy of a program, checking those that it has, and running them."""
+"""Feed and fetch ops: adding them to a copy of a program, and checking those that it has."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain, filterfalse
-from time import perf_counter
 from types import MappingProxyType
 
-from opstep.runtime.backends.base import Backend, Result
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
 from opstep.runtime.ir.plan import column, plan_of
 from opstep.runtime.ir.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
 from opstep.runtime.ir.variables import Variables, declarations
-from opstep.runtime.values.device import HOST
 from opstep.runtime.values.layouts import PLAIN
-from opstep.runtime.values.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
 
 Fetch = str | Op | Sequence[str | Op] | None
 
@@ -62,20 +58,6 @@ def ports(block: Block, op_type: str) -> list[Op]:
 
 def _in_col_order(own: Sequence[Op], op_type: str) -> list[Op]:
     return sorted((op for op in own if op.type == op_type), key=lambda op: op.attrs.get("col", -1))
-
-
-def transfer(op: Op, value: Value, backend: Backend) -> Result:
-    """Run a feed op, which moves a value to the backend's device, or a fetch op, which brings one to the host."""
-    start = perf_counter()
-    return [backend.place(value) if op.type == "feed" else _to_host(value)], "", perf_counter() - start
-
-
-def _to_host(value: Value) -> Value:
-    if isinstance(value, tuple):
-        return tuple(map(_to_host, value))
-    if isinstance(value, Tensor) and (device_of(value) is not HOST or value.layout != PLAIN):
-        return with_lod(wrap(value.numpy()), lod_of(value))
-    return value
 
 
 def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Variable, ...]) -> Program:

@@ -1,33 +1,32 @@
-"""Calling a kernel: dtypes, attributes, random numbers, and the shape of its result."""
+"""Calling a kernel: attributes, random numbers, and the shape of its result."""
 
 import contextvars
-import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 
-from opstep.runtime.backends.base import Occurrence
-from opstep.runtime.dialects.onnx.signatures import Roundings, check_dtypes
 from opstep.runtime.errors import listed
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.registry import Kernel
-from opstep.runtime.primitives.arrays import astype, dtype_of
-from opstep.runtime.values.dtypes import NARROW_FLOATS, DType
+from opstep.runtime.values.tensor import Value
+
+Occurrence: TypeAlias = tuple[int, ...]
+"""The session's seed, then the iteration of each enclosing block. With the op's name it seeds random ops."""
+
+Result: TypeAlias = tuple[Sequence[Value], str, SupportsFloat]
+"""The outputs; where the op ran and why, if not on this backend, else ""; and the seconds that it took.
+
+A device may put off measuring the time until someone calls `float` on it.
+"""
 
 Caller: TypeAlias = Callable[[Op, Kernel, Sequence[Any], Occurrence], tuple[Any, ...]]
 
 QUIET = contextvars.Context()
 """Kernels run in a copy of this, where NumPy does not warn. `numpy.errstate` takes as long as a small op."""
 QUIET.run(np.seterr, all="ignore")
-
-
-def caller(op: Op, kernel: Kernel, dtypes: tuple[DType | None, ...]) -> Caller:
-    """How to call a built-in kernel on any backend, given each tensor's dtype. Refuses the wrong ones."""
-    roundings = check_dtypes(op.domain, op.type, op.version, dtypes)
-    return call_kernel if roundings is None or kernel.raw else functools.partial(_call_widened, roundings)
 
 
 def call_kernel(op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Occurrence) -> tuple[Any, ...]:
@@ -42,19 +41,6 @@ def call_kernel(op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Oc
     if any(op.outputs[len(results) :]):
         raise ValueError(f"the op has {wanted} outputs, but its kernel gave {len(results)}")
     return (*results, *[None] * wanted)[:wanted]
-
-
-def _call_widened(
-    roundings: Roundings, op: Op, kernel: Kernel, arguments: Sequence[Any], occurrence: Occurrence
-) -> tuple[Any, ...]:
-    """Compute in float32 and round once, as a GPU does. Left alone, NumPy sums 4,096 bfloat16 ones to 256."""
-    wide = [astype(a, np.float32) if hasattr(a, "dtype") and dtype_of(a) in NARROW_FLOATS else a for a in arguments]
-    results = list(call_kernel(op, kernel, wide, occurrence))
-    for position, result in enumerate(results):
-        target = roundings[min(position, len(roundings) - 1)]
-        if target is not None and hasattr(result, "dtype") and dtype_of(result) == np.float32:
-            results[position] = astype(result, target)
-    return tuple(results)
 
 
 def generator_for(op: Op, occurrence: Occurrence) -> np.random.Generator:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from opstep.runtime.errors import UsageError
+from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.registry import F, Kernel
 
 UserKernels: TypeAlias = Mapping[tuple[str, str], Kernel]
@@ -34,6 +35,11 @@ def kernel(op_type: str, *, domain: str = "") -> Callable[[F], F]:
         return function
 
     return register
+
+
+def kernel_decorator(op: Op) -> str:
+    """The line that supplies a kernel for the op, for a message to quote."""
+    return f'@opstep.kernel("{op.type}", domain="{op.domain}")' if op.domain else f'@opstep.kernel("{op.type}")'
 
 
 def from_user(function: F) -> Kernel:

@@ -11,11 +11,11 @@ import numpy as np
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.ops.dialect import roles_of
 from opstep.runtime.values.tensor import Tensor
 from opstep.widgets.graph.families import family_of
 from opstep.widgets.graph.folding import Folding, Group, Tree
 from opstep.widgets.graph.links import is_port, links_of
-from opstep.widgets.roles import roles_of
 from opstep.widgets.text import dimensions, number, shortened
 
 MAX_PORTS = 10

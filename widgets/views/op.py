@@ -9,11 +9,10 @@ import numpy as np
 
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
-from opstep.runtime.ops.control import control_of
+from opstep.runtime.ops.dialect import control_of, roles_of
 from opstep.runtime.values.dtypes import dtype_name, onnx_dtype
 from opstep.runtime.values.tensor import format_shape
 from opstep.widgets.graph.families import family_of
-from opstep.widgets.roles import roles_of
 from opstep.widgets.text import duration, shortened, type_text
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import task_label, waiting_text

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from opstep.runtime.backends.base import Result
 from opstep.runtime.extras import import_problem, install_command
 from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import Result
+from opstep.runtime.ops.user_kernels import kernel_decorator
 from opstep.runtime.values.tensor import Value
 
 
@@ -28,7 +29,3 @@ def run_without_kernel(op: Op, inputs: Sequence[Value]) -> Result:
 
 def _full_type(op: Op) -> str:
     return f"{op.domain}.{op.type}" if op.domain else f"{op.type} at opset {op.version}"
-
-
-def kernel_decorator(op: Op) -> str:
-    return f'@opstep.kernel("{op.type}", domain="{op.domain}")' if op.domain else f'@opstep.kernel("{op.type}")'

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_node
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.program import MAX_DEPTH, Op
@@ -42,9 +43,9 @@ def count_ops(nodes: Sequence[onnx.NodeProto], functions: Mapping[FunctionKey, o
 
 @functools.lru_cache(maxsize=4096)
 def has_definition(domain: str, op_type: str, version: int) -> bool:
-    if not 0 < version < 1 << 31 or not onnx.defs.has(op_type, version, domain):
+    schema = schema_of(domain, op_type, version)
+    if schema is None:
         return False
-    schema: Any = onnx.defs.get_schema(op_type, version, domain)
     return bool(schema.function_opset_versions or schema.context_dependent_function_opset_versions)
 
 
@@ -54,7 +55,7 @@ def signature(inputs: Sequence[Value]) -> Signature:
 
 def definition(op: Op, inputs: Signature) -> tuple[onnx.FunctionProto, list[onnx.AttributeProto]]:
     """The standard's function for `op` on such inputs, and the attributes to call it with."""
-    schema: Any = onnx.defs.get_schema(op.type, op.version, op.domain)
+    schema = schema_of(op.domain, op.type, op.version)
     node = write_node(op)
     if unknown := sorted(op.attrs.keys() - schema.attributes.keys()):
         raise NotImplementedError(f'the attribute "{unknown[0]}" is not implemented')

@@ -14,6 +14,8 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from opstep.runtime.dialects.onnx.functions import has_definition
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
 from opstep.runtime.ir.program import EMPTY, Block, Op, Variable
 from opstep.runtime.ops.user_kernels import op_libraries
@@ -74,7 +76,9 @@ def session_for(op: Op, inputs: Sequence[Value], provider: str) -> Session:
     for value in inputs:
         types += (value.dtype if type(value) is Tensor else _type_of(value),)
     # Where ONNX Runtime inlines an op's definition, it may need ranks to infer the types inside.
-    ranks = op._expand and tuple([len(value.shape) if type(value) is Tensor else None for value in inputs])
+    ranks = None
+    if has_definition(op.domain, op.type, op.version):
+        ranks = tuple([len(value.shape) if type(value) is Tensor else None for value in inputs])
     session = _session(_example(op), types, ranks, provider, op_libraries())
     if isinstance(session, str):
         raise Unsupported(session)
@@ -151,9 +155,10 @@ def _session(
 def _oldest_equal_opset(op: Op) -> int:
     """ONNX Runtime refuses an opset that is newer than itself, even for an op that has not changed since."""
     newest = _newest_opset()
-    if op.domain or op.blocks or not newest < op.version < 1 << 31 or not onnx.defs.has(op.type, op.version):
+    schema = schema_of(op.domain, op.type, op.version)
+    if op.domain or op.blocks or op.version <= newest or schema is None:
         return op.version
-    return max(newest, onnx.defs.get_schema(op.type, op.version).since_version)
+    return max(newest, int(schema.since_version))
 
 
 @functools.cache

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto
 
 from opstep.runtime.dialects.onnx.file import Spans, read_model
-from opstep.runtime.dialects.onnx.functions import Signature, count_ops, definition, has_definition, signature
+from opstep.runtime.dialects.onnx.functions import Signature, count_ops, definition
 from opstep.runtime.dialects.onnx.origin import origin
 from opstep.runtime.dialects.onnx.tensors import TensorReader, read_variable, text, texts
 from opstep.runtime.errors import ModelError, listed
@@ -31,9 +31,9 @@ from opstep.runtime.ir.program import (
     new_op,
     new_variable,
 )
-from opstep.runtime.ir.validation import check_program
 from opstep.runtime.ir.variables import Variables
-from opstep.runtime.values.tensor import Tensor, Value, wrap
+from opstep.runtime.ops.validation import check_program
+from opstep.runtime.values.tensor import Tensor, wrap
 
 _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 _GRAPH = AttributeProto.GRAPH
@@ -46,8 +46,6 @@ _PLAIN_ATTRIBUTES: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.STRINGS: lambda a: tuple(item.decode(errors="surrogateescape") for item in a.strings),
     AttributeProto.TYPE_PROTO: lambda a: read_variable(a.name, a.tp),
 }
-
-Expander: TypeAlias = Callable[[Op, Sequence[Value]], Block | None]
 
 
 def read_onnx(source: Path | onnx.ModelProto) -> Program:
@@ -160,7 +158,7 @@ class _Reader:
         self._unreserved.append((prefix, nodes))
         kinds = functools.cache(functools.partial(_kind, context.opsets))
         for index, node in enumerate(chain.from_iterable(nodes[at : at + 64] for at in range(0, len(nodes), 64))):
-            op_type, domain, version, expand = kinds(node.op_type, node.domain)
+            op_type, domain, version = kinds(node.op_type, node.domain)
             outputs = texts(node.output[:])
             if op_type == "Constant" and not domain and len(outputs) == 1:
                 weights[outputs[0]] = self._constant(outputs[0], node, context)
@@ -177,7 +175,7 @@ class _Reader:
                 attrs, blocks = self._attributes(node, _resolved(attributes, context), name, context)
             module, source = origin(node, given)
             inputs = texts(node.input[:])
-            ops.append(new_op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks, expand))
+            ops.append(new_op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks))
         return ops
 
     def _claim(self, wanted: str) -> str:
@@ -239,10 +237,9 @@ def _resolved(given: Sequence[AttributeProto], context: _Context) -> Sequence[At
     return attributes
 
 
-def _kind(opsets: Mapping[str, int], op_type: str, domain: str) -> tuple[str, str, int, Expander | None]:
+def _kind(opsets: Mapping[str, int], op_type: str, domain: str) -> tuple[str, str, int]:
     op_type, domain = text(op_type), _domain(domain)
-    version = opsets.get(domain, 1)
-    return op_type, domain, version, expander(domain, op_type, version)
+    return op_type, domain, opsets.get(domain, 1)
 
 
 def _domain(domain: str) -> str:
@@ -253,17 +250,9 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def expander(domain: str, op_type: str, version: int) -> Expander | None:
-    """What an op of this type has as `Op._expand`."""
-    return _expand if has_definition(domain, op_type, version) else None
-
-
-def _expand(op: Op, inputs: Sequence[Value]) -> Block | None:
-    return _expansion(op, signature(inputs))
-
-
 @functools.lru_cache(maxsize=1024)
-def _expansion(op: Op, inputs: Signature) -> Block | None:
+def read_definition(op: Op, inputs: Signature) -> Block | None:
+    """The block that the standard defines `op` by, on such inputs."""
     function, attributes = definition(op, inputs)
     if not function.node:
         return None

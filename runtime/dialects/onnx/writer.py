@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.ir.program import Block, Op, Variable
 from opstep.runtime.values.device import HostArray
 
@@ -102,7 +103,6 @@ def _attribute_item(item: Any) -> Any:
 
 
 def _declared_type(op: Op, name: str) -> Any:
-    if not 0 < op.version < 1 << 31 or not onnx.defs.has(op.type, op.version, op.domain):
-        return None
-    attribute: Any = onnx.defs.get_schema(op.type, op.version, op.domain).attributes.get(name)
+    schema = schema_of(op.domain, op.type, op.version)
+    attribute = None if schema is None else schema.attributes.get(name)
     return None if attribute is None else attribute.type.value

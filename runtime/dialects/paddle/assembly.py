@@ -11,9 +11,9 @@ from opstep.runtime.dialects.paddle.weights import read_weights
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.plan import column
 from opstep.runtime.ir.program import EMPTY, MAX_DEPTH, OWN_DOMAIN, Block, Op, Program, Slots, Variable
-from opstep.runtime.ir.validation import check_program
 from opstep.runtime.ir.wiring import ports, wired
 from opstep.runtime.ops.registry import built_in
+from opstep.runtime.ops.validation import check_program
 
 _HINTS = frozenset(
     [

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opstep.runtime.backends.base import Occurrence, Result
-from opstep.runtime.dialects.onnx.fallback import kernel_decorator
 from opstep.runtime.errors import listed
 from opstep.runtime.ir.program import Op
-from opstep.runtime.ops.calling import call_kernel
+from opstep.runtime.ops.calling import Occurrence, Result, call_kernel
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.lod import Lod
 from opstep.runtime.values.tensor import Value, lod_of, with_fitting_lod, wrap
@@ -45,14 +43,10 @@ class Signature:
 
 
 def run_by_slots(
-    run: Callable[..., Result], op: Op, kernel: Kernel | None, inputs: Sequence[Value], seed: Occurrence
+    run: Callable[..., Result], op: Op, kernel: Kernel, inputs: Sequence[Value], seed: Occurrence
 ) -> Result:
     """`run` is a backend's, or stands in for it."""
     assert op.slots is not None
-    if kernel is None:
-        raise NotImplementedError(
-            f"opstep has no kernel for {op.domain}.{op.type}. Write one with `{kernel_decorator(op)}`"
-        )
     signature = kernel.signature
     if signature is None:  # A user's kernel takes the inputs by position, and is taken to keep the first one's rows.
         outputs, note, seconds = run(op, kernel, inputs, seed)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import opstep
+from opstep.runtime.dialects.onnx.dialect import DIALECT
 from tests.oracle import check_op_by_op, check_outputs
 from tests.programs import chain, counter, diamond, nested, parse, picture
 from tests.real_models import model_path, tokens
@@ -184,10 +185,8 @@ def test_run_frees_each_value_after_its_last_use(monkeypatch):
 
 
 def test_a_standard_function_is_one_op_that_can_be_entered(monkeypatch):
-    from opstep.runtime.execution import executor
-
-    built_in = executor.built_in
-    monkeypatch.setattr(executor, "built_in", lambda *key: None if key[1] == "Softsign" else built_in(*key))
+    built_in = DIALECT.kernel
+    monkeypatch.setattr(DIALECT, "kernel", lambda op: None if op.type == "Softsign" else built_in(op))
     session = opstep.debug(parse("g (float[2] x) => (float[2] y) { [soft] y = Softsign(x) }"), [1, -3])
     assert [op.type for op in session.program.ops] == ["feed", "Softsign", "fetch"]
     assert stops(session, "step step")[1].startswith("soft/")

@@ -1,0 +1,93 @@
+"""ONNX as a dialect. It is the default one, since an ONNX model may use any domain."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from opstep.runtime.dialects.onnx import control, fallback, functions, reader, torch_export, writer
+from opstep.runtime.dialects.onnx.schemas import schema_of
+from opstep.runtime.dialects.onnx.signatures import check_dtypes
+from opstep.runtime.dialects.widening import call_widened
+from opstep.runtime.errors import UsageError
+from opstep.runtime.ir.program import Block, Op, Program, Slots
+from opstep.runtime.ops.calling import Caller, Result, call_kernel
+from opstep.runtime.ops.control import Control
+from opstep.runtime.ops.dialect import Dialect
+from opstep.runtime.ops.registry import Kernel, built_in
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.tensor import Value
+
+
+class Onnx(Dialect):
+    is_default = True
+    is_onnx = True
+    model_files = ".onnx file"
+    fallback = "ONNX Runtime"
+
+    def models_in(self, folder: Path) -> list[Path]:
+        return sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
+
+    def read(self, source: object) -> Program | None:
+        if torch_export.is_module(source):
+            raise UsageError("A torch module needs example inputs, so open it with opstep.debug(module, inputs).")
+        return reader.read_onnx(source) if isinstance(source, Path | onnx.ModelProto) else None
+
+    def read_with_feed(self, source: object, feed: Any) -> tuple[Program, Any] | None:
+        return torch_export.export(source, feed) if torch_export.is_module(source) else None
+
+    def write(self, block: Block) -> onnx.ModelProto:
+        return writer.write_model(block)
+
+    def kernel(self, op: Op) -> Kernel | None:
+        return _kernel(op.domain, op.type, op.version)
+
+    def control(self, op: Op) -> Control | None:
+        return control.control_for(op)
+
+    def roles(self, op: Op) -> Slots:
+        schema = schema_of(op.domain, op.type, op.version)
+        if schema is None:
+            return super().roles(op)
+        return Slots(_names(schema.inputs, len(op.inputs)), _names(schema.outputs, len(op.outputs)))
+
+    def float32_inputs(self, op: Op) -> frozenset[int]:
+        return _float32_inputs(op.domain, op.type, op.version)
+
+    def has_definition(self, op: Op) -> bool:
+        return functions.has_definition(op.domain, op.type, op.version)
+
+    def expand(self, op: Op, inputs: Sequence[Value]) -> Block | None:
+        return reader.read_definition(op, functions.signature(inputs))
+
+    def caller(self, op: Op, kernel: Kernel, dtypes: tuple[DType | None, ...]) -> Caller:
+        roundings = check_dtypes(op.domain, op.type, op.version, dtypes)
+        return call_kernel if roundings is None or kernel.raw else functools.partial(call_widened, roundings)
+
+    def run_without_kernel(self, op: Op, inputs: Sequence[Value]) -> Result:
+        return fallback.run_without_kernel(op, inputs)
+
+
+DIALECT = Onnx()
+
+
+@functools.cache
+def _kernel(domain: str, op_type: str, version: int) -> Kernel | None:
+    importlib.import_module("opstep.runtime.dialects.onnx.kernels")
+    return built_in(domain, op_type, version)
+
+
+def _names(formals: Sequence[Any], count: int) -> tuple[str, ...]:
+    """A lone operand needs no name, and neither do the operands of a list."""
+    single = [formal.name for formal in formals if formal.option.name != "Variadic"] if count > 1 else []
+    return (*single, *[""] * count)[:count]
+
+
+@functools.lru_cache(maxsize=4096)
+def _float32_inputs(domain: str, op_type: str, version: int) -> frozenset[int]:
+    schema = schema_of(domain, op_type, version)
+    formals = () if schema is None else schema.inputs
+    return frozenset(position for position, formal in enumerate(formals) if formal.type_str == "tensor(float)")
