@@ -86,7 +86,7 @@ class Semantics:
     reinterprets: bool = False
     """The result has the bits of "data" in another dtype."""
     result_dtype: Callable[[Op], DType] | None = None
-    """The dtype that the attribute "dtype" names."""
+    """For an op that is told its result's dtype by the attribute "dtype", as a cast is: that dtype."""
     with_result_dtype: Callable[[Op, DType], Op] | None = None
     """The same op with that attribute changed."""
     quantizes: bool = False
@@ -150,7 +150,7 @@ def sums_of(
     return sums
 
 
-def values(data: HostArray, axes: Axes) -> HostArray:
+def plain_values(data: HostArray, axes: Axes) -> HostArray:
     return data
 
 

@@ -62,6 +62,19 @@ class Size(NamedTuple):
     axis: int
 
 
+def differing(shape: Shape, needed: Sequence[int]) -> list[Size]:
+    """The axes on which an operand is not as needed. With another rank, no one axis is at fault."""
+    if len(shape) != len(needed):
+        return []
+    return [Size(shape, axis) for axis, size in enumerate(shape) if size != needed[axis]]
+
+
+def not_broadcasting(shape: Shape, target: Sequence[int]) -> list[Size]:
+    """The axes on which an operand does not broadcast to a shape."""
+    common = range(1, min(len(shape), len(target)) + 1)
+    return [Size(shape, len(shape) - back) for back in common if shape[-back] not in (1, target[-back])]
+
+
 @dataclass(eq=False)
 class SizeMismatch(KernelFailure, ValueError):
     """Sizes of the operands clash with each other, or one clashes with an attribute."""
@@ -73,7 +86,7 @@ class SizeMismatch(KernelFailure, ValueError):
         found: list[tuple[int, int]] = []
         for size in self.sizes:
             others = [(position, shape) for position, shape in enumerate(shapes) if shape is not None]
-            for rule in (_in_same_shape, _in_reshaped, _by_size_alone):
+            for rule in (_in_same_shape, _in_reshaped, _in_part, _by_size_alone):
                 places = [(position, axis) for position, shape in others for axis in rule(size, tuple(shape))]
                 places = [place for place in places if place not in found]
                 if places and (rule is not _by_size_alone or len(places) == 1):
@@ -92,6 +105,13 @@ def _in_reshaped(size: Size, shape: Shape) -> list[int]:
     if [size.shape[axis] for axis in seen] != [shape[axis] for axis in given]:
         return []
     return [axis for own, axis in zip(seen, given, strict=True) if own == size.axis % len(size.shape)]
+
+
+def _in_part(size: Size, shape: Shape) -> list[int]:
+    """The kernel looked at the last axes alone, as of an image, or at the first, as of a batch of matrices."""
+    extra = len(shape) - len(size.shape)
+    starts = [start for start in (extra, 0) if extra > 0 and shape[start:][: len(size.shape)] == tuple(size.shape)]
+    return [start + size.axis % len(size.shape) for start in starts]
 
 
 def _by_size_alone(size: Size, shape: Shape) -> list[int]:

@@ -7,12 +7,9 @@ import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from opstep.runtime.ops.declarations import NEUTRAL, Semantics
-
-if TYPE_CHECKING:
-    from opstep.runtime.dialects.paddle.slots import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,8 +33,8 @@ class Kernel:
     """The kernel is written for NumPy alone."""
     user: bool = False
     """The function is a user's, so it is trusted neither to leave its inputs alone nor to repeat itself."""
-    signature: Signature | None = None
-    """For an op with slots: which of them each parameter takes."""
+    signature: Any = None
+    """What the op's dialect needs in order to call the function, such as the slot that each parameter takes."""
     semantics: Semantics = NEUTRAL
 
     @functools.cached_property

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opstep.runtime.ops.failures import Size, SizeMismatch
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import DType, dtype_name
 from opstep.runtime.values.tensor import format_shape
@@ -174,7 +175,9 @@ def broadcast_shape(first: Shape, second: Shape) -> Shape:
         if result[axis] == 1:
             result[axis] = other
         elif other != 1 and other != result[axis]:
-            raise ValueError(f"shapes must broadcast, but axis {axis - len(first)} has sizes {first[axis]} and {other}")
+            back = axis - len(first)
+            message = f"shapes must broadcast, but axis {back} has sizes {first[axis]} and {other}"
+            raise SizeMismatch(message, [Size(first, axis), Size(second, len(second) + back)])
     return tuple(result)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from opstep.runtime.ops.failures import Size, SizeMismatch
 from opstep.runtime.primitives.arrays import check_fits, choose, full, namespace
 from opstep.runtime.primitives.buffers import blank
 from opstep.runtime.values.device import Array
@@ -113,7 +114,8 @@ def slide(
         if ceil_mode and (count - 1) * stride >= first + n:
             count -= 1  # A window may not start in the padding at the end.
         if count < 1 and n:
-            raise ValueError(f"a window that spans {span} does not fit in a padded size of {first + n + last}")
+            message = f"a window that spans {span} does not fit in a padded size of {first + n + last}"
+            raise SizeMismatch(message, [Size(size, len(output))])
         output.append(max(count, 0))
     return Window(size, kernel, strides, dilations, before, after, tuple(output))
 

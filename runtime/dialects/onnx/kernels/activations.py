@@ -4,6 +4,9 @@ from functools import singledispatch
 
 import numpy as np
 
+from opstep.runtime.ops.declarations import (
+    ACTIVATION,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, broadcast_shape, dtype_of, is_host, library, namespace, scalar
 from opstep.runtime.primitives.buffers import room
@@ -36,22 +39,22 @@ def clamp(x: Array, low: Array, high: Array) -> Array:
     return x.clip(low, high, out=room(x))
 
 
-@kernel("Sigmoid")
+@kernel("Sigmoid", ACTIVATION)
 def sigmoid(x: Array) -> Array:
     return logistic(x)
 
 
-@kernel("Relu")
+@kernel("Relu", ACTIVATION)
 def relu(x: Array) -> Array:
     return np.maximum(x, 0) if is_host(x) and x.size < 4096 else clamp(x, 0, None)
 
 
-@kernel("Clip")
+@kernel("Clip", ACTIVATION)
 def clip_by_attributes(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
     return clamp(x, min, max)
 
 
-@kernel("Clip", since=11)
+@kernel("Clip", ACTIVATION, since=11)
 def clip(x: Array, low: Array = None, high: Array = None) -> Array:
     if low is None and high is None:
         return x
@@ -67,79 +70,79 @@ def leak(x: Array, alpha: float) -> Array:
     return np.maximum(x, np.multiply(x, alpha, out=out), out=out)
 
 
-@kernel("LeakyRelu")
+@kernel("LeakyRelu", ACTIVATION)
 def leaky_relu(x: Array, *, alpha: float = _HUNDREDTH) -> Array:
     return leak(x, alpha)
 
 
-@kernel("PRelu")
+@kernel("PRelu", ACTIVATION)
 def prelu(x: Array, slope: Array) -> Array:
     if broadcast_shape(x.shape, slope.shape) != tuple(x.shape):
         raise ValueError("the slope must broadcast to the shape of the input")
     return namespace(x).where(x < 0, x * slope, x)
 
 
-@kernel("ThresholdedRelu")
+@kernel("ThresholdedRelu", ACTIVATION)
 def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     xp = namespace(x)
     return xp.where(x > alpha, x, xp.zeros_like(x))
 
 
-@kernel("Elu")
+@kernel("Elu", ACTIVATION)
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
     xp = namespace(x)
     return xp.where(x < 0, alpha * xp.expm1(x), x)
 
 
-@kernel("Selu")
+@kernel("Selu", ACTIVATION)
 def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
     return gamma * elu(x, alpha=alpha)
 
 
-@kernel("Celu")
+@kernel("Celu", ACTIVATION)
 def celu(x: Array, *, alpha: float = 1.0) -> Array:
     xp = namespace(x)
     return xp.where(x < 0, alpha * xp.expm1(x / alpha), x)
 
 
-@kernel("HardSigmoid")
+@kernel("HardSigmoid", ACTIVATION)
 def hard_sigmoid(x: Array, *, alpha: float = _FIFTH, beta: float = 0.5) -> Array:
     y = library(x).multiply(x, alpha, out=room(x))
     y += beta
     return clamp_in_place(y, 0, 1)
 
 
-@kernel("HardSwish")
+@kernel("HardSwish", ACTIVATION)
 def hard_swish(x: Array) -> Array:
     y = hard_sigmoid(x, alpha=1 / 6)
     y *= x
     return y
 
 
-@kernel("Swish")
+@kernel("Swish", ACTIVATION)
 def swish(x: Array, *, alpha: float = 1.0) -> Array:
     y = logistic(x if alpha == 1 else x * alpha)
     y *= x
     return y
 
 
-@kernel("Softplus")
+@kernel("Softplus", ACTIVATION)
 def softplus(x: Array) -> Array:
     xp = namespace(x)
     return relu(x) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
-@kernel("Softsign")
+@kernel("Softsign", ACTIVATION)
 def softsign(x: Array) -> Array:
     return x / (1 + namespace(x).abs(x))
 
 
-@kernel("Mish")
+@kernel("Mish", ACTIVATION)
 def mish(x: Array) -> Array:
     return x * namespace(x).tanh(softplus(x))
 
 
-@kernel("Shrink")
+@kernel("Shrink", ACTIVATION)
 def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     xp = namespace(x)
     y = x if dtype_of(x).kind == "f" else astype(x, "float64")

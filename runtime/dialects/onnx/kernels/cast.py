@@ -1,10 +1,21 @@
 """Changing a tensor's element type."""
 
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from onnx import helper
 
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.declarations import (
+    CAST,
+    ELEMENTWISE,
+    Semantics,
+    same_axis,
+)
+from opstep.runtime.ops.failures import WrongDtype
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, choose, dtype_of, is_host, native_dtype
 from opstep.runtime.primitives.buffers import SMALLEST, lend
@@ -17,22 +28,35 @@ _TINY_FLOATS = frozenset(dtype for dtype in NARROW_FLOATS if dtype.itemsize == 1
 _UNUSUAL = _TINY_FLOATS | NARROW_INTS | {np.dtype(object), np.dtype(ml_dtypes.bfloat16)}
 
 
-@kernel("Cast", since=24, raw=True)
+def _target(op: Op) -> DType:
+    return onnx_dtype(op.attrs["to"])
+
+
+def _with_target(op: Op, dtype: DType) -> Op:
+    return replace(op, attrs=MappingProxyType({**op.attrs, "to": int(helper.np_dtype_to_tensor_dtype(dtype))}))
+
+
+_CAST = CAST.but(roles={"dtype": "to"}, result_dtype=_target, with_result_dtype=_with_target)
+_CAST_LIKE = Semantics(family="shape", casts=True, roles={"like": 1}, source_axis=same_axis)
+_BIT_CAST = ELEMENTWISE.but(family="shape", reinterprets=True, roles={"dtype": "to"}, result_dtype=_target)
+
+
+@kernel("Cast", _CAST, since=24, raw=True)
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, onnx_dtype(to), saturate, round_mode)
 
 
-@kernel("CastLike", since=24, raw=True)
+@kernel("CastLike", _CAST_LIKE, since=24, raw=True)
 def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtype_of(like), saturate, round_mode)
 
 
-@kernel("Cast", raw=True)
+@kernel("Cast", _CAST, raw=True)
 def cast_before_24(x: Array, *, to: int, saturate: int = 1) -> Array:
     return _convert_before_24(x, onnx_dtype(to), saturate)
 
 
-@kernel("CastLike", raw=True)
+@kernel("CastLike", _CAST_LIKE, raw=True)
 def cast_like_before_24(x: Array, like: Array, *, saturate: int = 1) -> Array:
     return _convert_before_24(x, dtype_of(like), saturate)
 
@@ -45,11 +69,13 @@ def _convert_before_24(x: Array, dtype: DType, saturate: int) -> Array:
     return y
 
 
-@kernel("BitCast", raw=True)
+@kernel("BitCast", _BIT_CAST, raw=True)
 def bit_cast(x: Array, *, to: int) -> Array:
     source, target = dtype_of(x), onnx_dtype(to)
     if "O" in (source.kind, target.kind) or _bits(source) != _bits(target):
-        raise ValueError(f"needs numbers of the same width, got {dtype_name(source)} and {dtype_name(target)}")
+        raise WrongDtype(
+            f"needs numbers of the same width, got {dtype_name(source)} and {dtype_name(target)}", [source]
+        )
     return x.view(native_dtype(x, target))
 
 

@@ -1,15 +1,34 @@
 """The fused ops that ONNX Runtime's optimisers and quantizers leave in a model."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.gaussian import gelu
-from opstep.runtime.dialects.onnx.kernels.matmul import matmul
-from opstep.runtime.dialects.onnx.kernels.normalization import EPSILON, layer_norm, rms_norm_with_scale, widened
+from opstep.runtime.dialects.onnx.kernels.matmul import MATMUL, matmul
+from opstep.runtime.dialects.onnx.kernels.normalization import (
+    EPSILON,
+    LAYER_NORM,
+    RMS_NORM,
+    layer_norm,
+    rms_norm_with_scale,
+    widened,
+)
+from opstep.runtime.ops.declarations import (
+    ACTIVATION,
+    NORM,
+    PRODUCT,
+    Axes,
+    Semantics,
+    one_axis,
+    squared_deviations,
+    squares,
+)
+from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, namespace, normal_axis, size, to_host
-from opstep.runtime.values.device import Array
+from opstep.runtime.values.device import Array, HostArray
 
 contrib = functools.partial(kernel, domain="com.microsoft")
 
@@ -20,7 +39,7 @@ def _arranged(x: Array, transposed: int, batch_transposed: int) -> Array:
     return x.mT if transposed and x.ndim > 1 else x
 
 
-@contrib("FusedMatMul")
+@contrib("FusedMatMul", MATMUL.but(source_axis=None))
 def fused_matmul(
     a: Array,
     b: Array,
@@ -35,27 +54,27 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
-@contrib("Gelu")
-@contrib("BiasGelu")
+@contrib("Gelu", ACTIVATION)
+@contrib("BiasGelu", ACTIVATION)
 def bias_gelu(x: Array, bias: Array | None = None) -> Array:
     return gelu(x if bias is None else x + bias)
 
 
-@contrib("FastGelu")
+@contrib("FastGelu", ACTIVATION)
 def fast_gelu(x: Array, bias: Array | None = None) -> Array:
     return gelu(x if bias is None else x + bias, approximate="tanh")
 
 
-@contrib("QuickGelu")
+@contrib("QuickGelu", ACTIVATION)
 def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
     return x / (1 + namespace(x).exp(-alpha * x))
 
 
 # The optimiser writes these two into the default domain, at any opset.
-kernel("LayerNormalization", raw=True)(layer_norm)
+kernel("LayerNormalization", LAYER_NORM, raw=True)(layer_norm)
 
 
-@kernel("SimplifiedLayerNormalization", raw=True)
+@kernel("SimplifiedLayerNormalization", RMS_NORM, raw=True)
 def simplified_layer_norm(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> tuple[Array, Array]:
@@ -67,7 +86,18 @@ def _skip_sum(x: Array, skip: Array, bias: Array | None) -> Array:
     return total if bias is None else total + widened(bias)
 
 
-@contrib("SkipLayerNormalization", raw=True)
+def _skip_norm(terms: Callable[[HostArray, Axes], HostArray], bias: int) -> Semantics:
+    """For a norm of the sum of its first two inputs and the one at `bias`."""
+
+    def sums(operands: Operands, result: HostArray) -> HostArray:
+        given = [*operands.inputs[:2], *operands.inputs[bias : bias + 1]]
+        total = np.asarray(sum(np.asarray(value, np.float64) for value in given if value is not None))
+        return np.asarray(terms(total, (total.ndim - 1,)).sum(-1))
+
+    return NORM.but(roles={"weights": 2}, defaults={"axis": -1}, axes=one_axis, accumulates=sums)
+
+
+@contrib("SkipLayerNormalization", _skip_norm(squared_deviations, bias=4), raw=True)
 def skip_layer_norm(
     x: Array, skip: Array, gamma: Array, beta: Array | None = None, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Array, ...]:
@@ -76,7 +106,7 @@ def skip_layer_norm(
     return astype(y, dtype_of(x)), mean, inverse, astype(total, dtype_of(x))
 
 
-@contrib("SkipSimplifiedLayerNormalization", raw=True)
+@contrib("SkipSimplifiedLayerNormalization", _skip_norm(squares, bias=3), raw=True)
 def skip_simplified_layer_norm(
     x: Array, skip: Array, gamma: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Array, ...]:
@@ -92,7 +122,7 @@ def _unpacked(packed: Array, rows: int, bits: int, like: Array) -> Array:
     return astype(namespace(packed).stack(fields, axis=-1).reshape(rows, -1), dtype_of(like))
 
 
-@contrib("MatMulNBits")
+@contrib("MatMulNBits", PRODUCT.but(roles={"weights": 1, "bias": 5}))
 def matmul_nbits(
     a: Array,
     b: Array,

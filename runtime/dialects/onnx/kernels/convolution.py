@@ -5,11 +5,29 @@ from typing import Any
 
 from opstep.runtime.dialects.onnx.kernels.matmul import centered, exact_matmul, requantize
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    PRODUCT,
+    Semantics,
+    convolved_source,
+)
+from opstep.runtime.ops.failures import (
+    Size,
+    SizeMismatch,
+    differing,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import check_fits, full, on_axis
 from opstep.runtime.primitives.convolve import convolve, convolve_transposed
 from opstep.runtime.primitives.sliding import Sizes, Window, fold, pads_itself, per_axis, slide, split_padding, unfold
 from opstep.runtime.values.device import Array, HostArray
+
+_CONVOLUTION = PRODUCT.but(roles={"weights": 1, "bias": 2}, source_axis=convolved_source)
+_QUANTIZED = Semantics(
+    family="layer",
+    quantizes=True,
+    source_axis=convolved_source,
+    roles={"weights": 3, "scale": 6, "zero_point": 7, "bias": 8},
+)
 
 
 def _kernel_shape(x: Array, w: Array, declared: Sizes | None) -> Sizes:
@@ -21,13 +39,19 @@ def _kernel_shape(x: Array, w: Array, declared: Sizes | None) -> Sizes:
     return shape
 
 
-def _check_channels(x: Array, bias: Array | None, channels: int, maps: int, group: int) -> None:
+def _check_channels(x: Array, w: Array, bias: Array | None, group: int, *, transposed: bool = False) -> None:
+    channels, maps = w.shape[1] * group, w.shape[0]
+    of_channels, of_maps = Size(w.shape, 1), Size(w.shape, 0)
+    if transposed:
+        channels, maps, of_channels, of_maps = maps, channels, of_maps, of_channels
     if group < 1 or channels % group or maps % group:
         raise ValueError(f"group must divide {channels} input and {maps} output channels, but is {group}")
     if x.shape[1] != channels:
-        raise ValueError(f"the weights need {channels} input channels, but the input has {x.shape[1]}")
+        message = f"the weights need {channels} input channels, but the input has {x.shape[1]}"
+        raise SizeMismatch(message, [Size(x.shape, 1), of_channels])
     if bias is not None and tuple(bias.shape) != (maps,):
-        raise ValueError(f"the bias must have one value for each of {maps} output channels")
+        message = f"the bias must have one value for each of {maps} output channels"
+        raise SizeMismatch(message, [of_maps, *differing(bias.shape, (maps,))])
 
 
 def conv_window(
@@ -44,13 +68,13 @@ def conv_window(
 ) -> Window:
     """The window of a convolution, once its operands are seen to agree."""
     shape = _kernel_shape(x, w, kernel_shape)
-    _check_channels(x, bias, w.shape[1] * group, w.shape[0], group)
+    _check_channels(x, w, bias, group)
     window = slide(tuple(x.shape[2:]), shape, strides, dilations, pads, auto_pad)
     check_fits(x, (x.shape[0], w.shape[0], *window.output))
     return window
 
 
-@kernel("Conv")
+@kernel("Conv", _CONVOLUTION)
 @forwards_to(conv_window)
 def conv(x: Array, w: Array, bias: Array | None = None, *, group: int = 1, **geometry: Any) -> Array:
     window = conv_window(x, w, bias, group, **geometry)
@@ -64,7 +88,7 @@ def _bias_alone(x: Array, bias: Array | None, shape: Sizes) -> Array:
     return y if bias is None else y + on_axis(bias, 1, x.ndim)
 
 
-@kernel("ConvTranspose")
+@kernel("ConvTranspose", PRODUCT.but(roles={"weights": 1, "bias": 2}))
 def conv_transpose(
     x: Array,
     w: Array,
@@ -80,7 +104,7 @@ def conv_transpose(
     strides: Sizes | None = None,
 ) -> Array:
     shape, given, rank = _kernel_shape(x, w, kernel_shape), tuple(x.shape[2:]), x.ndim - 2
-    _check_channels(x, bias, w.shape[0], w.shape[1] * group, group)
+    _check_channels(x, w, bias, group, transposed=True)
     strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
     extra = per_axis("output_padding", output_padding, rank, 0)
     whole = [(given[i] - 1) * strides[i] + (shape[i] - 1) * dilations[i] + 1 + extra[i] for i in range(rank)]
@@ -103,7 +127,7 @@ def conv_transpose(
     return y
 
 
-@kernel("ConvInteger", since=10)
+@kernel("ConvInteger", Semantics(family="layer", roles={"weights": 1}, source_axis=convolved_source), since=10)
 @forwards_to(conv_window)
 def conv_integer(
     x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, *, group: int = 1, **geometry: Any
@@ -118,7 +142,7 @@ def conv_integer(
     return y.reshape(batch, maps, *window.output)
 
 
-@kernel("QLinearConv", since=10, raw=True)
+@kernel("QLinearConv", _QUANTIZED, since=10, raw=True)
 @forwards_to(conv_integer)
 def qlinear_conv(
     x: Array,
@@ -138,7 +162,12 @@ def qlinear_conv(
     return requantize(total, x_scale, on_axis(w_scale, 1, x.ndim), y_scale, y_zero)
 
 
-@kernel("Col2Im", since=18, host_inputs=("image_shape", "block_shape"))
+@kernel(
+    "Col2Im",
+    Semantics(family="data", roles={"amounts": 1, "steps": 2}),
+    since=18,
+    host_inputs=("image_shape", "block_shape"),
+)
 def col2im(
     x: Array,
     image_shape: HostArray,

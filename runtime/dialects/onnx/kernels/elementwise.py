@@ -6,6 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opstep.runtime.ops.declarations import (
+    ACTIVATION,
+    COMPARISON,
+    ELEMENTWISE,
+)
+from opstep.runtime.ops.failures import DivisionByZero
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     any_true,
@@ -59,18 +65,23 @@ def _fold(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
 
 
 for _op_type in (
-    *("Abs", "Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Abs", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Expm1"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh"),
 ):
-    kernel(_op_type)(_unary(_op_type.lower()))
+    kernel(_op_type, ELEMENTWISE)(_unary(_op_type.lower()))
 
-kernel("Neg")(_unary("negative"))
-kernel("Not")(_unary("logical_not"))
-kernel("BitwiseNot")(_unary("bitwise_invert"))
+for _op_type in ("Reciprocal", "Log", "Log1p", "Atanh"):
+    kernel(_op_type, ELEMENTWISE.but(pole=True))(_unary(_op_type.lower()))
 
-kernel("Add")(_arithmetic(operator.add, "add"))
-kernel("Sub")(_arithmetic(operator.sub, "subtract"))
-multiply = kernel("Mul")(_arithmetic(operator.mul, "multiply"))
+kernel("Tanh", ACTIVATION)(_unary("tanh"))
+kernel("IsNaN", ELEMENTWISE.but(tests_finite=True))(_unary("isnan"))
+kernel("Neg", ELEMENTWISE)(_unary("negative"))
+kernel("Not", ELEMENTWISE)(_unary("logical_not"))
+kernel("BitwiseNot", ELEMENTWISE)(_unary("bitwise_invert"))
+
+kernel("Add", ELEMENTWISE.but(adds=True))(_arithmetic(operator.add, "add"))
+kernel("Sub", ELEMENTWISE.but(adds=True))(_arithmetic(operator.sub, "subtract"))
+multiply = kernel("Mul", ELEMENTWISE)(_arithmetic(operator.mul, "multiply"))
 _divide = _arithmetic(operator.truediv, "divide")
 
 for _op_type, _function in {
@@ -79,6 +90,10 @@ for _op_type, _function in {
     "LessOrEqual": operator.le,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
+}.items():
+    kernel(_op_type, COMPARISON)(_binary(_function))
+
+for _op_type, _function in {
     "And": operator.and_,
     "Or": operator.or_,
     "Xor": operator.xor,
@@ -86,26 +101,26 @@ for _op_type, _function in {
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
 }.items():
-    kernel(_op_type)(_binary(_function))
+    kernel(_op_type, ELEMENTWISE)(_binary(_function))
 
-kernel("Max")(_fold(lambda a, b: namespace(a).maximum(a, b)))
-kernel("Min")(_fold(lambda a, b: namespace(a).minimum(a, b)))
-add_all = kernel("Sum")(_fold(operator.add))
+kernel("Max", ELEMENTWISE)(_fold(lambda a, b: namespace(a).maximum(a, b)))
+kernel("Min", ELEMENTWISE)(_fold(lambda a, b: namespace(a).minimum(a, b)))
+add_all = kernel("Sum", ELEMENTWISE.but(adds=True))(_fold(operator.add))
 
 
-@kernel("Mean")
+@kernel("Mean", ELEMENTWISE)
 def mean(*terms: Array) -> Array:
     return add_all(*terms) / len(terms)
 
 
-@kernel("Sign")
+@kernel("Sign", ELEMENTWISE.but(decides=True))
 def sign(x: Array) -> Array:
     if is_host(x):
         return np.sign(x)
     return namespace(x).where(x.isnan(), x, x.sign())  # torch's sign of NaN is 0.
 
 
-@kernel("IsInf")
+@kernel("IsInf", ELEMENTWISE.but(tests_finite=True))
 def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     found = namespace(x).isinf(x)
     if not detect_negative:
@@ -113,7 +128,7 @@ def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> A
     return found if detect_positive else found & (x < 0)
 
 
-@kernel("Div")
+@kernel("Div", ELEMENTWISE.but(divides=True, pole=True, roles={"divisor": 1}))
 def divide(a: Array, b: Array) -> Array:
     if dtype_of(a) not in INTS:
         return _divide(a, b)
@@ -121,7 +136,7 @@ def divide(a: Array, b: Array) -> Array:
     return (a - _remainder(a, b, "fmod")) // b  # Integers round toward zero.
 
 
-@kernel("Mod")
+@kernel("Mod", ELEMENTWISE.but(divides=True, roles={"divisor": 1}))
 def modulo(a: Array, b: Array, *, fmod: int = 0) -> Array:
     check_broadcast(a, b)
     return _remainder(a, b, choose("fmod", fmod, {0: "remainder", 1: "fmod"}))
@@ -131,13 +146,15 @@ def _remainder(a: Array, b: Array, name: str) -> Array:
     xp = namespace(a)
     if dtype_of(a) in INTS:
         if 0 not in a.shape and any_true(b == 0):
-            raise ValueError(f"integers cannot be divided by zero, and the divisor is 0 at {first_true(b == 0)}")
+            zero = first_true(b == 0)
+            message = f"integers cannot be divided by zero, and the divisor is 0 at {zero}"
+            raise DivisionByZero(message, tuple(zero), tuple(b.shape))
         return getattr(xp, name)(a, b)
     result = getattr(xp, name)(a, b)
     return result if name == "fmod" else xp.copysign(result, b)  # Libraries differ on the sign of a zero.
 
 
-@kernel("Pow")
+@kernel("Pow", ELEMENTWISE.but(pole=True))
 def power(x: Array, y: Array) -> Array:
     check_broadcast(x, y)
     base, exponent = dtype_of(x), dtype_of(y)
@@ -160,7 +177,7 @@ def _integer_power(x: Array, y: Array) -> Array:
     return astype(result * ((y >= 0) | (xp.abs(wide) == 1)), dtype_of(x))
 
 
-@kernel("BitShift")
+@kernel("BitShift", ELEMENTWISE)
 def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
     check_broadcast(x, y)
     xp, dtype = namespace(x), dtype_of(x)
@@ -171,7 +188,7 @@ def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
     return xp.where(valid, shift(x, y * valid), emptied)
 
 
-@kernel("Where", raw=True)
+@kernel("Where", ELEMENTWISE.but(selects=True, roles={"condition": 0, "if_true": 1, "if_false": 2}), raw=True)
 def where(condition: Array, x: Array, y: Array) -> Array:
     check_fits(x, broadcast_shape(condition.shape, broadcast_shape(x.shape, y.shape)))
     return library(x).where(condition, x, y)

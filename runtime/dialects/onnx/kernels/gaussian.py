@@ -5,6 +5,9 @@ import math
 
 import numpy as np
 
+from opstep.runtime.ops.declarations import (
+    ACTIVATION,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import choose, namespace
 from opstep.runtime.primitives.buffers import empty
@@ -53,12 +56,12 @@ def _erf_by_table(x: HostArray) -> HostArray:
     return y.reshape(x.shape)
 
 
-@kernel("Erf", since=9)
+@kernel("Erf", ACTIVATION, since=9)
 def erf(x: Array) -> Array:
     return error_function(x)
 
 
-@kernel("Gelu", since=20)
+@kernel("Gelu", ACTIVATION, since=20)
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     if choose("approximate", approximate, ("none", "tanh")) == "tanh":
         y = namespace(x).tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))

@@ -8,19 +8,34 @@ import numpy as np
 from numpy.random import Generator
 
 from opstep.runtime.dialects.onnx.kernels.shape import counts
+from opstep.runtime.ops.declarations import (
+    Semantics,
+    same_axis,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, beside, check_fits, choose, dtype_of, full, namespace, scalar
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import FLOATS, INTS, NARROW_FLOATS, DType, dtype_name, onnx_dtype
 
+_SHAPED_LIKE = Semantics(roles={"data": (), "like": 0}, source_axis=lambda operands, axis: (0, axis))
 
-@kernel("ConstantOfShape", raw=True, host_inputs=("shape",))
+
+@kernel(
+    "ConstantOfShape",
+    Semantics(family="shape", fills=True, roles={"data": (), "sizes": 0}),
+    raw=True,
+    host_inputs=("shape",),
+)
 def constant_of_shape(shape: Any, *, value: Any = None) -> Array:
     fill = np.zeros((), np.float32) if value is None else scalar(np.asarray(value), "value")
     return full(fill, counts(shape, "sizes"), fill)
 
 
-@kernel("Range", host_inputs=("start", "limit", "delta"))
+@kernel(
+    "Range",
+    Semantics(family="shape", roles={"data": (), "starts": 0, "ends": 1, "steps": 2}),
+    host_inputs=("start", "limit", "delta"),
+)
 def range_(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Array:
     choose("stash_type", stash_type, (1,))
     dtype = start.dtype
@@ -39,7 +54,7 @@ def _dtype(code: int | None, like: Array) -> DType:
     return dtype_of(like) if code is None else onnx_dtype(code)
 
 
-@kernel("EyeLike", raw=True)
+@kernel("EyeLike", _SHAPED_LIKE, raw=True)
 def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     if x.ndim != 2:
         raise ValueError(f"needs rank 2, got rank {x.ndim}")
@@ -60,7 +75,7 @@ def _draw(sample: Callable[[list[int]], HostArray], shape: Sequence[int], dtype:
     return sample(counts(shape, "sizes")).astype(dtype, copy=False)
 
 
-@kernel("RandomNormalLike", raw=True)
+@kernel("RandomNormalLike", _SHAPED_LIKE, raw=True)
 @kernel("RandomNormal", raw=True)
 def random_normal(
     like: Array = None,
@@ -75,7 +90,7 @@ def random_normal(
     return _draw(lambda n: np.asarray(_seeded(rng, seed).normal(mean, scale, n)), *_form(like, shape, dtype))
 
 
-@kernel("RandomUniformLike", raw=True)
+@kernel("RandomUniformLike", _SHAPED_LIKE, raw=True)
 @kernel("RandomUniform", raw=True)
 def random_uniform(
     like: Array = None,
@@ -102,12 +117,12 @@ def _uniform_beside(x: Array, shape: Sequence[int], rng: Generator) -> Array:
     return beside(x, rng.random(tuple(shape), np.float32))
 
 
-@kernel("Bernoulli", raw=True)
+@kernel("Bernoulli", Semantics(decides=True, source_axis=same_axis), raw=True)
 def bernoulli(p: Array, *, dtype: int | None = None, seed: float | None = None, rng: Generator) -> Array:
     return astype(_uniform_beside(p, p.shape, _seeded(rng, seed)) < astype(p, np.float32), _dtype(dtype, p))
 
 
-@kernel("Multinomial", host_only=True)
+@kernel("Multinomial", Semantics(decides=True), host_only=True)
 def multinomial(
     logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, rng: Generator
 ) -> Array:
@@ -119,12 +134,12 @@ def multinomial(
     return np.array(classes, onnx_dtype(dtype)).reshape(draws.shape)
 
 
-@kernel("Dropout", since=7, raw=True)
+@kernel("Dropout", Semantics(source_axis=same_axis), since=7, raw=True)
 def dropout_with_float_mask(x: Array, *, ratio: float = 0.5, n_outputs: int) -> tuple[Array, Array]:
     return x, full(x, x.shape, 1) if n_outputs > 1 else None
 
 
-@kernel("Dropout", since=10, raw=True, host_inputs=("ratio", "training_mode"))
+@kernel("Dropout", Semantics(source_axis=same_axis), since=10, raw=True, host_inputs=("ratio", "training_mode"))
 def dropout(
     x: Array, ratio: Any = None, training_mode: Any = None, *, seed: int | None = None, n_outputs: int, rng: Generator
 ) -> tuple[Array, Array]:

@@ -11,6 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from opstep.runtime.ops.declarations import (
+    COPY,
+    GATHER,
+    Semantics,
+    axis_of,
+    one_axis,
+    same_axis,
+)
+from opstep.runtime.ops.failures import (
+    IndexOutOfRange,
+    SizeMismatch,
+    differing,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     along,
@@ -68,21 +81,31 @@ def true_positions(mask: Array) -> Array:
     return np.array(mask.nonzero(), np.int64)
 
 
-def checked(indices: Array, axis: int, length: int, component: Sequence[int] = ()) -> Array:
-    """Indices into an axis of this length, as int64 and counted from the front."""
-    indices = astype(indices, "int64")
+def checked(given: Array, axis: int, length: int, component: int | None = None) -> Array:
+    """Indices into an axis of this length, as int64 and counted from the front.
+
+    With `component`, the last axis of what is given holds one index for each of several axes, and that one is taken.
+    """
+    indices = astype(given if component is None else given[..., component], "int64")
     if is_host(known := readable(indices)) and known.size and known.view(np.uint64).max() < length:
         return indices  # Seen as unsigned, a negative index is huge, so one pass rules out both.
     outside = (indices < -length) | (indices >= length)
     if any_true(outside):
         position = first_true(outside)
-        index = to_host(indices[(*position, ...)])
-        where = f" at {[*position, *component]} of the indices" if position or component else ""
-        raise IndexError(f"index {index}{where} is out of range for axis {axis}, of size {length}")
+        index = int(to_host(indices[(*position, ...)]))
+        if component is not None:
+            position.append(component)
+        where = f" at {position} of the indices" if position else ""
+        message = f"index {index}{where} is out of range for axis {axis}, of size {length}"
+        raise IndexOutOfRange(message, tuple(position), tuple(given.shape), index, length, axis)
     return indices % length if length else indices
 
 
-@kernel("Gather", raw=True)
+_LOOKUP = COPY.but(indexes=True, roles={"indices": 1})
+_SCATTER = Semantics(family="data", indexes=True, roles={"indices": 1, "updates": 2}, source_axis=same_axis)
+
+
+@kernel("Gather", GATHER.but(roles={"indices": 1}), raw=True)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normal_axis(axis, x.ndim)
     length = x.shape[axis]
@@ -101,7 +124,11 @@ def _element_indices(x: Array, indices: Array, axis: int) -> Array:
     return checked(indices, axis, x.shape[axis])
 
 
-@kernel("GatherElements", raw=True)
+@kernel(
+    "GatherElements",
+    _LOOKUP.but(axes=one_axis, source_axis=lambda operands, axis: axis_of(operands, "indices", axis)),
+    raw=True,
+)
 def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normal_axis(axis, x.ndim)
     indices = _element_indices(x, indices, axis)
@@ -126,25 +153,25 @@ def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array, tupl
     batches = batches.reshape((*x.shape[:batch_dims], *[1] * (indices.ndim - 1 - batch_dims)))
     row = batches if indices.shape[-1] else namespace(indices).broadcast_to(batches, indices.shape[:-1])
     for component, axis in enumerate(range(batch_dims, depth)):
-        row = row * x.shape[axis] + checked(indices[..., component], axis, x.shape[axis], [component])
+        row = row * x.shape[axis] + checked(indices, axis, x.shape[axis], component)
     return rows, beside(x, row.reshape(-1)), shape
 
 
-@kernel("GatherND", raw=True)
+@kernel("GatherND", _LOOKUP, raw=True)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     rows, chosen, shape = _rows(x, indices, batch_dims)
     return take(rows, chosen, 0).reshape(shape)
 
 
-@kernel("ScatterND")
+@kernel("ScatterND", _SCATTER)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     rows, chosen, shape = _rows(x, indices, 0)
     _check_updates(updates, shape)
     return _scatter(rows, chosen, updates.reshape((size(chosen), rows.shape[1])), reduction).reshape(x.shape)
 
 
-@kernel("Scatter")
-@kernel("ScatterElements")
+@kernel("Scatter", _SCATTER.but(axes=one_axis))
+@kernel("ScatterElements", _SCATTER.but(axes=one_axis))
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
     axis = normal_axis(axis, x.ndim)
     indices = _element_indices(x, indices, axis)
@@ -157,7 +184,8 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0,
 
 def _check_updates(updates: Array, shape: Sequence[int]) -> None:
     if tuple(updates.shape) != tuple(shape):
-        raise ValueError(f"the updates must have shape {format_shape(shape)}, got {format_shape(updates.shape)}")
+        message = f"the updates must have shape {format_shape(shape)}, got {format_shape(updates.shape)}"
+        raise SizeMismatch(message, differing(updates.shape, shape))
 
 
 def _scatter(rows: Array, indices: Array, updates: Array, reduction: str) -> Array:
@@ -179,13 +207,13 @@ def _scatter(rows: Array, indices: Array, updates: Array, reduction: str) -> Arr
     return astype(whole + put_rows(rows % count, indices, updates % shares, "add") // count, dtype)
 
 
-@kernel("NonZero")
+@kernel("NonZero", Semantics(family="data", decides=True))
 def non_zero(x: Array) -> Array:
     mask = x != "" if dtype_of(x).kind == "O" else x != 0
     return true_positions(mask) if x.ndim else true_positions(namespace(x).reshape(mask, (1,)))[:0]
 
 
-@kernel("Compress", raw=True)
+@kernel("Compress", COPY.but(roles={"condition": 1}), raw=True)
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     if condition.ndim != 1:
         raise ValueError(f"the condition must have rank 1, got rank {condition.ndim}")
@@ -196,7 +224,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     return take(x, true_positions(condition)[0], axis)
 
 
-@kernel("OneHot", raw=True, host_inputs=("depth",))
+@kernel("OneHot", Semantics(family="data", roles={"amounts": 1}), raw=True, host_inputs=("depth",))
 def one_hot_from_zero(indices: Array, depth: Any, values: Array, *, axis: int = -1) -> Array:
     axis, classes = normal_axis(axis, indices.ndim + 1), int(scalar(depth, "depth"))
     if classes < 1 or size(values) != 2:
@@ -208,13 +236,13 @@ def one_hot_from_zero(indices: Array, depth: Any, values: Array, *, axis: int = 
     return namespace(values).where(hot, values.reshape(2)[1:], values.reshape(2)[:1])
 
 
-@kernel("OneHot", since=11, raw=True, host_inputs=("depth",))
+@kernel("OneHot", Semantics(family="data", roles={"amounts": 1}), since=11, raw=True, host_inputs=("depth",))
 def one_hot(indices: Array, depth: Any, values: Array, *, axis: int = -1) -> Array:
     indices = astype(indices, "int64")
     return one_hot_from_zero(indices + (indices < 0) * int(scalar(depth, "depth")), depth, values, axis=axis)
 
 
-@kernel("ReverseSequence", raw=True, host_inputs=("lengths",))
+@kernel("ReverseSequence", COPY.but(source_axis=same_axis), raw=True, host_inputs=("lengths",))
 def reverse_sequence(x: Array, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     if x.ndim < 2 or {batch_axis, time_axis} != {0, 1}:
         raise ValueError(f"needs rank 2 or more, and 0 and 1 as its axes, got {batch_axis} and {time_axis}")
@@ -226,7 +254,7 @@ def reverse_sequence(x: Array, lengths: Any, *, batch_axis: int = 1, time_axis: 
     return take_along(x, namespace(x).broadcast_to(sources, x.shape), time_axis)
 
 
-@kernel("Unique", host_only=True)
+@kernel("Unique", Semantics(family="data", decides=True), host_only=True)
 def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array, ...]:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, normal_axis(axis, x.ndim))
     # Ranks stand in for the elements, because NumPy cannot compare slices of strings.

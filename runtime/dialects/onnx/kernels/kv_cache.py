@@ -1,11 +1,18 @@
 """Writing to the key and value cache of attention. Attention itself runs as the function that the standard gives."""
 
+from opstep.runtime.ops.declarations import Semantics, same_axis
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import along, choose, namespace, normal_axis
 from opstep.runtime.values.device import Array, HostArray
 
 
-@kernel("TensorScatter", since=24, raw=True, host_inputs=("write_indices",))
+@kernel(
+    "TensorScatter",
+    Semantics(family="data", roles={"updates": 1, "starts": 2}, source_axis=same_axis),
+    since=24,
+    raw=True,
+    host_inputs=("write_indices",),
+)
 def tensor_scatter(
     cache: Array, update: Array, write_indices: HostArray | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Array:

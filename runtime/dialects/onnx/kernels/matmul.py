@@ -9,6 +9,15 @@ import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.cast import convert
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    PRODUCT,
+    product_source,
+)
+from opstep.runtime.ops.failures import (
+    Size,
+    SizeMismatch,
+    not_broadcasting,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, broadcast_shape, check_fits, dtype_of, is_host, namespace, readable
 from opstep.runtime.primitives.buffers import empty
@@ -18,6 +27,11 @@ EXACT = 2**24
 """Up to here float32 holds every integer."""
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+
+
+MATMUL = PRODUCT.but(roles={"weights": 1}, source_axis=product_source())
+_GEMM = MATMUL.but(roles={"bias": 2}, source_axis=product_source("transA", "transB"))
+_IN_INTEGERS = MATMUL.but(accumulates=None)
 
 
 @functools.singledispatch
@@ -45,18 +59,20 @@ def _check_product(a: Array, b: Array) -> None:
     if not a.ndim or not b.ndim:
         raise ValueError("both operands must have a rank of at least 1")
     if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
-        raise ValueError("inner dimensions must agree")
+        raise SizeMismatch(
+            "inner dimensions must agree", [Size(a.shape, a.ndim - 1), Size(b.shape, max(b.ndim - 2, 0))]
+        )
     if a.ndim > 1 and b.ndim > 1:
         check_fits(a, product_shape(a, b))
 
 
-@kernel("MatMul")
+@kernel("MatMul", MATMUL)
 def matmul(a: Array, b: Array) -> Array:
     _check_product(a, b)
     return product(a, b)
 
 
-@kernel("Gemm", since=29)
+@kernel("Gemm", _GEMM, since=29)
 def gemm(
     a: Array,
     b: Array,
@@ -70,17 +86,21 @@ def gemm(
     if b.ndim != 2:
         raise ValueError("the second factor must be a matrix")
     xp = namespace(a)
+    inner = Size(a.shape, max(a.ndim - (2 if transA else 1), 0)), Size(b.shape, 1 if transB else 0)
+    if a.ndim and a.shape[inner[0].axis] != b.shape[inner[1].axis]:
+        raise SizeMismatch("inner dimensions must agree", inner)
     y = matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b)
     if alpha != 1:
         y = y * alpha
     if c is not None and beta != 0:
         if c.ndim > y.ndim or any(n not in (1, m) for n, m in zip(c.shape[::-1], y.shape[::-1], strict=False)):
-            raise ValueError(f"the addend must broadcast to the product's shape, {list(y.shape)}")
+            message = f"the addend must broadcast to the product's shape, {list(y.shape)}"
+            raise SizeMismatch(message, not_broadcasting(c.shape, y.shape))
         y = y + (c if beta == 1 else c * beta)
     return xp.astype(y, a.dtype, copy=False)
 
 
-@kernel("Gemm", since=7)
+@kernel("Gemm", _GEMM, since=7)
 @forwards_to(gemm)
 def gemm_of_matrices(a: Array, b: Array, c: Array | None = None, **attributes: Any) -> Array:
     if a.ndim != 2:
@@ -93,7 +113,7 @@ def contract(first: Array, others: Sequence[Array], equation: str) -> Array:
     return np.einsum(equation, first, *others, optimize=bool(others)).astype(first.dtype, copy=False)
 
 
-@kernel("Einsum", since=12)
+@kernel("Einsum", PRODUCT, since=12)
 def einsum(first: Array, *others: Array, equation: str) -> Array:
     equation = equation.replace(" ", "")
     terms, arrow, output = equation.partition("->")
@@ -139,7 +159,7 @@ def _by_row(values: Array | None, a: Array) -> Array | None:
     return values[:, None] if values is not None and values.ndim == 1 and a.ndim > 1 else values
 
 
-@kernel("MatMulInteger", since=10)
+@kernel("MatMulInteger", _IN_INTEGERS, since=10)
 def matmul_integer(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
     _check_product(a, b)
     (a, a_bound), (b, b_bound) = centered(a, _by_row(a_zero, a)), centered(b, b_zero)
@@ -154,7 +174,12 @@ def requantize(total: Array, a_scale: Array, b_scale: Array, y_scale: Array, y_z
     return xp.astype(xp.clip(xp.round(y * (a_scale * b_scale / y_scale)) + zero, limits.min, limits.max), y_zero.dtype)
 
 
-@kernel("QLinearMatMul", since=10, raw=True)
+@kernel(
+    "QLinearMatMul",
+    _IN_INTEGERS.but(quantizes=True, roles={"weights": 3, "scale": 6, "zero_point": 7}),
+    since=10,
+    raw=True,
+)
 def qlinear_matmul(
     a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: Array, b_zero: Array, y_scale: Array, y_zero: Array
 ) -> Array:

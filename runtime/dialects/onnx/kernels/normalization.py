@@ -6,14 +6,48 @@ import math
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.reduce import mean as _mean
+from opstep.runtime.ops.declarations import (
+    NORM,
+    from_axis_on,
+    image_axes,
+    one_axis,
+    squared_deviations,
+    squares,
+    sums_of,
+)
+from opstep.runtime.ops.failures import (
+    Size,
+    SizeMismatch,
+    differing,
+    not_broadcasting,
+)
+from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, library, namespace, normal_axis, on_axis
 from opstep.runtime.primitives.buffers import room
-from opstep.runtime.values.device import Array
+from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import NARROW_FLOATS, onnx_dtype
 
 # Attributes are float32, and so are their defaults. It shows in a float64 result.
 EPSILON, MOMENTUM = float(np.float32(1e-5)), float(np.float32(0.9))
+
+
+def _group_deviations(operands: Operands, result: HostArray) -> HostArray:
+    data = np.asarray(operands.array("data"), np.float64)
+    groups = data.reshape(len(data), operands.attribute("num_groups"), -1) if data.size else data.reshape(0, 0, 0)
+    return np.asarray(squared_deviations(groups, (2,)).sum(2))
+
+
+def _lp_sums(operands: Operands, result: HostArray) -> HostArray:
+    return sums_of(lambda data, axes: np.abs(data) ** operands.attribute("p"), one_axis)(operands, result)
+
+
+_AFFINE = NORM.but(roles={"weights": 1, "bias": 2})
+LAYER_NORM = _AFFINE.but(axes=from_axis_on, accumulates=sums_of(squared_deviations, from_axis_on))
+RMS_NORM = NORM.but(roles={"weights": 1}, axes=from_axis_on, accumulates=sums_of(squares, from_axis_on))
+_INSTANCE_NORM = _AFFINE.but(axes=image_axes, accumulates=sums_of(squared_deviations, image_axes))
+_GROUP_NORM = _AFFINE.but(accumulates=_group_deviations)
+_BATCH_NORM = _AFFINE.but(normalizes=False)  # Outside training, its statistics are given.
 
 
 def widened(x: Array) -> Array:
@@ -39,10 +73,11 @@ def normalize_channels(x: Array, scale: Array, bias: Array, mean: Array, var: Ar
     return y
 
 
-def _check_vectors(count: int, each: str, **vectors: Array) -> None:
+def _check_vectors(x: Array, count: int, each: str, **vectors: Array) -> None:
     for name, vector in vectors.items():
         if tuple(vector.shape) != (count,):
-            raise ValueError(f"{name} must have {count} values, one for each {each}, not {list(vector.shape)}")
+            message = f"{name} must have {count} values, one for each {each}, not {list(vector.shape)}"
+            raise SizeMismatch(message, [Size(x.shape, 1), *differing(vector.shape, (count,))])
 
 
 def _channels(x: Array) -> int:
@@ -51,7 +86,7 @@ def _channels(x: Array) -> int:
     return int(x.shape[1])
 
 
-@kernel("BatchNormalization", since=14, raw=True)
+@kernel("BatchNormalization", _BATCH_NORM, since=14, raw=True)
 def batch_norm(
     x: Array,
     scale: Array,
@@ -64,7 +99,7 @@ def batch_norm(
     training_mode: int = 0,
 ) -> tuple[Array, ...]:
     data = widened(x[:, None] if x.ndim == 1 else x)
-    _check_vectors(_channels(data), "channel", scale=scale, bias=bias, mean=mean, var=var)
+    _check_vectors(data, _channels(data), "channel", scale=scale, bias=bias, mean=mean, var=var)
     scale, bias, *used = (astype(v, dtype_of(data)) for v in (scale, bias, mean, var))
     running = []
     if training_mode:
@@ -76,7 +111,7 @@ def batch_norm(
     return astype(y, dtype_of(x)).reshape(x.shape), *running
 
 
-@kernel("BatchNormalization", since=7, raw=True)
+@kernel("BatchNormalization", _BATCH_NORM, since=7, raw=True)
 def batch_norm_7(
     x: Array, *given: Array, epsilon: float = EPSILON, momentum: float = MOMENTUM, spatial: int = 1, n_outputs: int = 1
 ) -> tuple[Array, ...]:
@@ -95,7 +130,7 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, per_grou
     if channels and (groups < 1 or channels % groups):
         raise ValueError(f"num_groups must divide {channels} channels, but is {groups}")
     count = groups if per_group else channels
-    _check_vectors(count, "group" if per_group else "channel", scale=scale, bias=bias)
+    _check_vectors(x, count, "group" if per_group else "channel", scale=scale, bias=bias)
     if 0 in x.shape:
         return x
     y = standardize(x.reshape(-1, channels // groups * area), epsilon)[0].reshape(x.shape[0], count, -1)
@@ -104,17 +139,17 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, per_grou
     return y.reshape(x.shape)
 
 
-@kernel("InstanceNormalization", since=6)
+@kernel("InstanceNormalization", _INSTANCE_NORM, since=6)
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = EPSILON) -> Array:
     return _normalize_groups(x, scale, bias, _channels(x), False, epsilon)
 
 
-@kernel("GroupNormalization", since=18)
+@kernel("GroupNormalization", _GROUP_NORM, since=18)
 def group_norm_18(x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON) -> Array:
     return _normalize_groups(x, scale, bias, num_groups, True, epsilon)
 
 
-@kernel("GroupNormalization", since=21)
+@kernel("GroupNormalization", _GROUP_NORM, since=21)
 def group_norm(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON, stash_type: int = 1
 ) -> Array:
@@ -132,10 +167,12 @@ def _check_spread(x: Array, **operands: Array | None) -> None:
     for name, v in operands.items():
         sizes = zip(x.shape[::-1], () if v is None else v.shape[::-1], strict=False)
         if v is not None and (v.ndim > x.ndim or any(n not in (1, m) for m, n in sizes)):
-            raise ValueError(f"{name} must broadcast to the input's shape")
+            own = not_broadcasting(v.shape, x.shape)
+            clashing = [Size(x.shape, size.axis + x.ndim - v.ndim) for size in own]
+            raise SizeMismatch(f"{name} must broadcast to the input's shape", [*clashing, *own])
 
 
-@kernel("LayerNormalization", since=17, raw=True)
+@kernel("LayerNormalization", LAYER_NORM, since=17, raw=True)
 def layer_norm(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> tuple[Array, Array, Array]:
@@ -162,19 +199,19 @@ def rms_norm_with_scale(x: Array, scale: Array, axis: int, epsilon: float, stash
     return astype(y, dtype_of(scale)), astype(inverse, onnx_dtype(stash_type))
 
 
-@kernel("RMSNormalization", since=23, raw=True)
+@kernel("RMSNormalization", RMS_NORM, since=23, raw=True)
 def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1) -> Array:
     return rms_norm_with_scale(x, scale, normal_axis(axis, x.ndim), epsilon, stash_type)[0]
 
 
-@kernel("LpNormalization")
+@kernel("LpNormalization", NORM.but(axes=one_axis, accumulates=_lp_sums))
 def lp_norm(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     xp = namespace(x)
     norm = xp.sum(xp.abs(x) ** choose("p", p, (1, 2)), axis=normal_axis(axis, x.ndim), keepdims=True) ** (1 / p)
     return xp.where(norm == 0, full(x, (), 0), x / norm)
 
 
-@kernel("LRN")
+@kernel("LRN", NORM)
 def lrn(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
     if size < 1:
         raise ValueError(f"size must be positive, not {size}")

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.shape import counts
+from opstep.runtime.ops.declarations import (
+    Semantics,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import check_fits, choose, optional_module
 from opstep.runtime.values.device import Array, HostArray
@@ -45,7 +48,7 @@ def _layout(format: str) -> tuple[int, int, Callable[[HostArray], HostArray]]:
     return elements, width, lambda blocks: gguf.dequantize(blocks, kind)
 
 
-@kernel("DequantizePacked", raw=True, host_only=True)
+@kernel("DequantizePacked", Semantics(family="quantize"), raw=True, host_only=True)
 def dequantize_packed(x: HostArray, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> HostArray:
     elements, width, decode = _layout(format)
     sizes = counts(shape, "sizes")

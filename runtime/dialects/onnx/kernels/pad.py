@@ -7,6 +7,9 @@ import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.indexing import take
 from opstep.runtime.dialects.onnx.kernels.shape import zero_of
+from opstep.runtime.ops.declarations import (
+    Semantics,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     along,
@@ -21,13 +24,15 @@ from opstep.runtime.primitives.arrays import (
 )
 from opstep.runtime.values.device import Array
 
+_PAD = Semantics(family="data", roles={"amounts": (1, "pads"), "axes": 3})
 
-@kernel("Pad", raw=True)
+
+@kernel("Pad", _PAD, raw=True)
 def pad_by_attributes(x: Array, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Array:
     return pad(x, pads, np.asarray(value), mode=mode)
 
 
-@kernel("Pad", since=11, raw=True, host_inputs=("pads", "constant_value", "axes"))
+@kernel("Pad", _PAD, since=11, raw=True, host_inputs=("pads", "constant_value", "axes"))
 def pad(x: Array, pads: Any, constant_value: Any = None, axes: Any = None, *, mode: str = "constant") -> Array:
     choose("mode", mode, ("constant", "edge", "reflect", "wrap"))
     amounts = ints(pads)

@@ -8,6 +8,15 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    InputAxis,
+    Semantics,
+    image_axes,
+    plain_values,
+    same_axis,
+    sums_of,
+)
+from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     arange,
@@ -77,7 +86,25 @@ def _window(
     return slide(tuple(x.shape[2:]), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
 
 
-@kernel("MaxPool")
+def _pooled_source(operands: Operands, axis: int) -> InputAxis | None:
+    return same_axis(operands, axis) if axis < 2 else None
+
+
+def _window_sums(operands: Operands, result: HostArray) -> HostArray:
+    geometry = {name: value for name, value in operands.op.attrs.items() if name != "count_include_pad"}
+    data = np.asarray(operands.array("data"), np.float64)
+    return np.asarray(window_sum(data, _window(data, **geometry)))
+
+
+def _before_root(operands: Operands, result: HostArray) -> HostArray:
+    return np.asarray(result.astype(np.float64) ** operands.attribute("p"))
+
+
+_POOL = Semantics(family="pool", source_axis=_pooled_source)
+_GLOBAL_POOL = _POOL.but(axes=image_axes)
+
+
+@kernel("MaxPool", _POOL.but(copies=True))
 @forwards_to(_window)
 def max_pool(x: Array, *, storage_order: int = 0, n_outputs: int = 1, **geometry: Any) -> tuple[Array, ...]:
     window = _window(x, **geometry)
@@ -99,7 +126,7 @@ def _winners(x: Array, y: Array, window: Window, column_major: bool) -> Array:
     return indices + area * arange(x, x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(window.size))
 
 
-@kernel("MaxUnpool", since=9, host_inputs=("output_shape",))
+@kernel("MaxUnpool", _POOL.but(roles={"indices": 1, "sizes": 2}), since=9, host_inputs=("output_shape",))
 def max_unpool(
     x: Array,
     indices: Array,
@@ -124,13 +151,13 @@ def max_unpool(
     return y.reshape(shape)
 
 
-@kernel("LpPool", since=2)
+@kernel("LpPool", _POOL.but(accumulates=_before_root), since=2)
 @forwards_to(_window)
 def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
     return window_sum(namespace(x).abs(x) ** p, _window(x, **geometry)) ** (1 / p)
 
 
-@kernel("AveragePool")
+@kernel("AveragePool", _POOL.but(accumulates=_window_sums))
 @forwards_to(_window)
 def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
     window = _window(x, **geometry)
@@ -163,17 +190,17 @@ def _image_axes(x: Array) -> Sizes:
     return tuple(range(2, x.ndim))
 
 
-@kernel("GlobalAveragePool")
+@kernel("GlobalAveragePool", _GLOBAL_POOL.but(accumulates=sums_of(plain_values, image_axes)))
 def global_average_pool(x: Array) -> Array:
     return namespace(x).sum(x, axis=_image_axes(x), keepdims=True) / math.prod(x.shape[2:])
 
 
-@kernel("GlobalMaxPool")
+@kernel("GlobalMaxPool", _GLOBAL_POOL.but(copies=True))
 def global_max_pool(x: Array) -> Array:
     return namespace(x).max(x, axis=_image_axes(x), keepdims=True)
 
 
-@kernel("GlobalLpPool", since=2)
+@kernel("GlobalLpPool", _GLOBAL_POOL.but(accumulates=_before_root), since=2)
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
     xp = namespace(x)
     return xp.sum(xp.abs(x) ** p, axis=_image_axes(x), keepdims=True) ** (1 / p)

@@ -7,6 +7,15 @@ import numpy as np
 from opstep.runtime.dialects.onnx.kernels.activations import clamp_in_place
 from opstep.runtime.dialects.onnx.kernels.cast import convert
 from opstep.runtime.dialects.onnx.kernels.indexing import take
+from opstep.runtime.ops.declarations import (
+    Semantics,
+    same_axis,
+)
+from opstep.runtime.ops.failures import (
+    Size,
+    SizeMismatch,
+    differing,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     arange,
@@ -27,6 +36,7 @@ from opstep.runtime.values.dtypes import INTS, NARROW_FLOATS, DType, limits, onn
 from opstep.runtime.values.tensor import format_shape
 
 _FLOAT32 = np.dtype(np.float32)
+_LINEAR = Semantics(family="quantize", roles={"scale": 1, "zero_point": 2}, source_axis=same_axis)
 
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int) -> Array:
@@ -38,7 +48,8 @@ def _spread(parameter: Array, x: Array, axis: int, block_size: int) -> Array:
     needed = (*x.shape[:axis], -(-length // block_size), *x.shape[axis + 1 :]) if block_size > 0 else (length,)
     if tuple(parameter.shape) != needed:
         got = format_shape(parameter.shape)
-        raise ValueError(f"a scale or zero point for axis {axis} must have shape {format_shape(needed)}, got {got}")
+        message = f"a scale or zero point for axis {axis} must have shape {format_shape(needed)}, got {got}"
+        raise SizeMismatch(message, [Size(x.shape, axis), *differing(parameter.shape, needed)])
     return (
         take(parameter, arange(x, length) // block_size, axis) if block_size > 0 else on_axis(parameter, axis, x.ndim)
     )
@@ -57,7 +68,7 @@ def _to_integers(ratio: Array, zero: Array, dtype: DType) -> Array:
     return convert(clamp_in_place(y, int(ends.min), int(ends.max)), dtype)
 
 
-@kernel("QuantizeLinear", raw=True)
+@kernel("QuantizeLinear", _LINEAR.but(quantizes=True), raw=True)
 def quantize(
     x: Array,
     scale: Array,
@@ -82,7 +93,7 @@ def quantize(
     return convert(ratio if zero_point is None else ratio + zero, dtype, saturate)
 
 
-@kernel("DequantizeLinear", raw=True)
+@kernel("DequantizeLinear", _LINEAR.but(dequantizes=True), raw=True)
 def dequantize(
     x: Array, scale: Array, zero_point: Array = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Array:
@@ -97,7 +108,7 @@ def dequantize(
     return convert(y, dtype)
 
 
-@kernel("DynamicQuantizeLinear", raw=True)
+@kernel("DynamicQuantizeLinear", Semantics(family="quantize", quantizes=True, source_axis=same_axis), raw=True)
 def quantize_dynamically(x: Array) -> tuple[Any, Any, Any]:
     x = astype(x, _FLOAT32)
     seen = x if size(x) else full(x, (), 0)

@@ -6,6 +6,13 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    Semantics,
+)
+from opstep.runtime.ops.failures import (
+    SizeMismatch,
+    differing,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import beside, choose, full, namespace
 from opstep.runtime.values.device import Array, HostArray
@@ -56,7 +63,8 @@ def _clipped(x: Array, clip: float | None) -> Array:
 
 def _expect(name: str, value: Array | None, *shape: int) -> None:
     if value is not None and tuple(value.shape) != shape:
-        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(value.shape)}")
+        message = f"{name} must have the shape {list(shape)}, not {list(value.shape)}"
+        raise SizeMismatch(message, differing(value.shape, shape))
 
 
 def _recur(
@@ -139,7 +147,7 @@ def _recurrence(h: Array, r: Array, bias: Array | None, way: int, rows: slice = 
     return y
 
 
-@kernel("RNN", since=7, host_inputs=("lengths",))
+@kernel("RNN", Semantics(family="layer", roles={"weights": 1, "bias": 3}), since=7, host_inputs=("lengths",))
 @forwards_to(_recur)
 def rnn(
     x: Array,
@@ -158,7 +166,7 @@ def rnn(
     return _recur(cell, 1, ["Tanh"], (x, w, r, bias), lengths, [initial_h], **attributes)
 
 
-@kernel("GRU", since=7, host_inputs=("lengths",))
+@kernel("GRU", Semantics(family="layer", roles={"weights": 1, "bias": 3}), since=7, host_inputs=("lengths",))
 @forwards_to(_recur)
 def gru(
     x: Array,
@@ -185,7 +193,7 @@ def gru(
     return _recur(cell, 3, ["Sigmoid", "Tanh"], (x, w, r, bias), lengths, [initial_h], **attributes)
 
 
-@kernel("LSTM", since=7, host_inputs=("lengths",))
+@kernel("LSTM", Semantics(family="layer", roles={"weights": 1, "bias": 3}), since=7, host_inputs=("lengths",))
 @forwards_to(_recur)
 def lstm(
     x: Array,

@@ -8,6 +8,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.indexing import take_along
+from opstep.runtime.ops.declarations import (
+    InputAxis,
+    Semantics,
+    listed_axes,
+    one_axis,
+    plain_values,
+    result_itself,
+    same_axis,
+    squares,
+    sums_of,
+)
+from opstep.runtime.ops.failures import Size, SizeMismatch
+from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     along,
@@ -19,7 +32,7 @@ from opstep.runtime.primitives.arrays import (
     normal_axis,
     scalar,
 )
-from opstep.runtime.values.device import Array
+from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import INTS, DType
 
 Axes: TypeAlias = tuple[int, ...]
@@ -30,11 +43,36 @@ SHORT_ROW = 1024
 """Up to this length BLAS, which sums in many lanes, is as exact as NumPy's pairwise sum and starts much sooner."""
 
 
-def reduction(op_type: str) -> Callable[[Reducer], Reducer]:
+def _reduced_axes(operands: Operands) -> Axes | None:
+    if operands.attribute("noop_with_empty_axes") and not operands.numbers("axes"):
+        return ()
+    return listed_axes(operands)
+
+
+def _remaining_source(operands: Operands, axis: int) -> InputAxis | None:
+    reduced = _reduced_axes(operands)
+    if reduced is None:
+        return None
+    if operands.attribute("keepdims"):
+        return None if axis in reduced else same_axis(operands, axis)
+    remaining = [each for each in range(len(operands.shape("data") or ())) if each not in reduced]
+    return same_axis(operands, remaining[axis])
+
+
+def _summing(terms: Callable[[HostArray, Axes], HostArray]) -> Semantics:
+    return _REDUCE.but(accumulates=sums_of(terms, _reduced_axes))
+
+
+_REDUCE = Semantics(family="pool", roles={"axes": (1, "axes")}, axes=_reduced_axes, source_axis=_remaining_source)
+_CHOICE = Semantics(family="pool", decides=True, axes=one_axis)
+_RUNNING = Semantics(roles={"axis": 1}, axes=one_axis, source_axis=same_axis)
+
+
+def reduction(op_type: str, semantics: Semantics) -> Callable[[Reducer], Reducer]:
     """Register a Reduce op. Its axes were an attribute in older opsets, and one signature takes both forms."""
 
     def register(reducer: Reducer) -> Reducer:
-        @kernel(op_type, host_inputs=("axes",))
+        @kernel(op_type, semantics, host_inputs=("axes",))
         def reduce(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             chosen = () if axes is None else _distinct(x.ndim, *ints(axes))
             if not chosen and not noop_with_empty_axes:
@@ -79,19 +117,19 @@ def _ones(dtype: DType) -> Array:
     return np.ones(SHORT_ROW, dtype)
 
 
-@reduction("ReduceSum")
+@reduction("ReduceSum", _summing(plain_values))
 def total(x: Array, axes: Axes) -> Array:
     return add_up(x, axes) if axes else x
 
 
-@reduction("ReduceProd")
+@reduction("ReduceProd", _REDUCE)
 def product(x: Array, axes: Axes) -> Array:
     for axis in axes:
         x = namespace(x).prod(x, axis=axis, dtype=x.dtype, keepdims=True)
     return x
 
 
-@reduction("ReduceMean")
+@reduction("ReduceMean", _summing(plain_values))
 def mean(x: Array, axes: Axes) -> Array:
     count = math.prod([x.shape[axis] for axis in axes])
     if dtype_of(x) not in INTS:
@@ -100,12 +138,12 @@ def mean(x: Array, axes: Axes) -> Array:
     return astype((wide - namespace(x).fmod(wide, count)) // count, dtype_of(x))
 
 
-@reduction("ReduceMax")
+@reduction("ReduceMax", _REDUCE.but(copies=True))
 def maximum(x: Array, axes: Axes) -> Array:
     return _extreme(x, axes, "max")
 
 
-@reduction("ReduceMin")
+@reduction("ReduceMin", _REDUCE.but(copies=True))
 def minimum(x: Array, axes: Axes) -> Array:
     return _extreme(x, axes, "min")
 
@@ -120,29 +158,29 @@ def _extreme(x: Array, axes: Axes, name: str) -> Array:
     return full(x, _kept(x.shape, axes), ends[name == "min"])
 
 
-@reduction("ReduceL1")
+@reduction("ReduceL1", _REDUCE.but(accumulates=result_itself))
 def l1_norm(x: Array, axes: Axes) -> Array:
     return total(namespace(x).abs(x), axes)
 
 
-@reduction("ReduceSumSquare")
+@reduction("ReduceSumSquare", _summing(squares))
 def sum_of_squares(x: Array, axes: Axes) -> Array:
     return total(x * x, axes)
 
 
-@reduction("ReduceL2")
+@reduction("ReduceL2", _summing(squares))
 @_in_floats
 def l2_norm(x: Array, axes: Axes) -> Array:
     return namespace(x).sqrt(total(x * x, axes))
 
 
-@reduction("ReduceLogSum")
+@reduction("ReduceLogSum", _summing(plain_values).but(pole=True))
 @_in_floats
 def log_sum(x: Array, axes: Axes) -> Array:
     return namespace(x).log(total(x, axes))
 
 
-@reduction("ReduceLogSumExp")
+@reduction("ReduceLogSumExp", _REDUCE)
 @_in_floats
 def log_sum_exp(x: Array, axes: Axes) -> Array:
     xp = namespace(x)
@@ -162,8 +200,8 @@ def _position_of(name: str) -> Callable[..., Array]:
     return position
 
 
-kernel("ArgMax")(_position_of("argmax"))
-kernel("ArgMin")(_position_of("argmin"))
+kernel("ArgMax", _CHOICE)(_position_of("argmax"))
+kernel("ArgMin", _CHOICE)(_position_of("argmin"))
 
 
 def _running(name: str, identity: int) -> Callable[..., Array]:
@@ -177,8 +215,8 @@ def _running(name: str, identity: int) -> Callable[..., Array]:
     return running
 
 
-kernel("CumSum", host_inputs=("axis",))(_running("cumulative_sum", 0))
-kernel("CumProd", host_inputs=("axis",))(_running("cumulative_prod", 1))
+kernel("CumSum", _RUNNING.but(accumulates=result_itself), host_inputs=("axis",))(_running("cumulative_sum", 0))
+kernel("CumProd", _RUNNING, host_inputs=("axis",))(_running("cumulative_prod", 1))
 
 
 @singledispatch
@@ -189,12 +227,13 @@ def sorting_order(x: Array, axis: int, descending: bool) -> Array:
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis=axis, stable=True), axis)
 
 
-@kernel("TopK", host_inputs=("k",))
+@kernel("TopK", _CHOICE.but(copies=True, roles={"amounts": (1, "k")}), host_inputs=("k",))
 def top_k(x: Array, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
     # Without `sorted` any order will do, and so the sorted one does.
     axis, count = normal_axis(axis, x.ndim), int(scalar(np.asarray(k), "k"))
     if not 0 <= count <= x.shape[axis]:
-        raise ValueError(f"k must be between 0 and {x.shape[axis]}, the size of axis {axis}, got {count}")
+        message = f"k must be between 0 and {x.shape[axis]}, the size of axis {axis}, got {count}"
+        raise SizeMismatch(message, [Size(x.shape, axis)])
     order = sorting_order(x, axis, bool(largest))[along(axis, slice(count))]
     indices = namespace(x).asarray(astype(order, "int64"), copy=True)  # A view would keep the whole order alive.
     return take_along(x, indices, axis), indices

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    Semantics,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import along, beside, check_fits, choose, dtype_of, full, namespace, normal_axes
 from opstep.runtime.primitives.buffers import blank
@@ -209,7 +212,12 @@ def _listed(name: str, values: HostArray | None, count: int) -> list[Any]:
     return list(values.tolist())
 
 
-@kernel("Resize", since=11, host_inputs=("roi", "scales", "sizes"))
+@kernel(
+    "Resize",
+    Semantics(family="pool", roles={"steps": 1, "amounts": 2, "sizes": 3}),
+    since=11,
+    host_inputs=("roi", "scales", "sizes"),
+)
 @forwards_to(Method)
 def resize(
     x: Array,
@@ -246,13 +254,16 @@ def resize(
     return _resized(x, [Stretch(*column) for column in columns], method)
 
 
-@kernel("Resize", since=10, host_inputs=("scales",))
-@kernel("Upsample", since=9, host_inputs=("scales",))
+_BY_SCALES = Semantics(family="pool", roles={"amounts": (1, "scales")})
+
+
+@kernel("Resize", _BY_SCALES, since=10, host_inputs=("scales",))
+@kernel("Upsample", _BY_SCALES, since=9, host_inputs=("scales",))
 def resize_asymmetric(x: Array, scales: HostArray, *, mode: str = "nearest") -> Array:
     # The standard of the time names no coordinates. These are the ones that its runtimes used.
     return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=None)
 
 
-@kernel("Upsample", since=7)
+@kernel("Upsample", _BY_SCALES, since=7)
 def upsample(x: Array, *, scales: tuple[float, ...], mode: str = "nearest") -> Array:
     return resize_asymmetric(x, np.array(scales, np.float32), mode=mode)

@@ -11,6 +11,11 @@ import numpy as np
 from opstep.runtime.dialects.onnx.kernels.convolution import conv_window
 from opstep.runtime.dialects.onnx.kernels.resize import cubic_weight
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    PRODUCT,
+    Semantics,
+    convolved_source,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import arange, astype, beside, choose, dtype_of, full, namespace, on_axis
 from opstep.runtime.values.device import Array, HostArray
@@ -60,7 +65,7 @@ def _terms(
         yield xp.where(counts[:, None], values, full(x, (), 0)) * xp.astype(weight[:, None], x.dtype, copy=False)
 
 
-@kernel("GridSample", since=16)
+@kernel("GridSample", Semantics(family="pool"), since=16)
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Array:
@@ -78,7 +83,7 @@ def grid_sample(
     return astype(y, dtype).reshape(*x.shape[:2], *grid.shape[1:-1])
 
 
-@kernel("DeformConv", since=19)
+@kernel("DeformConv", PRODUCT.but(roles={"weights": 1, "bias": 3}, source_axis=convolved_source), since=19)
 @forwards_to(conv_window)
 def deform_conv(
     x: Array,
@@ -125,7 +130,7 @@ def _check_regions(x: Array, boxes: HostArray, images: HostArray) -> None:
         raise ValueError(f"region {region} has the batch index {images[region]}, but the batch size is {x.shape[0]}")
 
 
-@kernel("RoiAlign", since=16, host_inputs=("rois", "batch_indices"))
+@kernel("RoiAlign", Semantics(family="pool"), since=16, host_inputs=("rois", "batch_indices"))
 def roi_align(
     x: Array,
     rois: HostArray,
@@ -162,12 +167,12 @@ def roi_align(
     return y
 
 
-kernel("RoiAlign", since=10, host_inputs=("rois", "batch_indices"))(
+kernel("RoiAlign", Semantics(family="pool"), since=10, host_inputs=("rois", "batch_indices"))(
     functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel")
 )
 
 
-@kernel("MaxRoiPool", host_inputs=("rois",))
+@kernel("MaxRoiPool", Semantics(family="pool"), host_inputs=("rois",))
 def max_roi_pool(x: Array, rois: HostArray, *, pooled_shape: tuple[int, int], spatial_scale: float = 1.0) -> Array:
     if rois.ndim != 2 or rois.shape[1] != 5:
         raise ValueError("each region must be a row of a batch index and four coordinates")

@@ -5,6 +5,11 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.shape import concat, counts, cut, unsqueeze
+from opstep.runtime.ops.declarations import (
+    COPY,
+    Semantics,
+)
+from opstep.runtime.ops.failures import IndexOutOfRange, WrongDtype
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import along, dtype_of, normal_axis, scalar
 from opstep.runtime.values.device import Array
@@ -14,7 +19,8 @@ from opstep.runtime.values.dtypes import dtype_name
 def _index(sequence: list[Array], position: Any, last: int) -> int:
     index = last if position is None else int(scalar(position, "position"))
     if not -len(sequence) <= index <= last or last < 0:
-        raise IndexError(f"position {index} is out of range for a sequence of {len(sequence)}")
+        message = f"position {index} is out of range for a sequence of {len(sequence)}"
+        raise IndexOutOfRange(message, (), (), index, len(sequence))
     return index + len(sequence) if index < 0 else index
 
 
@@ -23,7 +29,7 @@ def empty(*, dtype: int = 1) -> list[Array]:
     return []
 
 
-@kernel("SequenceConstruct", raw=True)
+@kernel("SequenceConstruct", COPY.but(roles={"data": ...}), raw=True)
 def construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
@@ -33,34 +39,40 @@ def length(sequence: list[Array]) -> Array:
     return np.array(len(sequence), np.int64)
 
 
-@kernel("SequenceAt", raw=True, host_inputs=("position",))
+@kernel("SequenceAt", COPY.but(indexes=True, roles={"indices": 1}), raw=True, host_inputs=("position",))
 def at(sequence: list[Array], position: Any) -> Array:
     return sequence[_index(sequence, position, len(sequence) - 1)]
 
 
-@kernel("SequenceInsert", raw=True, host_inputs=("position",))
+@kernel(
+    "SequenceInsert",
+    Semantics(family="data", indexes=True, roles={"updates": 1, "indices": 2}),
+    raw=True,
+    host_inputs=("position",),
+)
 def insert(sequence: list[Array], tensor: Array, position: Any = None) -> list[Array]:
     if sequence and sequence[0].dtype != tensor.dtype:
         held, given = dtype_name(dtype_of(sequence[0])), dtype_name(dtype_of(tensor))
-        raise ValueError(f"the tensor must have the sequence's dtype, {held}, got {given}")
+        message = f"the tensor must have the sequence's dtype, {held}, got {given}"
+        raise WrongDtype(message, [dtype_of(sequence[0]), dtype_of(tensor)])
     index = _index(sequence, position, len(sequence))
     return [*sequence[:index], tensor, *sequence[index:]]
 
 
-@kernel("SequenceErase", raw=True, host_inputs=("position",))
+@kernel("SequenceErase", COPY.but(indexes=True, roles={"indices": 1}), raw=True, host_inputs=("position",))
 def erase(sequence: list[Array], position: Any = None) -> list[Array]:
     index = _index(sequence, position, len(sequence) - 1)
     return [*sequence[:index], *sequence[index + 1 :]]
 
 
-@kernel("ConcatFromSequence", raw=True)
+@kernel("ConcatFromSequence", COPY, raw=True)
 def concat_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     if not sequence:
         raise ValueError("the sequence must not be empty")
     return concat(*([unsqueeze(part, [axis]) for part in sequence] if new_axis else sequence), axis=axis)
 
 
-@kernel("SplitToSequence", raw=True, host_inputs=("split",))
+@kernel("SplitToSequence", COPY.but(roles={"amounts": 1}), raw=True, host_inputs=("split",))
 def split_to_sequence(x: Array, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
     axis = normal_axis(axis, x.ndim)
     total = x.shape[axis]

@@ -11,6 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from opstep.runtime.ops.declarations import (
+    COPY,
+    IDENTITY,
+    REARRANGE,
+    RESHAPE,
+    TRANSPOSE,
+    Semantics,
+    same_axis,
+)
+from opstep.runtime.ops.failures import (
+    CountMismatch,
+    Size,
+    SizeMismatch,
+    differing,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     Shape,
@@ -35,22 +50,22 @@ from opstep.runtime.values.device import Array
 _remembered = lru_cache(maxsize=4096)
 
 
-@kernel("Identity", raw=True)
+@kernel("Identity", IDENTITY, raw=True)
 def identity(x: Any) -> Any:
     return x
 
 
-@kernel("Shape", raw=True)
+@kernel("Shape", Semantics(family="shape", measures="sizes", roles={"starts": "start"}), raw=True)
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
-@kernel("Size", raw=True)
+@kernel("Size", Semantics(family="shape", measures="count"), raw=True)
 def size_of(x: Array) -> Array:
     return np.array(size(x), np.int64)
 
 
-@kernel("Reshape", raw=True, host_inputs=("shape",))
+@kernel("Reshape", RESHAPE.but(roles={"sizes": (1, "shape")}), raw=True, host_inputs=("shape",))
 def reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
     return x.reshape(_reshaped(x.shape, allowzero, *ints(shape)))
 
@@ -70,26 +85,28 @@ def _reshaped(shape: Shape, allowzero: int, *wanted: int) -> Shape:
     else:
         fits = count == known
     if not fits:
-        raise ValueError(f"{count:,} elements do not fill the shape {sizes}")
+        raise CountMismatch(f"{count:,} elements do not fill the shape {sizes}", count, tuple(sizes))
     return tuple(sizes)
 
 
-@kernel("Flatten", raw=True)
+@kernel("Flatten", RESHAPE, raw=True)
 def flatten(x: Array, *, axis: int = 1) -> Array:
     axis = axis if axis == x.ndim else normal_axis(axis, x.ndim)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@kernel("Squeeze", raw=True, host_inputs=("axes",))
+@kernel("Squeeze", RESHAPE.but(roles={"axes": (1, "axes")}), raw=True, host_inputs=("axes",))
 def squeeze(x: Array, axes: Any = None) -> Array:
     chosen = () if axes is None else {normal_axis(axis, x.ndim) for axis in ints(axes)}
     for axis in chosen:
         if x.shape[axis] != 1:
-            raise ValueError(f"axis {axis} must have size 1 to be squeezed, got {x.shape[axis]}")
+            raise SizeMismatch(
+                f"axis {axis} must have size 1 to be squeezed, got {x.shape[axis]}", [Size(x.shape, axis)]
+            )
     return x.reshape([n for axis, n in enumerate(x.shape) if (axis not in chosen if chosen else n != 1)])
 
 
-@kernel("Unsqueeze", raw=True, host_inputs=("axes",))
+@kernel("Unsqueeze", RESHAPE.but(roles={"axes": (1, "axes")}), raw=True, host_inputs=("axes",))
 def unsqueeze(x: Array, axes: Any) -> Array:
     return x.reshape(_unsqueezed(x.shape, *ints(axes)))
 
@@ -102,7 +119,7 @@ def _unsqueezed(shape: Shape, *axes: int) -> Shape:
     return tuple(sizes)
 
 
-@kernel("Transpose", raw=True)
+@kernel("Transpose", TRANSPOSE.but(roles={"axes": "perm"}), raw=True)
 def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
     axes = _permutation(x.ndim, None if perm is None else tuple(perm))
     return x.transpose(axes) if is_host(x) else x.permute(axes)
@@ -115,7 +132,7 @@ def _permutation(rank: int, perm: Shape | None) -> Shape:
     return tuple(range(rank))[::-1] if perm is None else perm
 
 
-@kernel("Expand", raw=True, host_inputs=("shape",))
+@kernel("Expand", COPY.but(family="shape", roles={"sizes": 1}), raw=True, host_inputs=("shape",))
 def expand(x: Array, shape: Any) -> Array:
     sizes = broadcast_shape(x.shape, tuple(counts(shape, "sizes")))
     if sizes == x.shape:
@@ -126,7 +143,7 @@ def expand(x: Array, shape: Any) -> Array:
     return library(x).broadcast_to(x, sizes)
 
 
-@kernel("Tile", raw=True, host_inputs=("repeats",))
+@kernel("Tile", COPY.but(roles={"amounts": 1}), raw=True, host_inputs=("repeats",))
 def tile(x: Array, repeats: Any) -> Array:
     times = counts(repeats, "repeats")
     if len(times) != x.ndim:
@@ -143,7 +160,7 @@ def counts(values: Any, name: str) -> list[int]:
     return numbers
 
 
-@kernel("Concat", raw=True)
+@kernel("Concat", COPY.but(roles={"data": ...}), raw=True)
 def concat(first: Array, *rest: Array, axis: int) -> Array:
     parts = (first, *rest)
     axis, shape, kept = _joined(axis, *[part.shape for part in parts])
@@ -168,25 +185,34 @@ def _joined(axis: int, *shapes: Shape) -> tuple[int, Shape, Shape]:
         kept = tuple(position for position, shape in enumerate(shapes) if len(shape) != rank or shape[axis])
         shapes = tuple(shapes[position] for position in kept)
         if len(set(map(others, shapes))) != 1 or len(shapes[0]) != rank:
-            raise ValueError(f"shapes must agree on every axis but {axis}")
+            raise SizeMismatch(f"shapes must agree on every axis but {axis}", _first_clash(shapes, axis))
     _, before, after = others(shapes[0])
     return axis, (*before, sum(shape[axis] for shape in shapes), *after), kept
 
 
-@kernel("Split", raw=True, host_inputs=("split",))
+def _first_clash(shapes: Sequence[Shape], joined: int) -> list[Size]:
+    for shape in shapes[1:]:
+        for clash in differing(shape, shapes[0]):
+            if clash.axis != joined:
+                return [Size(shapes[0], clash.axis), clash]
+    return []
+
+
+@kernel("Split", COPY.but(roles={"amounts": (1, "split")}), raw=True, host_inputs=("split",))
 def split_by_sizes(x: Array, split: Any = None, *, axis: int = 0, n_outputs: int) -> tuple[Array, ...]:
     axis = normal_axis(axis, x.ndim)
     sizes = [] if split is None else counts(split, "sizes")
     if not sizes:
         if x.shape[axis] % n_outputs:
-            raise ValueError(f"axis {axis}, of size {x.shape[axis]}, does not split into {n_outputs} equal parts")
+            message = f"axis {axis}, of size {x.shape[axis]}, does not split into {n_outputs} equal parts"
+            raise SizeMismatch(message, [Size(x.shape, axis)])
         sizes = [x.shape[axis] // n_outputs] * n_outputs
     if len(sizes) != n_outputs:
         raise ValueError(f"needs a size for each of the {n_outputs} outputs, got {sizes}")
     return tuple(cut(x, sizes, axis))
 
 
-@kernel("Split", since=18, raw=True, host_inputs=("split",))
+@kernel("Split", COPY.but(roles={"amounts": (1, "split")}), since=18, raw=True, host_inputs=("split",))
 def split_unevenly(
     x: Array, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, n_outputs: int
 ) -> tuple[Array, ...]:
@@ -201,7 +227,8 @@ def split_unevenly(
 
 def cut(x: Array, sizes: list[int], axis: int) -> list[Array]:
     if sum(sizes) != x.shape[axis]:
-        raise ValueError(f"the sizes must add up to {x.shape[axis]}, the size of axis {axis}, got {sizes}")
+        message = f"the sizes must add up to {x.shape[axis]}, the size of axis {axis}, got {sizes}"
+        raise SizeMismatch(message, [Size(x.shape, axis)])
     edges = itertools.accumulate(sizes, initial=0)
     return [x[along(axis, slice(start, stop))] for start, stop in itertools.pairwise(edges)]
 
@@ -212,7 +239,10 @@ def strided(x: Array, slices: tuple[slice, ...]) -> Array:
     return x[(*slices, ...)]
 
 
-@kernel("Slice", raw=True, host_inputs=("starts", "ends", "axes", "steps"))
+_SLICE = COPY.but(slices=True, roles={"starts": (1, "starts"), "ends": (2, "ends"), "axes": (3, "axes"), "steps": 4})
+
+
+@kernel("Slice", _SLICE, raw=True, host_inputs=("starts", "ends", "axes", "steps"))
 def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
     given = [None if values is None else tuple(ints(values)) for values in (starts, ends, axes, steps)]
     return strided(x, _slices(x.shape, *given))
@@ -234,7 +264,7 @@ def _slices(shape: Shape, starts: Shape, ends: Shape, axes: Shape | None, steps:
     return tuple(slices)
 
 
-@kernel("Trilu", raw=True, host_inputs=("k",))
+@kernel("Trilu", Semantics(family="data", source_axis=same_axis), raw=True, host_inputs=("k",))
 def triangle(x: Array, k: Any = None, *, upper: int = 1) -> Array:
     if x.ndim < 2:
         raise ValueError(f"needs rank 2 or more, got rank {x.ndim}")
@@ -254,22 +284,23 @@ def _image_shape(x: Array, blocksize: int) -> tuple[int, ...]:
     return tuple(x.shape)
 
 
-@kernel("DepthToSpace", raw=True)
+@kernel("DepthToSpace", REARRANGE, raw=True)
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     n, depth, h, w = _image_shape(x, blocksize)
     c, rest = divmod(depth, blocksize**2)
     if rest:
-        raise ValueError(f"the channels must be a multiple of {blocksize**2}, got {depth}")
+        raise SizeMismatch(f"the channels must be a multiple of {blocksize**2}, got {depth}", [Size(x.shape, 1)])
     perm = choose("mode", mode, {"DCR": (0, 3, 4, 1, 5, 2), "CRD": (0, 1, 4, 2, 5, 3)})
     blocks = x.reshape((n, blocksize, blocksize, c, h, w) if mode == "DCR" else (n, c, blocksize, blocksize, h, w))
     return transpose(blocks, perm=perm).reshape((n, c, h * blocksize, w * blocksize))
 
 
-@kernel("SpaceToDepth", raw=True)
+@kernel("SpaceToDepth", REARRANGE, raw=True)
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     n, c, height, width = _image_shape(x, blocksize)
     if height % blocksize or width % blocksize:
-        raise ValueError(f"height and width must be multiples of {blocksize}, got {height} and {width}")
+        message = f"height and width must be multiples of {blocksize}, got {height} and {width}"
+        raise SizeMismatch(message, [Size(x.shape, axis) for axis in (2, 3) if x.shape[axis] % blocksize])
     h, w = height // blocksize, width // blocksize
     perm = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     return transpose(x.reshape((n, c, h, blocksize, w, blocksize)), perm=perm).reshape((n, c * blocksize**2, h, w))

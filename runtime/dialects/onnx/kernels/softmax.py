@@ -7,6 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.reduce import add_up
+from opstep.runtime.ops.declarations import (
+    SOFTMAX,
+    Semantics,
+    from_axis_on,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import arange, full, namespace, normal_axis, on_axis
 from opstep.runtime.primitives.buffers import room
@@ -44,19 +49,19 @@ def hardmax(x: Array, axis: int) -> Array:
     return xp.astype(places == xp.argmax(x, axis=axis, keepdims=True), x.dtype)
 
 
-def _register(op_type: str, function: Callable[[Array, int], Array]) -> None:
-    @kernel(op_type, since=13)
+def _register(op_type: str, semantics: Semantics, function: Callable[[Array, int], Array]) -> None:
+    @kernel(op_type, semantics, since=13)
     def along_axis(x: Array, *, axis: int = -1) -> Array:
         axis = normal_axis(axis, x.ndim)
         return x if 0 in x.shape else function(x, axis)
 
-    @kernel(op_type)
+    @kernel(op_type, semantics.but(axes=from_axis_on))
     def flattened(x: Array, *, axis: int = 1) -> Array:
         # Before opset 13, all dimensions from `axis` on are taken together.
         axis = normal_axis(axis, x.ndim)
         return along_axis(x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))).reshape(x.shape)
 
 
-_register("Softmax", softmax)
-_register("LogSoftmax", log_softmax)
-_register("Hardmax", hardmax)
+_register("Softmax", SOFTMAX, softmax)
+_register("LogSoftmax", SOFTMAX, log_softmax)
+_register("Hardmax", SOFTMAX.but(softmax=False, decides=True), hardmax)

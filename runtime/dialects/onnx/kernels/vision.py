@@ -4,6 +4,9 @@ import io
 
 import numpy as np
 
+from opstep.runtime.ops.declarations import (
+    Semantics,
+)
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import choose, scalar
 from opstep.runtime.values.device import HostArray
@@ -27,7 +30,7 @@ def image_decoder(stream: HostArray, *, pixel_format: str = "RGB") -> HostArray:
     return pixels[..., ::-1].copy() if pixel_format == "BGR" else pixels
 
 
-@kernel("NonMaxSuppression", since=10, host_only=True)
+@kernel("NonMaxSuppression", Semantics(decides=True), since=10, host_only=True)
 def non_max_suppression(
     boxes: HostArray,
     scores: HostArray,
