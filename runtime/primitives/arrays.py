@@ -112,6 +112,11 @@ def full(like: Array, shape: Sequence[int], value: Any, dtype: Any = None) -> Ar
     return y
 
 
+def zero_of(x: Array) -> Any:
+    """What fills a gap in `x`, unless the op says otherwise."""
+    return "" if x.dtype == np.dtype(object) else 0
+
+
 def arange(like: Array, stop: int) -> Array:
     """The int64 indices below `stop`, on the device of `like`."""
     xp = namespace(like)
@@ -126,6 +131,14 @@ def ints(values: Any) -> list[int]:
     """An attribute, or an input that is named in `host_inputs`, as a list."""
     result: list[int] = values.ravel().tolist() if isinstance(values, _NUMPY) else list(values)
     return result
+
+
+def counts(values: Any, name: str) -> list[int]:
+    """An input of sizes or counts, as a list."""
+    numbers = ints(values)
+    if numbers and min(numbers) < 0:
+        raise ValueError(f"{name} must not be negative, got {numbers}")
+    return numbers
 
 
 def scalar(value: Array, name: str) -> Array:

@@ -107,7 +107,7 @@ def slide(
     else:
         pads = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
         before, after = pads[:rank], pads[rank:]
-    output = []
+    output: list[int] = []
     for n, span, stride, first, last in zip(size, spans, strides, before, after, strict=True):
         room = first + n + last - span
         count = (-(-room // stride) if ceil_mode else room // stride) + 1

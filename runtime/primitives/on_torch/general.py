@@ -2,7 +2,7 @@
 
 import torch
 
-from opstep.runtime.dialects.onnx.kernels import activations, indexing, reduce, shape
+from opstep.runtime.primitives import activations, indexing, reductions
 from opstep.runtime.primitives.arrays import is_host, readable
 from opstep.runtime.primitives.buffers import room
 from opstep.runtime.values.device import Array
@@ -12,8 +12,8 @@ activations.clamp_in_place.register(torch.Tensor, lambda x, low, high: x.clamp_(
 indexing.take.register(torch.Tensor, lambda x, indices, axis: x.index_select(axis, indices))
 indexing.take_along.register(torch.Tensor, lambda x, indices, axis: x.gather(axis, indices))
 indexing.true_positions.register(torch.Tensor, lambda mask: mask.nonzero().T)
-reduce.add_up.register(torch.Tensor, lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype))
-reduce.sorting_order.register(torch.Tensor, lambda x, axis, down: x.argsort(dim=axis, descending=down, stable=True))
+reductions.add_up.register(torch.Tensor, lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype))
+indexing.sorting_order.register(torch.Tensor, lambda x, axis, down: x.argsort(dim=axis, descending=down, stable=True))
 
 
 @activations.clamp.register
@@ -29,7 +29,7 @@ def _leak(x: torch.Tensor, alpha: float) -> Array:
     return torch.nn.functional.leaky_relu(x, alpha) if out is None else torch.ops.aten.leaky_relu.out(x, alpha, out=out)
 
 
-@shape.strided.register
+@indexing.strided.register
 def _strided(x: torch.Tensor, slices: tuple[slice, ...]) -> torch.Tensor:
     if all(part.step in (None, 1) for part in slices):
         return x[slices]

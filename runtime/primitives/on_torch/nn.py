@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from opstep.runtime.dialects.onnx.kernels import gaussian, matmul, normalization, pooling, softmax
-from opstep.runtime.primitives import convolve
+from opstep.runtime.primitives import activations, convolve, gaussian, pooling, products, reductions
 from opstep.runtime.primitives.arrays import NeedsHost
 from opstep.runtime.primitives.buffers import room
 from opstep.runtime.primitives.on_torch.arrays import in_host_memory
@@ -86,27 +85,27 @@ def _floats_only(x: torch.Tensor) -> None:
         raise NeedsHost("a GPU has no integer matrix product")
 
 
-@matmul.product.register
+@products.product.register
 def _product(a: torch.Tensor, b: torch.Tensor) -> Array:
     _floats_only(a)
-    return torch.matmul(a, b, out=room(a, matmul.product_shape(a, b)) if a.ndim > 1 and b.ndim > 1 else None)
+    return torch.matmul(a, b, out=room(a, products.product_shape(a, b)) if a.ndim > 1 and b.ndim > 1 else None)
 
 
-@matmul.contract.register
+@products.contract.register
 def _contract(first: torch.Tensor, others: Sequence[torch.Tensor], equation: str) -> Array:
     if others:
         _floats_only(first)
     return torch.einsum(equation, first, *others).to(first.dtype)
 
 
-@normalization.standardize.register
+@reductions.standardize.register
 def _standardize(rows: torch.Tensor, epsilon: float) -> Array:
     if not rows.numel():
-        return normalization.standardize.dispatch(object)(rows, epsilon)
+        return reductions.standardize.dispatch(object)(rows, epsilon)
     return torch.native_layer_norm(rows, rows.shape[1:], None, None, epsilon)
 
 
-@normalization.normalize_channels.register
+@reductions.normalize_channels.register
 def _normalize_channels(
     x: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor, mean: torch.Tensor, var: torch.Tensor, epsilon: float
 ) -> Array:
@@ -118,4 +117,4 @@ def _error_function(x: torch.Tensor) -> Array:
     return torch.erf(x, out=room(x)) if x.is_floating_point() else torch.erf(x).to(x.dtype)
 
 
-softmax.softmax.register(torch.Tensor, lambda x, axis: torch.softmax(x, axis, out=room(x)))
+activations.softmax.register(torch.Tensor, lambda x, axis: torch.softmax(x, axis, out=room(x)))

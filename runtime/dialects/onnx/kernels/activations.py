@@ -1,42 +1,29 @@
 """Activation functions that work element by element."""
 
-from functools import singledispatch
+import math
 
 import numpy as np
 
-from opstep.runtime.ops.declarations import (
-    ACTIVATION,
-)
+from opstep.runtime.ops.declarations import ACTIVATION
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import astype, broadcast_shape, dtype_of, is_host, library, namespace, scalar
+from opstep.runtime.primitives.activations import clamp, clamp_in_place, leak, logistic
+from opstep.runtime.primitives.arrays import (
+    astype,
+    broadcast_shape,
+    choose,
+    dtype_of,
+    is_host,
+    library,
+    namespace,
+    scalar,
+)
 from opstep.runtime.primitives.buffers import room
+from opstep.runtime.primitives.gaussian import error_function
 from opstep.runtime.values.device import Array
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Attributes are float32, and so are their defaults. It shows in a float64 result.
 _HUNDREDTH, _FIFTH = float(np.float32(0.01)), float(np.float32(0.2))
-
-
-@singledispatch
-def clamp_in_place(x: Array, low: float, high: float) -> Array:
-    """Clamp an array that the caller made, without making another."""
-    return x.clip(low, high, out=x if x.ndim else None)
-
-
-@singledispatch
-def logistic(x: Array) -> Array:
-    y = np.asarray(np.negative(x, out=room(x)))
-    np.exp(y, out=y)
-    y += 1
-    return np.divide(1, y, out=y)
-
-
-@singledispatch
-def clamp(x: Array, low: Array, high: Array) -> Array:
-    """Each bound is a number, a 0-d array, or None."""
-    if x.dtype.kind == "f":  # With one bound NumPy takes a maximum or a minimum, which is twice as slow.
-        low, high = -np.inf if low is None else low, np.inf if high is None else high
-    return x.clip(low, high, out=room(x))
 
 
 @kernel("Sigmoid", ACTIVATION)
@@ -59,15 +46,6 @@ def clip(x: Array, low: Array = None, high: Array = None) -> Array:
     if low is None and high is None:
         return x
     return clamp(x, None if low is None else scalar(low, "min"), None if high is None else scalar(high, "max"))
-
-
-@singledispatch
-def leak(x: Array, alpha: float) -> Array:
-    if not 0 < alpha <= 1:
-        return np.where(x < 0, x * alpha, x)
-    # `where` stalls on signs that it cannot predict, and `maximum` does not.
-    out = room(x)
-    return np.maximum(x, np.multiply(x, alpha, out=out), out=out)
 
 
 @kernel("LeakyRelu", ACTIVATION)
@@ -147,3 +125,20 @@ def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     xp = namespace(x)
     y = x if dtype_of(x).kind == "f" else astype(x, "float64")
     return astype(xp.where(y < -lambd, y + bias, xp.where(y > lambd, y - bias, xp.zeros_like(y))), dtype_of(x))
+
+
+@kernel("Erf", ACTIVATION, since=9)
+def erf(x: Array) -> Array:
+    return error_function(x)
+
+
+@kernel("Gelu", ACTIVATION, since=20)
+def gelu(x: Array, *, approximate: str = "none") -> Array:
+    if choose("approximate", approximate, ("none", "tanh")) == "tanh":
+        y = namespace(x).tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
+    else:
+        y = error_function(x * math.sqrt(0.5))
+    y += 1
+    y *= 0.5
+    y *= x
+    return y

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.gaussian import gelu
+from opstep.runtime.dialects.onnx.kernels.activations import gelu
 from opstep.runtime.dialects.onnx.kernels.matmul import MATMUL, matmul
 from opstep.runtime.dialects.onnx.kernels.normalization import (
     EPSILON,
@@ -13,7 +13,6 @@ from opstep.runtime.dialects.onnx.kernels.normalization import (
     RMS_NORM,
     layer_norm,
     rms_norm_with_scale,
-    widened,
 )
 from opstep.runtime.ops.declarations import (
     ACTIVATION,
@@ -28,6 +27,7 @@ from opstep.runtime.ops.declarations import (
 from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, namespace, normal_axis, size, to_host
+from opstep.runtime.primitives.conversion import widened
 from opstep.runtime.values.device import Array, HostArray
 
 contrib = functools.partial(kernel, domain="com.microsoft")

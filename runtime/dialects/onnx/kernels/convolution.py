@@ -3,21 +3,14 @@
 import math
 from typing import Any
 
-from opstep.runtime.dialects.onnx.kernels.matmul import centered, exact_matmul, requantize
+from opstep.runtime.dialects.onnx.kernels.matmul import requantize
 from opstep.runtime.ops.attributes import forwards_to
-from opstep.runtime.ops.declarations import (
-    PRODUCT,
-    Semantics,
-    convolved_source,
-)
-from opstep.runtime.ops.failures import (
-    Size,
-    SizeMismatch,
-    differing,
-)
+from opstep.runtime.ops.declarations import PRODUCT, Semantics, convolved_source
+from opstep.runtime.ops.failures import Size, SizeMismatch, differing
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import check_fits, full, on_axis
 from opstep.runtime.primitives.convolve import convolve, convolve_transposed
+from opstep.runtime.primitives.products import centered, exact_matmul
 from opstep.runtime.primitives.sliding import Sizes, Window, fold, pads_itself, per_axis, slide, split_padding, unfold
 from opstep.runtime.values.device import Array, HostArray
 

@@ -6,11 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opstep.runtime.ops.declarations import (
-    ACTIVATION,
-    COMPARISON,
-    ELEMENTWISE,
-)
+from opstep.runtime.ops.declarations import ACTIVATION, COMPARISON, ELEMENTWISE
 from opstep.runtime.ops.failures import DivisionByZero
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (

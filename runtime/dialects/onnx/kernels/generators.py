@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opstep.runtime.dialects.onnx.kernels.shape import counts
-from opstep.runtime.ops.declarations import (
-    Semantics,
-    same_axis,
-)
+from opstep.runtime.ops.declarations import Semantics, same_axis
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import astype, beside, check_fits, choose, dtype_of, full, namespace, scalar
+from opstep.runtime.primitives.arrays import (
+    astype,
+    beside,
+    check_fits,
+    choose,
+    counts,
+    dtype_of,
+    full,
+    namespace,
+    scalar,
+)
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import FLOATS, INTS, NARROW_FLOATS, DType, dtype_name, onnx_dtype
 

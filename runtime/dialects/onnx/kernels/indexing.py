@@ -6,24 +6,12 @@ Indices are checked before anything is launched, since a failed assertion on a G
 import contextlib
 import math
 from collections.abc import Sequence
-from functools import singledispatch
 from typing import Any
 
 import numpy as np
 
-from opstep.runtime.ops.declarations import (
-    COPY,
-    GATHER,
-    Semantics,
-    axis_of,
-    one_axis,
-    same_axis,
-)
-from opstep.runtime.ops.failures import (
-    IndexOutOfRange,
-    SizeMismatch,
-    differing,
-)
+from opstep.runtime.ops.declarations import COPY, GATHER, Semantics, axis_of, one_axis, same_axis
+from opstep.runtime.ops.failures import SizeMismatch, differing
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     along,
@@ -34,7 +22,6 @@ from opstep.runtime.primitives.arrays import (
     check_fits,
     choose,
     dtype_of,
-    first_true,
     full,
     is_host,
     namespace,
@@ -43,63 +30,11 @@ from opstep.runtime.primitives.arrays import (
     readable,
     scalar,
     size,
-    to_host,
 )
+from opstep.runtime.primitives.indexing import REDUCTIONS, checked, put_rows, take, take_along, true_positions
 from opstep.runtime.values.device import Array
 from opstep.runtime.values.dtypes import INTS
 from opstep.runtime.values.tensor import format_shape
-
-_REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-
-
-@singledispatch
-def take(x: Array, indices: Array, axis: int) -> Array:
-    """The slices at a vector of indices, all of them in range and none negative."""
-    return x.take(indices, axis)
-
-
-@singledispatch
-def take_along(x: Array, indices: Array, axis: int) -> Array:
-    """The elements at indices that are in range and not negative. On other axes, both shapes are the same."""
-    return np.take_along_axis(x, indices, axis)
-
-
-@singledispatch
-def put_rows(rows: Array, indices: Array, updates: Array, reduction: str) -> Array:
-    """A copy of `rows` with `updates[i]` written to, or combined into, row `indices[i]`."""
-    result = rows.copy()
-    if reduction == "none":
-        result[indices] = updates
-    else:
-        _REDUCTIONS[reduction].at(result, indices, updates)
-    return result
-
-
-@singledispatch
-def true_positions(mask: Array) -> Array:
-    """The coordinates of each True, as int64[rank, count]. A device has to report the count."""
-    return np.array(mask.nonzero(), np.int64)
-
-
-def checked(given: Array, axis: int, length: int, component: int | None = None) -> Array:
-    """Indices into an axis of this length, as int64 and counted from the front.
-
-    With `component`, the last axis of what is given holds one index for each of several axes, and that one is taken.
-    """
-    indices = astype(given if component is None else given[..., component], "int64")
-    if is_host(known := readable(indices)) and known.size and known.view(np.uint64).max() < length:
-        return indices  # Seen as unsigned, a negative index is huge, so one pass rules out both.
-    outside = (indices < -length) | (indices >= length)
-    if any_true(outside):
-        position = first_true(outside)
-        index = int(to_host(indices[(*position, ...)]))
-        if component is not None:
-            position.append(component)
-        where = f" at {position} of the indices" if position else ""
-        message = f"index {index}{where} is out of range for axis {axis}, of size {length}"
-        raise IndexOutOfRange(message, tuple(position), tuple(given.shape), index, length, axis)
-    return indices % length if length else indices
-
 
 _LOOKUP = COPY.but(indexes=True, roles={"indices": 1})
 _SCATTER = Semantics(family="data", indexes=True, roles={"indices": 1, "updates": 2}, source_axis=same_axis)
@@ -189,7 +124,7 @@ def _check_updates(updates: Array, shape: Sequence[int]) -> None:
 
 
 def _scatter(rows: Array, indices: Array, updates: Array, reduction: str) -> Array:
-    if choose("reduction", reduction, ("none", *_REDUCTIONS, "mean")) != "mean":
+    if choose("reduction", reduction, ("none", *REDUCTIONS, "mean")) != "mean":
         return put_rows(rows, indices, updates, reduction)
     dtype = dtype_of(rows)
     if dtype.kind not in "iuf":

@@ -1,58 +1,18 @@
 """Matrix products, in floats and in exact integers."""
 
-import functools
-import operator
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from opstep.runtime.dialects.onnx.kernels.cast import convert
 from opstep.runtime.ops.attributes import forwards_to
-from opstep.runtime.ops.declarations import (
-    PRODUCT,
-    product_source,
-)
-from opstep.runtime.ops.failures import (
-    Size,
-    SizeMismatch,
-    not_broadcasting,
-)
+from opstep.runtime.ops.declarations import PRODUCT, product_source
+from opstep.runtime.ops.failures import Size, SizeMismatch, not_broadcasting
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import astype, broadcast_shape, check_fits, dtype_of, is_host, namespace, readable
-from opstep.runtime.primitives.buffers import empty
+from opstep.runtime.primitives.arrays import check_fits, namespace
+from opstep.runtime.primitives.products import centered, contract, exact_matmul, product, product_shape
 from opstep.runtime.values.device import Array
-
-EXACT = 2**24
-"""Up to here float32 holds every integer."""
-
-_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-
 
 MATMUL = PRODUCT.but(roles={"weights": 1}, source_axis=product_source())
 _GEMM = MATMUL.but(roles={"bias": 2}, source_axis=product_source("transA", "transB"))
 _IN_INTEGERS = MATMUL.but(accumulates=None)
-
-
-@functools.singledispatch
-def product(a: Array, b: Array) -> Array:
-    """`a @ b` for any element type."""
-    if a.dtype.kind in "iu" and a.size and b.size:
-        # BLAS has no integers, but float64 is as good while no sum can pass 2**53.
-        largest = max(int(a.max()), -int(a.min())) * max(int(b.max()), -int(b.min()))
-        if largest * a.shape[-1] < 2**53:
-            return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
-    if a.ndim < 2 or b.ndim < 2 or not a.size or not b.size:
-        return a @ b
-    y = empty(product_shape(a, b), np.promote_types(a.dtype, b.dtype))
-    if b.ndim == 2:  # One large product is quicker than a batch of small ones.
-        np.matmul(a.reshape(-1, a.shape[-1]), b, out=y.reshape(-1, b.shape[1]))
-        return y
-    return np.matmul(a, b, out=y)
-
-
-def product_shape(a: Array, b: Array) -> tuple[int, ...]:
-    return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 def _check_product(a: Array, b: Array) -> None:
@@ -108,11 +68,6 @@ def gemm_of_matrices(a: Array, b: Array, c: Array | None = None, **attributes: A
     return gemm(a, b, c, **attributes)
 
 
-@functools.singledispatch
-def contract(first: Array, others: Sequence[Array], equation: str) -> Array:
-    return np.einsum(equation, first, *others, optimize=bool(others)).astype(first.dtype, copy=False)
-
-
 @kernel("Einsum", PRODUCT, since=12)
 def einsum(first: Array, *others: Array, equation: str) -> Array:
     equation = equation.replace(" ", "")
@@ -130,28 +85,6 @@ def det(x: Array) -> Array:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError("the last two dimensions must be equal")
     return namespace(x).linalg.det(x)
-
-
-def centered(x: Array, zero: Array | None) -> tuple[Array, int]:
-    """8-bit integers less their zero point, as float32, and a bound on their magnitude."""
-    y = convert(x, _FLOAT32)
-    if zero is None or (is_host(known := readable(zero)) and not known.any()):
-        return y, 128 if dtype_of(x).kind == "i" else 255
-    y -= astype(zero, np.float32)
-    return y, 255
-
-
-def exact_matmul(a: Array, b: Array, a_bound: int, b_bound: int) -> Array:
-    """The int32 product of two results of `centered`. Neither BLAS nor CUDA multiplies integer matrices."""
-    depth = EXACT // (a_bound * b_bound)
-    # Real rows are mostly far from the bound, and then no sum can pass it at any depth.
-    if a.shape[-1] <= depth or (
-        is_host(known := readable(a)) and known.size and np.abs(known).sum(axis=-1).max() < EXACT // b_bound
-    ):
-        return convert(product(a, b), _INT32)
-    parts = [slice(start, start + depth) for start in range(0, a.shape[-1], depth)]
-    terms = (convert(product(a[..., part], b[..., part, :] if b.ndim > 1 else b[part]), _INT32) for part in parts)
-    return functools.reduce(operator.iadd, terms)
 
 
 def _by_row(values: Array | None, a: Array) -> Array | None:

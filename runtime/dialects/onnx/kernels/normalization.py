@@ -1,11 +1,9 @@
 """Normalisations. Those whose outputs differ in type are raw, and widen narrow floats themselves."""
 
-import functools
 import math
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.reduce import mean as _mean
 from opstep.runtime.ops.declarations import (
     NORM,
     from_axis_on,
@@ -15,18 +13,14 @@ from opstep.runtime.ops.declarations import (
     squares,
     sums_of,
 )
-from opstep.runtime.ops.failures import (
-    Size,
-    SizeMismatch,
-    differing,
-    not_broadcasting,
-)
+from opstep.runtime.ops.failures import Size, SizeMismatch, differing, not_broadcasting
 from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, library, namespace, normal_axis, on_axis
-from opstep.runtime.primitives.buffers import room
+from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, namespace, normal_axis
+from opstep.runtime.primitives.conversion import widened
+from opstep.runtime.primitives.reductions import average, normalize_channels, standardize
 from opstep.runtime.values.device import Array, HostArray
-from opstep.runtime.values.dtypes import NARROW_FLOATS, onnx_dtype
+from opstep.runtime.values.dtypes import onnx_dtype
 
 # Attributes are float32, and so are their defaults. It shows in a float64 result.
 EPSILON, MOMENTUM = float(np.float32(1e-5)), float(np.float32(0.9))
@@ -48,29 +42,6 @@ RMS_NORM = NORM.but(roles={"weights": 1}, axes=from_axis_on, accumulates=sums_of
 _INSTANCE_NORM = _AFFINE.but(axes=image_axes, accumulates=sums_of(squared_deviations, image_axes))
 _GROUP_NORM = _AFFINE.but(accumulates=_group_deviations)
 _BATCH_NORM = _AFFINE.but(normalizes=False)  # Outside training, its statistics are given.
-
-
-def widened(x: Array) -> Array:
-    return astype(x, np.float32) if dtype_of(x) in NARROW_FLOATS else x
-
-
-@functools.singledispatch
-def standardize(rows: Array, epsilon: float) -> tuple[Array, Array, Array]:
-    """A new matrix whose rows have mean 0 and variance 1, and columns of the means and inverse deviations."""
-    mean = _mean(rows, (1,))
-    y = library(rows).subtract(rows, mean, out=room(rows))
-    inverse = 1 / namespace(y).sqrt(_mean(y * y, (1,)) + epsilon)
-    y *= inverse
-    return y, mean, inverse
-
-
-@functools.singledispatch
-def normalize_channels(x: Array, scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> Array:
-    """Batch normalisation of [N, C, ...] with the given statistics."""
-    y = np.subtract(x, on_axis(mean, 1, x.ndim), out=room(x))
-    y *= on_axis(scale / namespace(x).sqrt(var + epsilon), 1, x.ndim)
-    y += on_axis(bias, 1, x.ndim)
-    return y
 
 
 def _check_vectors(x: Array, count: int, each: str, **vectors: Array) -> None:
@@ -104,8 +75,8 @@ def batch_norm(
     running = []
     if training_mode:
         axes = (0, *range(2, data.ndim))
-        centre = _mean(data, axes)
-        past, used = used, [centre.reshape(-1), _mean((data - centre) ** 2, axes).reshape(-1)]
+        centre = average(data, axes)
+        past, used = used, [centre.reshape(-1), average((data - centre) ** 2, axes).reshape(-1)]
         running = [astype(a * momentum + b * (1 - momentum), dtype_of(mean)) for a, b in zip(past, used, strict=True)]
     y = normalize_channels(data, scale, bias, used[0], used[1], epsilon)
     return astype(y, dtype_of(x)).reshape(x.shape), *running
@@ -194,7 +165,7 @@ def rms_norm_with_scale(x: Array, scale: Array, axis: int, epsilon: float, stash
     _check_spread(x, scale=scale)
     data = _stashed(x, stash_type)
     squares = _stashed(data * data, stash_type)  # In float16 these overflow, which is a fault worth showing.
-    inverse = 1 / namespace(x).sqrt(_mean(squares, tuple(range(axis, x.ndim))) + epsilon)
+    inverse = 1 / namespace(x).sqrt(average(squares, tuple(range(axis, x.ndim))) + epsilon)
     y = data * inverse * widened(scale)
     return astype(y, dtype_of(scale)), astype(inverse, onnx_dtype(stash_type))
 

@@ -5,12 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.shape import counts
-from opstep.runtime.ops.declarations import (
-    Semantics,
-)
+from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import check_fits, choose, optional_module
+from opstep.runtime.primitives.arrays import check_fits, choose, counts, optional_module
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import onnx_dtype
 

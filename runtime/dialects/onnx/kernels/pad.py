@@ -5,11 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.indexing import take
-from opstep.runtime.dialects.onnx.kernels.shape import zero_of
-from opstep.runtime.ops.declarations import (
-    Semantics,
-)
+from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     along,
@@ -21,7 +17,9 @@ from opstep.runtime.primitives.arrays import (
     namespace,
     normal_axes,
     scalar,
+    zero_of,
 )
+from opstep.runtime.primitives.indexing import take
 from opstep.runtime.values.device import Array
 
 _PAD = Semantics(family="data", roles={"amounts": (1, "pads"), "axes": 3})

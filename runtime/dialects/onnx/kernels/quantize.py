@@ -4,19 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.activations import clamp_in_place
-from opstep.runtime.dialects.onnx.kernels.cast import convert
-from opstep.runtime.dialects.onnx.kernels.indexing import take
-from opstep.runtime.ops.declarations import (
-    Semantics,
-    same_axis,
-)
-from opstep.runtime.ops.failures import (
-    Size,
-    SizeMismatch,
-    differing,
-)
+from opstep.runtime.ops.declarations import Semantics, same_axis
+from opstep.runtime.ops.failures import Size, SizeMismatch, differing
 from opstep.runtime.ops.registry import kernel
+from opstep.runtime.primitives.activations import clamp_in_place
 from opstep.runtime.primitives.arrays import (
     arange,
     astype,
@@ -31,6 +22,8 @@ from opstep.runtime.primitives.arrays import (
     readable,
     size,
 )
+from opstep.runtime.primitives.conversion import convert
+from opstep.runtime.primitives.indexing import take
 from opstep.runtime.values.device import Array
 from opstep.runtime.values.dtypes import INTS, NARROW_FLOATS, DType, limits, onnx_dtype
 from opstep.runtime.values.tensor import format_shape

@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.ops.attributes import forwards_to
-from opstep.runtime.ops.declarations import (
-    Semantics,
-)
-from opstep.runtime.ops.failures import (
-    SizeMismatch,
-    differing,
-)
+from opstep.runtime.ops.declarations import Semantics
+from opstep.runtime.ops.failures import SizeMismatch, differing
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import beside, choose, full, namespace
 from opstep.runtime.values.device import Array, HostArray

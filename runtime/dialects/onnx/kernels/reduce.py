@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, singledispatch
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.indexing import take_along
 from opstep.runtime.ops.declarations import (
+    Axes,
     InputAxis,
     Semantics,
     listed_axes,
@@ -22,25 +22,14 @@ from opstep.runtime.ops.declarations import (
 from opstep.runtime.ops.failures import Size, SizeMismatch
 from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import (
-    along,
-    astype,
-    dtype_of,
-    full,
-    ints,
-    namespace,
-    normal_axis,
-    scalar,
-)
+from opstep.runtime.primitives.arrays import along, astype, dtype_of, full, ints, namespace, normal_axis, scalar
+from opstep.runtime.primitives.indexing import sorting_order, take_along
+from opstep.runtime.primitives.reductions import add_up, average
 from opstep.runtime.values.device import Array, HostArray
-from opstep.runtime.values.dtypes import INTS, DType
+from opstep.runtime.values.dtypes import INTS
 
-Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[Array, Axes], Array]
 """Reduces over the axes, which may be none at all, and keeps them with size 1."""
-
-SHORT_ROW = 1024
-"""Up to this length BLAS, which sums in many lanes, is as exact as NumPy's pairwise sum and starts much sooner."""
 
 
 def _reduced_axes(operands: Operands) -> Axes | None:
@@ -104,19 +93,6 @@ def _in_floats(reducer: Reducer) -> Reducer:
     return reduce
 
 
-@singledispatch
-def add_up(x: Array, axes: Axes) -> Array:
-    """The sum over some axes, which are kept with size 1."""
-    if axes == (x.ndim - 1,) and x.dtype.char in "fd" and x.shape[-1] <= SHORT_ROW and x.strides[-1] == x.itemsize:
-        return np.vecdot(x, _ones(x.dtype)[: x.shape[-1]])[..., None]
-    return np.add.reduce(x, axes, x.dtype, keepdims=True)
-
-
-@cache
-def _ones(dtype: DType) -> Array:
-    return np.ones(SHORT_ROW, dtype)
-
-
 @reduction("ReduceSum", _summing(plain_values))
 def total(x: Array, axes: Axes) -> Array:
     return add_up(x, axes) if axes else x
@@ -131,10 +107,10 @@ def product(x: Array, axes: Axes) -> Array:
 
 @reduction("ReduceMean", _summing(plain_values))
 def mean(x: Array, axes: Axes) -> Array:
-    count = math.prod([x.shape[axis] for axis in axes])
     if dtype_of(x) not in INTS:
-        return add_up(x, axes) / count if axes else x
-    wide, count = total(x if dtype_of(x).itemsize == 8 else astype(x, "int64"), axes), max(count, 1)
+        return average(x, axes)
+    count = max(math.prod([x.shape[axis] for axis in axes]), 1)
+    wide = total(x if dtype_of(x).itemsize == 8 else astype(x, "int64"), axes)
     return astype((wide - namespace(x).fmod(wide, count)) // count, dtype_of(x))
 
 
@@ -217,14 +193,6 @@ def _running(name: str, identity: int) -> Callable[..., Array]:
 
 kernel("CumSum", _RUNNING.but(accumulates=result_itself), host_inputs=("axis",))(_running("cumulative_sum", 0))
 kernel("CumProd", _RUNNING, host_inputs=("axis",))(_running("cumulative_prod", 1))
-
-
-@singledispatch
-def sorting_order(x: Array, axis: int, descending: bool) -> Array:
-    """The indices that sort an axis. Equal elements keep their order, and NaN counts as the largest."""
-    if not descending:
-        return np.argsort(x, axis=axis, stable=True)
-    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis=axis, stable=True), axis)
 
 
 @kernel("TopK", _CHOICE.but(copies=True, roles={"amounts": (1, "k")}), host_inputs=("k",))

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.ops.attributes import forwards_to
-from opstep.runtime.ops.declarations import (
-    Semantics,
-)
+from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import along, beside, check_fits, choose, dtype_of, full, namespace, normal_axes
 from opstep.runtime.primitives.buffers import blank

@@ -11,11 +11,7 @@ import numpy as np
 from opstep.runtime.dialects.onnx.kernels.convolution import conv_window
 from opstep.runtime.dialects.onnx.kernels.resize import cubic_weight
 from opstep.runtime.ops.attributes import forwards_to
-from opstep.runtime.ops.declarations import (
-    PRODUCT,
-    Semantics,
-    convolved_source,
-)
+from opstep.runtime.ops.declarations import PRODUCT, Semantics, convolved_source
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import arange, astype, beside, choose, dtype_of, full, namespace, on_axis
 from opstep.runtime.values.device import Array, HostArray

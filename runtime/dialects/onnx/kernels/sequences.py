@@ -4,14 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels.shape import concat, counts, cut, unsqueeze
-from opstep.runtime.ops.declarations import (
-    COPY,
-    Semantics,
-)
+from opstep.runtime.dialects.onnx.kernels.shape import concat, unsqueeze
+from opstep.runtime.ops.declarations import COPY, Semantics
 from opstep.runtime.ops.failures import IndexOutOfRange, WrongDtype
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import along, dtype_of, normal_axis, scalar
+from opstep.runtime.primitives.arrays import along, counts, dtype_of, normal_axis, scalar
+from opstep.runtime.primitives.indexing import cut
 from opstep.runtime.values.device import Array
 from opstep.runtime.values.dtypes import dtype_name
 

@@ -3,37 +3,23 @@
 Models repeat a few shapes very often, so what an op works out from shapes alone, checks included, is remembered.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from functools import lru_cache, singledispatch
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from opstep.runtime.ops.declarations import (
-    COPY,
-    IDENTITY,
-    REARRANGE,
-    RESHAPE,
-    TRANSPOSE,
-    Semantics,
-    same_axis,
-)
-from opstep.runtime.ops.failures import (
-    CountMismatch,
-    Size,
-    SizeMismatch,
-    differing,
-)
+from opstep.runtime.ops.declarations import COPY, IDENTITY, REARRANGE, RESHAPE, TRANSPOSE, Semantics, same_axis
+from opstep.runtime.ops.failures import CountMismatch, Size, SizeMismatch, differing
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import (
     Shape,
-    along,
     arange,
     broadcast_shape,
     check_fits,
     choose,
+    counts,
     full,
     ints,
     is_host,
@@ -43,8 +29,10 @@ from opstep.runtime.primitives.arrays import (
     normal_axis,
     scalar,
     size,
+    zero_of,
 )
 from opstep.runtime.primitives.buffers import room
+from opstep.runtime.primitives.indexing import cut, strided
 from opstep.runtime.values.device import Array
 
 _remembered = lru_cache(maxsize=4096)
@@ -152,14 +140,6 @@ def tile(x: Array, repeats: Any) -> Array:
     return namespace(x).tile(x, tuple(times)) if times else x
 
 
-def counts(values: Any, name: str) -> list[int]:
-    """An input of sizes or counts, as a list."""
-    numbers = ints(values)
-    if numbers and min(numbers) < 0:
-        raise ValueError(f"{name} must not be negative, got {numbers}")
-    return numbers
-
-
 @kernel("Concat", COPY.but(roles={"data": ...}), raw=True)
 def concat(first: Array, *rest: Array, axis: int) -> Array:
     parts = (first, *rest)
@@ -225,20 +205,6 @@ def split_unevenly(
     return split_by_sizes(x, split, axis=axis, n_outputs=n_outputs)
 
 
-def cut(x: Array, sizes: list[int], axis: int) -> list[Array]:
-    if sum(sizes) != x.shape[axis]:
-        message = f"the sizes must add up to {x.shape[axis]}, the size of axis {axis}, got {sizes}"
-        raise SizeMismatch(message, [Size(x.shape, axis)])
-    edges = itertools.accumulate(sizes, initial=0)
-    return [x[along(axis, slice(start, stop))] for start, stop in itertools.pairwise(edges)]
-
-
-@singledispatch
-def strided(x: Array, slices: tuple[slice, ...]) -> Array:
-    """`x[slices]`, with one slice for each axis, whose steps may be negative."""
-    return x[(*slices, ...)]
-
-
 _SLICE = COPY.but(slices=True, roles={"starts": (1, "starts"), "ends": (2, "ends"), "axes": (3, "axes"), "steps": 4})
 
 
@@ -271,11 +237,6 @@ def triangle(x: Array, k: Any = None, *, upper: int = 1) -> Array:
     diagonal = 0 if k is None else int(scalar(k, "k"))
     offsets = arange(x, x.shape[-1]) - arange(x, x.shape[-2])[:, None]
     return namespace(x).where(offsets >= diagonal if upper else offsets <= diagonal, x, full(x, (), zero_of(x)))
-
-
-def zero_of(x: Array) -> Any:
-    """What fills a gap in `x`, unless the op says otherwise."""
-    return "" if x.dtype == np.dtype(object) else 0
 
 
 def _image_shape(x: Array, blocksize: int) -> tuple[int, ...]:

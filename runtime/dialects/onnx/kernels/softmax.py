@@ -1,46 +1,13 @@
 """Softmax and its relatives."""
 
-import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from opstep.runtime.dialects.onnx.kernels.reduce import add_up
-from opstep.runtime.ops.declarations import (
-    SOFTMAX,
-    Semantics,
-    from_axis_on,
-)
+from opstep.runtime.ops.declarations import SOFTMAX, Semantics, from_axis_on
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import arange, full, namespace, normal_axis, on_axis
-from opstep.runtime.primitives.buffers import room
+from opstep.runtime.primitives.activations import log_softmax, softmax
+from opstep.runtime.primitives.arrays import arange, namespace, normal_axis, on_axis
 from opstep.runtime.values.device import Array
-
-
-@functools.singledispatch
-def softmax(x: Array, axis: int) -> Array:
-    y = np.subtract(x, _peaks(x, axis), out=room(x))
-    np.exp(y, out=y)
-    y /= add_up(y, (axis,))
-    return y
-
-
-def _peaks(x: Array, axis: int) -> Array:
-    if axis < x.ndim - 1:
-        return x.max(axis=axis, keepdims=True)
-    # This starts on each row sooner than `max` does.
-    return np.maximum.reduceat(x.reshape(-1), np.arange(0, x.size, x.shape[-1])).reshape(*x.shape[:-1], 1)
-
-
-def log_softmax(x: Array, axis: int) -> Array:
-    xp = namespace(x)
-    y = x - xp.max(x, axis=axis, keepdims=True)
-    # The largest term is 1. Leaving it out of the sum keeps the digits of a logarithm near 0.
-    largest = y == 0
-    others = xp.sum(xp.where(largest, full(x, (), 0), xp.exp(y)), axis=axis, keepdims=True)
-    y -= xp.log1p(others + (xp.sum(xp.astype(largest, x.dtype), axis=axis, keepdims=True) - 1))
-    return y
 
 
 def hardmax(x: Array, axis: int) -> Array:

@@ -4,9 +4,7 @@ import io
 
 import numpy as np
 
-from opstep.runtime.ops.declarations import (
-    Semantics,
-)
+from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import choose, scalar
 from opstep.runtime.values.device import HostArray

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.generators import range_
-from opstep.runtime.dialects.onnx.kernels.shape import counts
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, numbers, op
-from opstep.runtime.primitives.arrays import dtype_of, full, scalar
+from opstep.runtime.primitives.arrays import counts, dtype_of, full, scalar
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import INTS
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opstep.runtime.dialects.onnx.kernels import activations, elementwise, gaussian
-from opstep.runtime.dialects.onnx.kernels.cast import convert
+from opstep.runtime.dialects.onnx.kernels import activations, elementwise
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, onnx_kernel, op
 from opstep.runtime.primitives.arrays import astype, choose, dtype_of, namespace, size
+from opstep.runtime.primitives.conversion import convert
 from opstep.runtime.values.device import Array
 from opstep.runtime.values.dtypes import FLOATS, INTS, dtype_name
 from opstep.runtime.values.lod import Lod
@@ -185,7 +185,7 @@ def swish(x: Array, *, beta: float = 1) -> Array:
 
 @op("paddle.gelu(X)", "pd_op.gelu(x)")
 def gelu(x: Array, *, approximate: bool = False) -> Array:
-    return gaussian.gelu(x, approximate="tanh" if approximate else "none")
+    return activations.gelu(x, approximate="tanh" if approximate else "none")
 
 
 @op("paddle.dropout(X, Seed?)")

@@ -12,6 +12,8 @@ from opstep.runtime.dialects.paddle.kernels.declare import numbers, onnx_kernel,
 from opstep.runtime.dialects.paddle.kernels.elementwise import same_dtype
 from opstep.runtime.ops.attributes import forwards_to
 from opstep.runtime.primitives.arrays import along, astype, choose, dtype_of, full, namespace, normal_axis
+from opstep.runtime.primitives.conversion import widened
+from opstep.runtime.primitives.reductions import standardize
 from opstep.runtime.primitives.sliding import Sizes
 from opstep.runtime.values.device import Array
 
@@ -210,12 +212,12 @@ def layer_norm(
     x: Array, scale: Array = None, bias: Array = None, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
 ) -> tuple[Array, Array, Array]:
     axis = normal_axis(begin_norm_axis, x.ndim)
-    rows = normalization.widened(x).reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-    y, mean, _ = normalization.standardize(rows, epsilon)
+    rows = widened(x).reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    y, mean, _ = standardize(rows, epsilon)
     if scale is not None:
-        y *= normalization.widened(scale).reshape(rows.shape[1])
+        y *= widened(scale).reshape(rows.shape[1])
     if bias is not None:
-        y += normalization.widened(bias).reshape(rows.shape[1])
+        y += widened(bias).reshape(rows.shape[1])
     # The inverse deviation has epsilon in it, which would drown a small variance.
     variance = namespace(x).mean((rows - mean) ** 2, axis=1)
     return astype(y, dtype_of(x)).reshape(x.shape), mean.reshape(x.shape[:axis]), variance.reshape(x.shape[:axis])

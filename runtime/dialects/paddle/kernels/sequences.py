@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels import activations
-from opstep.runtime.dialects.onnx.kernels.indexing import take
 from opstep.runtime.dialects.paddle.kernels.declare import op
 from opstep.runtime.errors import UsageError
 from opstep.runtime.primitives.arrays import beside, choose, full, namespace
+from opstep.runtime.primitives.indexing import take
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.lod import Lod, checked_lod
 from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod

@@ -12,7 +12,8 @@ from opstep.runtime.dialects.onnx.kernels.shape import expand as expanded
 from opstep.runtime.dialects.onnx.kernels.shape import reshape as reshaped
 from opstep.runtime.dialects.paddle.kernels.declare import number, numbers, op
 from opstep.runtime.dialects.paddle.kernels.elementwise import same_dtype
-from opstep.runtime.primitives.arrays import any_true, astype, full, namespace, normal_axes, normal_axis
+from opstep.runtime.primitives.arrays import any_true, astype, counts, full, namespace, normal_axes, normal_axis
+from opstep.runtime.primitives.indexing import cut
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.lod import Lod
 from opstep.runtime.values.tensor import lod_of
@@ -108,7 +109,7 @@ def split_by_sections(x: Array, sections: Any, axis: Any) -> list[Array]:
     along, sizes = normal_axis(int(number(np.asarray(axis), None)), x.ndim), numbers(sections)
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = x.shape[along] - sum(sizes) - 1
-    return shape.cut(x, shape.counts(sizes, "sections"), along)
+    return cut(x, counts(sizes, "sections"), along)
 
 
 @op("pd_op.split_with_num(x, axis)", raw=True, host_inputs=("axis",))

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.nn import functional
 
 import opstep
-from opstep.runtime.dialects.onnx.kernels.reduce import SHORT_ROW
+from opstep.runtime.primitives.reductions import SHORT_ROW
 from tests.backends import BACKENDS
 from tests.runtime.dialects.onnx.kernels.harness import assert_matches, run_op
 from tests.runtime.dialects.onnx.kernels.nn_cases import Draw

@@ -1,15 +1,11 @@
-"""The error function, and GELU, which is built on it."""
+"""The error function."""
 
 import functools
 import math
+from functools import singledispatch
 
 import numpy as np
 
-from opstep.runtime.ops.declarations import (
-    ACTIVATION,
-)
-from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import choose, namespace
 from opstep.runtime.primitives.buffers import empty
 from opstep.runtime.values.device import Array, HostArray
 
@@ -20,7 +16,7 @@ STEPS = 4096
 BLOCK = 16384
 
 
-@functools.singledispatch
+@singledispatch
 def error_function(x: Array) -> Array:
     if x.dtype == np.float32:
         return _erf_by_table(x)
@@ -54,20 +50,3 @@ def _erf_by_table(x: HostArray) -> HostArray:
         offset *= tangents.imag
         np.add(offset, tangents.real, out=y[start : start + BLOCK])
     return y.reshape(x.shape)
-
-
-@kernel("Erf", ACTIVATION, since=9)
-def erf(x: Array) -> Array:
-    return error_function(x)
-
-
-@kernel("Gelu", ACTIVATION, since=20)
-def gelu(x: Array, *, approximate: str = "none") -> Array:
-    if choose("approximate", approximate, ("none", "tanh")) == "tanh":
-        y = namespace(x).tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
-    else:
-        y = error_function(x * math.sqrt(0.5))
-    y += 1
-    y *= 0.5
-    y *= x
-    return y
