@@ -85,7 +85,10 @@ class SizeMismatch(KernelFailure, ValueError):
         """Given the shapes of the op's inputs: the position and the axis of each size that can be told there."""
         found: list[tuple[int, int]] = []
         for size in self.sizes:
+            # Where two inputs have one shape, the second size of a clash is in the second of them.
+            taken = {position for position, _ in found}
             others = [(position, shape) for position, shape in enumerate(shapes) if shape is not None]
+            others.sort(key=lambda other: other[0] in taken)
             for rule in (_in_same_shape, _in_reshaped, _in_part, _by_size_alone):
                 places = [(position, axis) for position, shape in others for axis in rule(size, tuple(shape))]
                 places = [place for place in places if place not in found]

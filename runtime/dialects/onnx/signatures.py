@@ -1,10 +1,10 @@
-"""What the standard says about the names and dtypes of an op's inputs and outputs."""
+"""What the standard says about the dtypes of an op's inputs and outputs."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from opstep.runtime.ir.program import Op, Slots
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.ops.failures import WrongDtype
 from opstep.runtime.values.dtypes import FLOATS, INTS, NARROW_FLOATS, DType, dtype_name
 
@@ -26,8 +26,8 @@ def check_dtypes(domain: str, op_type: str, version: int, dtypes: tuple[DType | 
 
     Only the kind of a dtype has to be one that the op takes, since a session may run any model in bfloat16.
     """
-    schema = _schema(domain, op_type, version)
-    bound = {} if schema is None else _bind(schema, _schema(domain, op_type, 2**30), dtypes)
+    schema = schema_of(domain, op_type, version)
+    bound = {} if schema is None else _bind(schema, schema_of(domain, op_type), dtypes)
     if NARROW_FLOATS.isdisjoint(dtypes):
         return None
     first = next(dtype for dtype in dtypes if dtype in FLOATS)
@@ -36,38 +36,6 @@ def check_dtypes(domain: str, op_type: str, version: int, dtypes: tuple[DType | 
     else:  # A type that no input has is set by an attribute, as with LayerNormalization's mean.
         targets = [bound.get(output.type_str) for output in schema.outputs]
     return tuple(dtype if dtype in NARROW_FLOATS else None for dtype in targets)
-
-
-def operand_names(op: Op) -> Slots:
-    """The standard's names, such as "indices". A lone operand needs none, nor do those of a list: they get ""."""
-    schema = _schema(op.domain, op.type, op.version)
-
-    def names(formals: Sequence[Any], count: int) -> tuple[str, ...]:
-        single = [formal.name for formal in formals if formal.option.name != "Variadic"] if count > 1 else []
-        return (*single, *[""] * count)[:count]
-
-    inputs, outputs = ((), ()) if schema is None else (schema.inputs, schema.outputs)
-    return Slots(names(inputs, len(op.inputs)), names(outputs, len(op.outputs)))
-
-
-def float32_inputs(op: Op) -> frozenset[int]:
-    """The positions that the standard has in float32 whatever the data is, such as the scales of Resize."""
-    return _float32_inputs(op.domain, op.type, op.version)
-
-
-@functools.cache
-def _float32_inputs(domain: str, op_type: str, version: int) -> frozenset[int]:
-    schema = _schema(domain, op_type, version)
-    formals = () if schema is None else schema.inputs
-    return frozenset(position for position, formal in enumerate(formals) if formal.type_str == "tensor(float)")
-
-
-@functools.lru_cache(maxsize=4096)
-def _schema(domain: str, op_type: str, version: int) -> Any:
-    from onnx import defs
-
-    known = 0 < version < 1 << 31 and defs.has(op_type, version, domain)
-    return defs.get_schema(op_type, version, domain) if known else None
 
 
 def _bind(schema: Any, newest: Any, dtypes: Sequence[DType | None]) -> dict[str, DType]:
