@@ -78,13 +78,13 @@ def t5_encoder():
     return cached("t5-small", export_t5) / "t5.onnx", {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def tokens(length=128):
+def tokens(length=128, text=None):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     tokenizer.enable_truncation(length)
     tokenizer.enable_padding(length=length)
-    encoded = tokenizer.encode(TEXT * max(1, length // 25))
+    encoded = tokenizer.encode(text or TEXT * max(1, length // 25))
     columns = {"input_ids": encoded.ids, "attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}
     return {name: np.array([column], np.int64) for name, column in columns.items()}
 
@@ -133,3 +133,47 @@ def model_path(name):
 
 def model_feed(name):
     return MODELS[name][1]()
+
+
+def quantize(source, target, feeds, **options):
+    """Write what ONNX Runtime's static quantizer makes of a model, calibrated on `feeds`."""
+    from types import SimpleNamespace
+
+    from onnxruntime.quantization import quantize_static
+
+    remaining = iter(feeds)
+    quantize_static(source, target, SimpleNamespace(get_next=lambda: next(remaining, None)), **options)
+
+
+def prepare_for_quantizing(model, target):
+    """Write the model at opset 13 or later, after ONNX Runtime's basic optimisation, as its quantizer asks."""
+    import onnx
+    import onnxruntime
+
+    if model.opset_import[0].version < 13:
+        model = onnx.version_converter.convert_version(model, 13)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(target)
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def calibration_feeds(name):
+    """Sixteen feeds for "ocr-cls" (every second line is upside down) or "minilm" (padded sentences)."""
+    words = TEXT.split()
+    if name == "minilm":
+        return [tokens(32, " ".join(words[n // 2 : 6 + n])) for n in range(16)]
+    lines = [rendered_text(48, 192, " ".join(words[n : n + 4])) for n in range(16)]
+    return [{"x": line[..., ::-1, ::-1].copy() if n % 2 else line} for n, line in enumerate(lines)]
+
+
+def static_int8(name):
+    """For "ocr-cls" or "minilm": the model in static int8, the float model that it was made from, and its feeds."""
+    import onnx
+
+    def make(folder):
+        prepare_for_quantizing(onnx.load(model_path(name)), folder / "float.onnx")
+        quantize(folder / "float.onnx", folder / "int8.onnx", calibration_feeds(name))
+
+    folder = cached(f"{name}-static-int8", make)
+    return folder / "int8.onnx", folder / "float.onnx", calibration_feeds(name)
