@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opstep.control import navigation
-from opstep.control.breakpoints import Breakpoint, Trap
+from opstep.control.breakpoints import Breakpoint
 from opstep.control.stepper import Stepper
+from opstep.control.traps import Trap
 from opstep.history.edits import OpEdit, VariableEdit
 from opstep.runtime.archive.container import Archive, Writer, is_archive, writing
 from opstep.runtime.archive.programs import read_program, write_program
@@ -20,14 +20,15 @@ from opstep.runtime.feeds.checking import Feed, Given
 from opstep.runtime.ir.wiring import wired
 from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.values.tensor import to_python
-from opstep.session import Session, _Options
+from opstep.session import Options, Session, options_of, stepper_of
 
 
 def save_session(session: Session, path: str | os.PathLike[str], embed_weights: bool) -> None:
-    stepper, options = session._stepper, session._options
+    stepper, options = stepper_of(session), options_of(session)
+    stepper.require_open()
     with stepper.gate, writing(path, embed_weights) as writer:
         write_program(writer, options.program)
-        message, feed, precision = writer.manifest.session, stepper._first_feed, stepper.setup.precision
+        message, feed, precision = writer.manifest.session, stepper.first_feed, stepper.setup.precision
         arguments = {
             "fetch": None if options.fetch is None else [variable.name for variable in stepper.program.fetches],
             "backend": session.backend,
@@ -81,7 +82,7 @@ def restore(path: str | os.PathLike[str], *, backend: str | None = None) -> Sess
         budget, seed = saved["history_bytes"], saved["seed"]
         if not all(isinstance(number, int) and number >= 0 for number in (budget, seed, message.position)):
             raise ValueError("an option is not a whole number")
-        options = _Options(program, saved["fetch"], saved["order"] == "fifo", budget, seed)
+        options = Options(program, saved["fetch"], saved["order"] == "fifo", budget, seed)
         copy = wired(program, options.fetch, [given.name for given in message.feed])
         columns = (
             Given(variable, read_value(archive, g.value, g.name), text(g.description), text(g.problem), text(g.note))
@@ -127,7 +128,7 @@ def _write_decisions(writer: Writer, stepper: Stepper) -> list[str]:
 
 
 def _replay(archive: Archive, session: Session, backends: dict[str, Any]) -> list[str]:
-    message, stepper = archive.manifest.session, session._stepper
+    message, stepper = archive.manifest.session, stepper_of(session)
     end = max(message.horizon, message.position)
     for decision in message.decisions:
         stop = session.seek(decision.position)
@@ -141,7 +142,7 @@ def _replay(archive: Archive, session: Session, backends: dict[str, Any]) -> lis
         elif decision.HasField("op"):
             attrs = read_value(archive, decision.op.value, decision.op.name)
             before = stepper.state.overrides.get(decision.op.name)
-            op = before.op if before else navigation.find_op(stepper, decision.op.name)
+            op = before.op if before else stepper.find_op(decision.op.name)
             session.set_op(op, {**dict.fromkeys(op.attrs), **attrs})
         else:
             chosen = {choice: op for op, choice in stepper.ready()}.get(tuple(decision.choice))
@@ -158,16 +159,16 @@ def _replay(archive: Archive, session: Session, backends: dict[str, Any]) -> lis
 def _write_traps(writer: Writer, stepper: Stepper) -> list[str]:
     message, left_out = writer.manifest.session, []
     for breakpoint in stepper.breakpoints:
-        if breakpoint._when is not None:
+        if breakpoint.when is not None:
             left_out.append(f"the breakpoint {breakpoint}")
         else:
-            saved = message.breakpoints.add(enabled=breakpoint.enabled, earlier_hits=breakpoint._hits.count(-1))
-            write_entries(writer, saved.arguments, {**breakpoint._globs, "hit": breakpoint._hit})
+            saved = message.breakpoints.add(enabled=breakpoint.enabled, earlier_hits=breakpoint.hits.count(-1))
+            write_entries(writer, saved.arguments, {**breakpoint.globs, "hit": breakpoint.hit})
     for watch in stepper.watches:
-        if callable(watch._arguments["condition"]):
+        if callable(watch.arguments["condition"]):
             left_out.append(f"the watch {watch}")
         else:
-            write_entries(writer, message.watches.add(enabled=watch.enabled).arguments, watch._arguments)
+            write_entries(writer, message.watches.add(enabled=watch.enabled).arguments, watch.arguments)
     return left_out
 
 
@@ -185,7 +186,7 @@ def _read_traps(archive: Archive, session: Session) -> list[str]:
             continue
         trap.enabled = saved.enabled
         if isinstance(trap, Breakpoint):
-            trap._hits = [-1] * min(saved.earlier_hits, 1 << 24)
+            stepper_of(session).breakpoints[-1].hits = [-1] * min(saved.earlier_hits, 1 << 24)
     return notes
 
 

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from opstep.control import editing, navigation
-from opstep.control.breakpoints import Breakpoint
+from opstep.control.breakpoints import Breakpoint, BreakRule
 from opstep.control.carry import carried
+from opstep.control.lookup import known_blocks
 from opstep.control.scope import Scope
 from opstep.control.stepper import Stepper
 from opstep.control.stop import Stop
-from opstep.control.watches import Watch
+from opstep.control.watches import Watch, WatchRule
 from opstep.history.journal import History
 from opstep.history.profile import Profile
+from opstep.recording.recorder import Visit, record_to_end
+from opstep.recording.run import RecordedRun, make_room
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
 from opstep.runtime.execution.launch import fetched, first_state, prepare
@@ -63,7 +66,7 @@ def debug(
         raise UsageError(f'order must be "program" or "fifo", not {order!r}.')
     runner = get_backend(backend)
     loaded, feed = load_with_feed(source, feed)
-    options = _Options(loaded, fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed"))
+    options = Options(loaded, fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed"))
     program, checked = prepare(options.program, feed, fetch, options.seed)
     _warn(checked)
     stepper = Stepper(program, checked, options.history(program, checked), runner)
@@ -72,7 +75,9 @@ def debug(
 
 
 @dataclass(frozen=True)
-class _Options:
+class Options:
+    """What a session was opened with, and needs again in order to restart."""
+
     program: Program
     fetch: Fetch
     fifo: bool
@@ -86,7 +91,7 @@ class _Options:
 class Session:
     """Made by `opstep.debug`. Each move and each edit returns a `Stop`. An op argument is an `Op` or its name."""
 
-    def __init__(self, stepper: Stepper, options: _Options) -> None:
+    def __init__(self, stepper: Stepper, options: Options) -> None:
         self._stepper, self._options = stepper, options
         self._misdeclared = Misdeclared()
 
@@ -164,12 +169,10 @@ class Session:
         stepper = self._stepper
 
         def move() -> Stop:
-            choice = (
-                None
-                if op is None
-                else navigation.choice_of(stepper, op if isinstance(op, Op) else navigation.find_op(stepper, op))
-            )
-            return stepper.run(lambda step: True, choice)
+            if op is None:
+                return stepper.run(lambda step: True)
+            chosen = op if isinstance(op, Op) else stepper.find_op(op)
+            return stepper.run(lambda step: True, navigation.choice_of(stepper, chosen))
 
         return stepper.command(move)
 
@@ -183,7 +186,7 @@ class Session:
 
     def run_to(self, op: Op | str) -> Stop:
         """Run until `op` is next."""
-        return self._stepper.command(lambda: navigation.run_to(self._stepper, navigation.find_op(self._stepper, op)))
+        return self._stepper.command(lambda: navigation.run_to(self._stepper, self._stepper.find_op(op)))
 
     def cont(self) -> Stop:
         """Run to a breakpoint, a watch, a failure or the end. An interrupt pauses the run."""
@@ -214,9 +217,7 @@ class Session:
         """Go to the start of an iteration, counted from 0, of `loop` or of the innermost loop that is running."""
         stepper, iteration = self._stepper, _count(iteration, "An iteration")
         return stepper.command(
-            lambda: navigation.seek_iteration(
-                stepper, None if loop is None else navigation.find_op(stepper, loop), iteration
-            )
+            lambda: navigation.seek_iteration(stepper, None if loop is None else stepper.find_op(loop), iteration)
         )
 
     def writes(self, name: str, summary: Callable[[Any], Any] | None = None) -> dict[int, Any]:
@@ -254,10 +255,10 @@ class Session:
         """
         with self._stepper.gate:
             ops = [op for block in self._blocks() for op in block.ops]
-            breakpoint = Breakpoint(ops, name.name if isinstance(name, Op) else name, type, module, when, hit)
-            self._stepper.add(breakpoint)
+            rule = BreakRule(ops, name.name if isinstance(name, Op) else name, type, module, when, hit)
+            self._stepper.add(rule)
             self._stepper.notify()
-            return breakpoint
+            return rule.handle
 
     def watch(
         self,
@@ -276,21 +277,21 @@ class Session:
         """
         stepper = self._stepper
         with stepper.reading():
-            watch = Watch(
+            rule = WatchRule(
                 [name for block in self._blocks() for name in block.variables], condition, on, share, low, high
             )
-            watch._learn(stepper.recaller, 0, stepper.history.horizon)
-            stepper.add(watch)
+            rule.learn(stepper.recaller, 0, stepper.history.horizon)
+            stepper.add(rule)
             stepper.notify()
-            return watch
+            return rule.handle
 
     @property
     def breakpoints(self) -> list[Breakpoint]:
-        return list(self._stepper.breakpoints)
+        return [rule.handle for rule in self._stepper.breakpoints]
 
     @property
     def watches(self) -> list[Watch]:
-        return list(self._stepper.watches)
+        return [rule.handle for rule in self._stepper.watches]
 
     def set(self, name: str, value: Any, *, index: Any = None, check: bool = True) -> Stop:
         """Replace a tensor, a weight or a feed, or its part at `index`, for later steps. Drops the recorded future.
@@ -307,7 +308,7 @@ class Session:
         The function takes the op's inputs by position, as NumPy arrays, and any attributes that it names.
         """
         stepper = self._stepper
-        return stepper.command(lambda: editing.set_op(stepper, navigation.find_op(stepper, op), attrs or {}, function))
+        return stepper.command(lambda: editing.set_op(stepper, stepper.find_op(op), attrs or {}, function))
 
     def undo(self) -> Stop:
         """Take back the last edit, and go to where it was made."""
@@ -323,21 +324,22 @@ class Session:
 
     def fork(self) -> Session:
         """An independent session at the same position, which shares the values so far."""
+        return Session(self._stepper.fork(), self._options)
+
+    def close(self) -> None:
+        """End any run, and free the session's history and the results of its analyses. It cannot move after this."""
+        from opstep.inspection.results import forget_results
+
         stepper = self._stepper
-        with stepper.gate:
-            twin = Stepper(stepper.program, stepper._first_feed, stepper.history.copy(), stepper.setup.backend)
-            twin.setup, twin.stop, twin.call = stepper.setup, stepper.stop, stepper.call
-            twin.unannounced, twin.warnings = stepper.unannounced, stepper.warnings.copy()
-            for trap in stepper.traps:
-                twin.add(trap._copy())
-        return Session(twin, self._options)
+        forget_results(self)
+        stepper.close(self._options.history(stepper.program, stepper.first_feed))
 
     def explain(self, name: str, index: Any = None) -> Explanation:
         """Follow one element back to where it was born, and light that path in the graph. The session does not move.
 
         The element may be a NaN, an infinity, a zero or a copied number. By default it is the first NaN or infinity.
         """
-        from opstep.analysis.diagnose.explanation import explain
+        from opstep.api import explain
 
         return explain(self, name, index)
 
@@ -390,8 +392,7 @@ class Session:
         return stepper.command(move)
 
     def _blocks(self) -> list[Block]:
-        inner = (block for _, op in self.program.block.walk() for block in op.blocks.values())
-        return list(dict.fromkeys([*(frame.block for frame in self._stepper.frames), *inner]))
+        return known_blocks(self.program, self._stepper.frames)
 
     def _restart(self, feed: Any, carry: Mapping[str, str] | bool) -> Stop:
         stepper, options = self._stepper, self._options
@@ -411,17 +412,51 @@ class Session:
             stepper.call = stepper.call + 1 if carry else 1
         for trap in stepper.traps:
             if carry:
-                trap._next_call(stepper.state.position, stepper.recaller)
+                trap.begin_next_call(stepper.state.position, stepper.recaller)
             elif feed is not None:
-                trap._first_call()
-            trap._forget_from(0)
-        if lost := sum(not getattr(edit, "feed", None) for edit in stepper.history.edits()):
-            note = [f"{lost} edit{'s were' if lost > 1 else ' was'} dropped."]
+                trap.begin_first_call()
+            trap.forget_from(0)
+        lost = sum(not getattr(edit, "feed", None) for edit in stepper.history.edits())
         stepper.begin(program, checked, options.history(program, checked))
-        stepper.remarks += note if lost else []
+        if lost:
+            stepper.remarks.append(f"{lost} edit{'s were' if lost > 1 else ' was'} dropped.")
         return stepper.feed_stop() or stepper.here(
             "start", f"Call {stepper.call}." if stepper.call > 1 else "Restarted."
         )
+
+
+def stepper_of(session: Session) -> Stepper:
+    """For saving and for the inspection layer. An analysis sees only a `RecordedRun`."""
+    return session._stepper
+
+
+def options_of(session: Session) -> Options:
+    return session._options
+
+
+def feed_of(session: Session) -> Feed:
+    """The checked feed, with the corrections made up to the present position."""
+    with session._stepper.gate:
+        return session._stepper.feed
+
+
+def record_run(session: Session, visit: Visit | None = None, *, in_place: bool = False) -> RecordedRun:
+    """A session's whole run, to its end or to the op that fails. `visit` sees each step on the way.
+
+    A fork is run, so the session does not move, unless `in_place` says that the caller opened it for this.
+    """
+    if in_place:
+        return record_to_end(session._stepper, visit)
+    fork = session._stepper.fork()
+    fork.breakpoints, fork.watches = [], []
+    make_room(fork.history)
+    return record_to_end(fork, visit)
+
+
+def recorded_so_far(session: Session) -> RecordedRun:
+    """What the session has run already, which computes nothing."""
+    with session._stepper.gate:
+        return RecordedRun(session._stepper)
 
 
 def _count(value: Any, what: str) -> int:

@@ -54,6 +54,7 @@ Scope: parent
 Session: backend breakpoints done notes outputs position program ready scope stop watches
 Session.back()
 Session.break_at(name=None, type=None, when=None, *, module=None, hit=None)
+Session.close()
 Session.cont()
 Session.explain(name, index=None)
 Session.extract(op, folder)

@@ -1,21 +1,28 @@
 """What the results of these analyses share: a headline and findings, as text, as HTML and as JSON."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from typing import Any
 
 from opstep.analysis.findings import Finding
+from opstep.session import Session
 
 _ORDER = ("fault", "warning", "note")
 _COLORS = {"fault": "#d93025", "warning": "#c77700", "note": "#808080"}
 _SHOWN = 12
 
 
+Show = Callable[[Session, "Report"], None]
+"""Hands a report to a session's panels."""
+
+
 class Report(ABC):
     findings: list[Finding]
     """The most important first."""
     interrupted: bool
+    _show: Show | None = None
+    """Set by `show_with`."""
 
     @property
     @abstractmethod
@@ -49,10 +56,13 @@ class Report(ABC):
             f'<table style="margin-left:0;table-layout:auto">{body}</table>{rest and f"<p>{rest}</p>"}</div>'
         )
 
+    def _show_now(self) -> None:
+        if self._show is not None:
+            self._show(vars(self)["session"], self)
+
     def _lead(self) -> str:
         """The way to the panel, if that has these findings."""
-        session = getattr(self, "session", None)
-        if not self.findings or session is None or session._stepper.findings != self.findings:
+        if not self.findings or self._show is None:
             return ""
         return "<br>Display this result's <code>.session</code>, and click a finding there to go to its step."
 
@@ -63,6 +73,12 @@ class Report(ABC):
     def _shown(self) -> tuple[Sequence[tuple[str, str, str]], str]:
         rows = self._rows()
         return rows[:_SHOWN], f"and {len(rows) - _SHOWN:,} more" if len(rows) > _SHOWN else ""
+
+
+def show_with(report: Report, show: Show) -> None:
+    """Have `show` put a report in the panels of its session, as soon as it has one."""
+    report._show = show
+    report._show_now()
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:

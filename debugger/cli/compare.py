@@ -12,7 +12,7 @@ from opstep.runtime.errors import UsageError
 from opstep.runtime.execution.precision import PRECISIONS
 from opstep.runtime.ir.program import Program
 from opstep.runtime.loading import load
-from opstep.session import Session, debug
+from opstep.session import Session, debug, feed_of, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def _reference(arguments: argparse.Namespace, session: Session) -> Session | Pat
         return path
     if path is None and not (varied or arguments.precision or session.backend != "numpy"):
         raise UsageError("Name a reference, or an option in which the two runs differ, such as --reference-backend.")
-    program = session._options.program if path is None else load(path)
+    program = options_of(session).program if path is None else load(path)
     feed: Any = arguments.reference_feed or _same_feed(session, program)
     fetch = arguments.fetch if set(arguments.fetch or ()) <= program.block.variables.keys() else None
     backend = arguments.reference_backend or "numpy"
@@ -58,5 +58,5 @@ def _reference(arguments: argparse.Namespace, session: Session) -> Session | Pat
 
 def _same_feed(session: Session, program: Program) -> Any:
     """The session's inputs, by position if the reference has other names for them."""
-    named = {given.variable.name: given.value for given in session._stepper.feed.columns}
+    named = {given.variable.name: given.value for given in feed_of(session).columns}
     return named if named.keys() <= {variable.name for variable in program.feeds} else list(named.values())

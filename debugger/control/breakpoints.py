@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from opstep.control.gate import call_predicate
 from opstep.control.patterns import matcher
 from opstep.control.stop import Stop
+from opstep.control.traps import Rule, Trap
 from opstep.history.recall import Read, Recaller
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
@@ -18,36 +18,11 @@ from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import to_python
 
 
-class Trap:
-    """What breakpoints and watches share: they can be switched off, and removed."""
-
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._enabled = True
-        self._changed: Callable[[Trap, bool], None] = lambda trap, removed: None
-
-    @property
-    def enabled(self) -> bool:
-        return self._enabled
-
-    @enabled.setter
-    def enabled(self, enabled: bool) -> None:
-        self._enabled = bool(enabled)
-        self._changed(self, False)
-
-    def remove(self) -> None:
-        self._changed(self, True)
-
-    def __str__(self) -> str:
-        return self._label
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self}{'' if self._enabled else ', disabled'}>"
-
-
 class Breakpoint(Trap):
     """Made by `Session.break_at`."""
 
+
+class BreakRule(Rule[Breakpoint]):
     def __init__(
         self,
         ops: Sequence[Op],
@@ -62,71 +37,74 @@ class Breakpoint(Trap):
         if hit is not None and (not isinstance(hit, int) or hit < 1):
             raise UsageError(f"hit must be a whole number from 1 up, not {hit!r}.")
         parts = [f'{word}"{text}"' for word, text in [("", name), ("type ", op_type), ("module ", module)] if text]
-        parts += [f"when {getattr(when, '__name__', 'a predicate')}"] * (when is not None) + [f"hit {hit}"] * bool(hit)
+        if when is not None:
+            parts.append(f"when {getattr(when, '__name__', 'a predicate')}")
+        if hit is not None:
+            parts.append(f"hit {hit}")
         if not parts:
             raise UsageError("A breakpoint needs a name, a type, a module, a predicate or a hit count.")
-        super().__init__(", ".join(parts))
+        super().__init__(", ".join(parts), Breakpoint)
         self._name = None if name is None else matcher(name, [op.name for op in ops], "the name of any op")
         self._type = None if op_type is None else matcher(op_type, {op.type for op in ops}, "the type of any op")
         modules = {path for module in {op.module for op in ops} for path in _paths(module)}
         self._module = None if module is None else matcher(module, modules, "any module")
-        if not any(map(self._selects, ops)):
+        if not any(map(self.selects, ops)):
             raise UsageError(f"No op matches all of {self}.")
-        self._when, self._hit = when, hit
-        self._globs = {"name": name, "type": op_type, "module": module}
-        self._hits: list[int] = []
-        """The positions of the first hits, up to the one that stops."""
+        self.when, self.hit = when, hit
+        self.globs = {"name": name, "type": op_type, "module": module}
+        self.hits: list[int] = []
+        """The positions of the first hits, up to the one that stops. Those of earlier calls are -1."""
         self._counted_to = 0
 
-    def _selects(self, op: Op) -> bool:
+    def selects(self, op: Op) -> bool:
         return bool(
             (self._name is None or self._name(op.name))
             and (self._type is None or self._type(op.type))
             and (self._module is None or any(map(self._module, _paths(op.module))))
         )
 
-    def _stop(self, op: Op, position: int, inputs: Sequence[Ref], read: Read, recaller: Recaller) -> Stop | None:
+    def stop(self, op: Op, position: int, inputs: Sequence[Ref], read: Read, recaller: Recaller) -> Stop | None:
         """Whether to stop before a selected op, which runs at `position`."""
         try:
             passes = self._passes(inputs, read)
         except Exception as error:
             return Stop("breakpoint", op, f"The breakpoint's predicate raised {error!r} before {op}.", error)
-        if passes and self._hit is not None:
+        if passes and self.hit is not None:
             self._count_to(position, recaller)
-            passes = bisect_left(self._hits, position) == self._hit - 1
-        hit = f", hit {self._hit}" if self._hit else ""
+            passes = bisect_left(self.hits, position) == self.hit - 1
+        hit = f", hit {self.hit}" if self.hit else ""
         return Stop("breakpoint", op, f"Breakpoint before {op}{hit}.") if passes else None
 
     def _passes(self, inputs: Sequence[Ref], read: Read) -> bool:
-        return self._when is None or call_predicate(self._when, *(to_python(read(ref)) for ref in inputs))
+        return self.when is None or call_predicate(self.when, *(to_python(read(ref)) for ref in inputs))
 
     def _count_to(self, position: int, recaller: Recaller) -> None:
         """Hits are counted along the recorded run, so it makes no difference how the session got here."""
-        if self._hit is None or len(self._hits) >= self._hit:
+        if self.hit is None or len(self.hits) >= self.hit:
             return
         for step, read in recaller.steps(self._counted_to, position):
-            if step.begins and self._selects(step.op):
+            if step.begins and self.selects(step.op):
                 with contextlib.suppress(Exception):
                     if self._passes(step.inputs[: len(step.op.inputs)], read):
-                        self._hits.append(step.position)
+                        self.hits.append(step.position)
             self._counted_to = step.position + 1
-            if len(self._hits) >= self._hit:
+            if len(self.hits) >= self.hit:
                 break
 
-    def _forget_from(self, position: int) -> None:
-        del self._hits[bisect_left(self._hits, position) :]
+    def forget_from(self, position: int) -> None:
+        del self.hits[bisect_left(self.hits, position) :]
         self._counted_to = min(self._counted_to, position)
 
-    def _next_call(self, end: int, recaller: Recaller) -> None:
+    def begin_next_call(self, end: int, recaller: Recaller) -> None:
         self._count_to(end, recaller)
-        self._hits = [-1] * len(self._hits)
+        self.hits = [-1] * len(self.hits)
 
-    def _first_call(self) -> None:
-        self._hits = []
+    def begin_first_call(self) -> None:
+        self.hits = []
 
-    def _copy(self) -> Breakpoint:
-        twin = copy.copy(self)
-        twin._hits = self._hits.copy()
+    def copy(self) -> BreakRule:
+        twin = super().copy()
+        twin.hits = self.hits.copy()
         return twin
 
 

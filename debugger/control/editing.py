@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from opstep.control.lookup import find_ref, require_ref
 from opstep.control.navigation import locate
-from opstep.control.scope import Scope
 from opstep.control.stepper import Stepper
 from opstep.control.stop import Stop
 from opstep.history.edits import Edit, OpEdit, VariableEdit, WeightEdit, override, replacement, type_of, with_part
@@ -17,17 +17,16 @@ from opstep.runtime.values.tensor import Tensor, describe, laid_out, lod_of, wit
 
 
 def set_value(stepper: Stepper, name: str, data: Any, index: Any, check: bool) -> Stop:
-    state, scope, program = stepper.state, Scope(stepper), stepper.program
+    state, frames, program = stepper.state, stepper.frames, stepper.program
     col = next((col for col, variable in enumerate(program.feeds) if variable.name == name), None)
     if name in program.block.inputs:
         col = program.block.inputs.index(name)
         name = program.feeds[col].name
-    if col is not None and name not in scope:
+    if col is not None and find_ref(state, frames, name) is None:
         return _set_feed(stepper, col, data, index, check)
 
-    frames = stepper.frames
     frame = next((frame for frame in frames[::-1] if name in frame.refs or name in frame.block.variables), frames[0])
-    before = scope._ref(name)
+    before = require_ref(state, frames, name)
     if index is not None:
         data = with_part(name, stepper.recaller.value(before), index, data)
     like = program.feeds[col] if col is not None and frame is frames[0] else _type_of(stepper, before, name)
@@ -38,12 +37,10 @@ def set_value(stepper: Stepper, name: str, data: Any, index: Any, check: bool) -
     if any(lod_of(given.value) for given in stepper.feed.columns):
         value = with_fitting_lod(value, lod_of(stepper.recaller.value(before)))
     layout = frame.plan.layouts.get(name)
-    after = pinned(
-        name,
-        laid_out(value, layout)
-        if layout and isinstance(value, Tensor) and len(value.shape) == 4
-        else stepper.setup.backend.place(value),
-    )
+    if layout and isinstance(value, Tensor) and len(value.shape) == 4:
+        after = pinned(name, laid_out(value, layout))
+    else:
+        after = pinned(name, stepper.setup.backend.place(value))
     edit: Edit
     if name in frame.refs:
         task = 0 if frame is frames[0] else stepper.task

@@ -1,6 +1,6 @@
 """Moves that first have to work out where to go."""
 
-from opstep.control.scope import Scope
+from opstep.control.lookup import require_ref
 from opstep.control.stepper import Stepper
 from opstep.control.stop import Stop
 from opstep.history.edits import OpEdit
@@ -11,15 +11,6 @@ from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.dialect import control_of
 
 _ARRIVED = ("step", "done", "deadlock")
-
-
-def find_op(stepper: Stepper, op: Op | str) -> Op:
-    """The session's own op of this name. The definition of a standard op is known only while the run is in it."""
-    if not isinstance(op, Op | str):
-        raise UsageError(f"An op is an Op or its name, not a {type(op).__name__}.")
-    name = op if isinstance(op, str) else op.name
-    inner = (candidate for frame in stepper.frames[1:] for candidate in frame.block.ops if candidate.name == name)
-    return next(inner, None) or stepper.program.op(name)
 
 
 def locate(stepper: Stepper, op: Op) -> tuple[Frame, int] | None:
@@ -78,8 +69,8 @@ def reverse_cont(stepper: Stepper) -> Stop:
     def stops(step: Step, read: Read) -> bool:
         nonlocal stop
         for breakpoint in stepper.breakpoints:
-            if step.begins and breakpoint.enabled and breakpoint._selects(step.op):
-                found = breakpoint._stop(
+            if step.begins and breakpoint.enabled and breakpoint.selects(step.op):
+                found = breakpoint.stop(
                     step.op, step.position, step.inputs[: len(step.op.inputs)], read, stepper.recaller
                 )
                 if found:
@@ -96,7 +87,7 @@ def reverse_cont(stepper: Stepper) -> Stop:
 
 
 def seek_writer(stepper: Stepper, name: str) -> Stop:
-    ref = Scope(stepper)._ref(name)
+    ref = require_ref(stepper.state, stepper.frames, name)
     if ref.position is None:
         for edit in stepper.history.edits():
             if not isinstance(edit, OpEdit) and edit.after is ref:

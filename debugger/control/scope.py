@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from opstep.control import lookup
 from opstep.control.stepper import Stepper
-from opstep.runtime.errors import UnknownName, did_you_mean
 from opstep.runtime.execution.state import Frame
 from opstep.runtime.ir.plan import column
 from opstep.runtime.values.ref import Ref
@@ -68,22 +68,12 @@ class Scope(Mapping[str, Any]):
         return self._stepper.frames[: max(self._depth, 0) + 1]
 
     def _find(self, name: str) -> Ref | None:
-        frames = self._frames()
-        if not name or (self._depth == ROOT and name not in frames[0].plan.weights):
-            return None
-        try:
-            return self._stepper.state.find(frames, name)
-        except LookupError:
-            return None
+        return ref_at_depth(self._stepper, name, self._depth)
 
     def _ref(self, name: str) -> Ref:
         if ref := self._find(name):
             return ref
-        for frame in reversed(self._frames()):
-            if writers := frame.plan.writers.get(name):
-                raise UnknownName(f'"{name}" has not been written yet: {frame.block.ops[writers[0]]} writes it.')
-        names = (known for frame in self._frames() for known in frame.block.variables)
-        raise UnknownName(f'There is no variable "{name}" in this scope.{did_you_mean(str(name), names)}')
+        raise lookup.no_value(self._frames(), name)
 
     def _columns(self, holder: str) -> list[Ref] | None:
         """A feed or fetch holder reads as the list of its columns that are filled."""
@@ -92,3 +82,11 @@ class Scope(Mapping[str, Any]):
             if names[:1] == (column(holder, 0),) and holder not in self:
                 return [ref for name in names if (ref := self._find(name))]
         return None
+
+
+def ref_at_depth(stepper: Stepper, name: str, depth: int | None = None) -> Ref | None:
+    """What a name means in one of the open frames, by default the innermost, or in `ROOT`."""
+    frames = stepper.frames if depth is None else stepper.frames[: max(depth, 0) + 1]
+    if depth == ROOT and name not in frames[0].plan.weights:
+        return None
+    return lookup.find_ref(stepper.state, frames, name)

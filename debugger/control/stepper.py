@@ -6,17 +6,18 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Any
 
-from opstep.analysis.findings import Finding
-from opstep.control.breakpoints import Breakpoint, Trap
+from opstep.control import lookup
+from opstep.control.breakpoints import BreakRule
 from opstep.control.gate import Gate, interrupts_call
 from opstep.control.stop import Stop
-from opstep.control.watches import Watch
+from opstep.control.traps import Rule
+from opstep.control.watches import WatchRule
 from opstep.history.edits import VariableEdit
 from opstep.history.journal import History
 from opstep.history.recall import Recaller
@@ -30,13 +31,15 @@ from opstep.runtime.feeds.checking import Feed
 from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.primitives.arrays import free_bytes
+from opstep.runtime.primitives.buffers import POOL
 from opstep.runtime.values.ref import Ref
 
-if TYPE_CHECKING:
-    from opstep.analysis.compare.result import Row
-
 _UPDATE_INTERVAL = 0.05
+"""The seconds between two notices to the subscribers during a run."""
 _MEMORY_RESERVE = 256 << 20
+"""A loop that gathers outputs is paused when fewer bytes than this are free."""
+
+CLOSED = "The session is closed. Open another with opstep.debug."
 
 Goal = Callable[[Step], bool]
 """Whether a run has got where it was going, given the step that it has just taken."""
@@ -48,29 +51,24 @@ class Stepper:
     def __init__(self, program: Program, feed: Feed, history: History, backend: Backend) -> None:
         self.gate = Gate()
         self.setup = Setup(backend, user_kernels())
-        self.breakpoints: list[Breakpoint] = []
-        self.watches: list[Watch] = []
+        self.breakpoints: list[BreakRule] = []
+        self.watches: list[WatchRule] = []
         self.subscribers: list[Callable[[], None]] = []
         self.call = 1
-        self.running = False
+        self.running = self.closed = False
         self.revision = 0
         """Goes up whenever recorded steps are thrown away."""
         self._commands = 0
         self._commanders: set[int] = set()
         self._pause = False
+        self._lease: object = POOL.lease()
         self.begin(program, feed, history)
 
     def begin(self, program: Program, feed: Feed, history: History) -> None:
-        self.program, self._first_feed, self.history = program, feed, history
+        self.program, self.first_feed, self.history = program, feed, history
         self.recaller = Recaller(history, _weakly(self._poll), _weakly(self._differs))
         self.warnings: list[str] = []
         self._twins: dict[tuple[Op, Choice], Op] = {}
-        self.findings: Sequence[Finding] = ()
-        """What the last analysis of this run found."""
-        self.explained: Finding | None = None
-        """The last answer of `explain`."""
-        self.compared: Sequence[Row] = ()
-        """The rows of the last comparison."""
         self.remarks: list[str] = []
         """Sentences for the next stop's message."""
         self.revision += 1
@@ -96,11 +94,19 @@ class Stepper:
     @property
     def feed(self) -> Feed:
         """The feed, with the corrections made up to the present position."""
-        feed = self._first_feed
+        feed = self.first_feed
         for edit in self.history.edits():
             if isinstance(edit, VariableEdit) and edit.feed and edit.position <= self.state.position:
                 feed = feed.replacing(*edit.feed)
         return feed
+
+    @property
+    def run_mark(self) -> object:
+        """Changes when the run does: by a restart, an edit or another order of steps."""
+        return self.revision, len(self.history.edits())
+
+    def find_op(self, op: Op | str) -> Op:
+        return lookup.find_op(self.program, self.frames, op)
 
     def next_op(self) -> Op | None:
         choice = next(self.state.choices(), None)
@@ -126,10 +132,10 @@ class Stepper:
         frame = self.frames[-1]
         if frame.ready or frame.opener is None:
             what = str(op)
+        elif frame.opener.control.repeats:
+            what = f"the end of iteration {frame.iteration} of {op}"
         else:
-            what = (
-                f"the end of iteration {frame.iteration} of {op}" if frame.opener.control.repeats else f"leaving {op}"
-            )
+            what = f"leaving {op}"
         where = f" in {self.state.task_name(self.task)}" if len(self.state.tasks) > 1 else ""
         return Stop(reason, op, f"{lead} Next: {what}{where}.".strip())
 
@@ -140,19 +146,53 @@ class Stepper:
     def pause(self) -> None:
         self._pause = True
 
+    def release(self) -> None:
+        """End any run, and drop the values that history keeps. They are computed again if they are asked for."""
+        with self.gate:
+            self._commands += 1
+            self.history.drop_values()
+            self.state.live.clear()
+            if self.running:
+                self.running, self.stop = False, self.here("paused", "Paused.")
+            self.notify()
+
+    def close(self, empty: History) -> None:
+        """End any run, and give up the history for an empty one. No command is taken after this."""
+        with self.gate:
+            self._commands += 1
+            self.begin(self.program, self.first_feed, empty)
+            self.running, self.closed, self._lease = False, True, None
+            self.stop = Stop("paused", None, CLOSED)
+            self.notify()
+
+    def fork(self) -> Stepper:
+        """An independent stepper at the same position, which shares the values so far."""
+        with self.gate:
+            self.require_open()
+            twin = Stepper(self.program, self.first_feed, self.history.copy(), self.setup.backend)
+            twin.setup, twin.stop, twin.call = self.setup, self.stop, self.call
+            twin.unannounced, twin.warnings = self.unannounced, self.warnings.copy()
+            for trap in self.traps:
+                twin.add(trap.copy())
+            return twin
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise UsageError(CLOSED)
+
     def notify(self) -> None:
         for subscriber in self.subscribers.copy():
             subscriber()
 
-    def add(self, trap: Breakpoint | Watch) -> None:
-        trap._changed = _weakly(self._trap_changed)
-        if isinstance(trap, Breakpoint):
+    def add(self, trap: BreakRule | WatchRule) -> None:
+        trap.on_change = _weakly(self._trap_changed)
+        if isinstance(trap, BreakRule):
             self.breakpoints = [*self.breakpoints, trap]
         else:
             self.watches = [*self.watches, trap]
 
     @property
-    def traps(self) -> list[Breakpoint | Watch]:
+    def traps(self) -> list[BreakRule | WatchRule]:
         return [*self.breakpoints, *self.watches]
 
     @contextmanager
@@ -172,6 +212,7 @@ class Stepper:
         if thread in self._commanders:
             raise UsageError("A kernel or a predicate cannot move or edit the session that is calling it.")
         with self.gate, interrupts_call(self.pause):
+            self.require_open()
             self._commanders.add(thread)
             self._commands += 1
             self._pause = False
@@ -260,7 +301,7 @@ class Stepper:
             if lost := self.history.drop_future():
                 self.remarks.append(f"The recorded future was dropped, with its {lost} edit{'s' * (lost > 1)}.")
         for trap in self.traps:
-            trap._forget_from(self.state.position)
+            trap.forget_from(self.state.position)
 
     def _step(self, choice: Choice | None) -> Step:
         history = self.history
@@ -282,9 +323,9 @@ class Stepper:
     def _watch_stop(self, step: Step, travel: bool) -> Stop | None:
         first = None
         for watch in self.watches:
-            armed = watch._enabled and not travel
-            if armed or watch._finding is None:  # The shape watch must see every step, even when it cannot stop.
-                stop = watch._stop(step, self.recaller.value)
+            armed = watch.enabled and not travel
+            if armed or watch.sees_every_step:
+                stop = watch.stop(step, self.recaller.value)
                 first = first or (stop if armed else None)
         return first
 
@@ -294,9 +335,9 @@ class Stepper:
             return None
         op = state.op_of(choice)
         for breakpoint in self.breakpoints:
-            if breakpoint.enabled and breakpoint._selects(op):
+            if breakpoint.enabled and breakpoint.selects(op):
                 inputs = [state.find(self.frames, name) for name in self.frames[-1].plan.reads[choice[1]]]
-                if stop := breakpoint._stop(op, state.position, inputs, self.recaller.value, self.recaller):
+                if stop := breakpoint.stop(op, state.position, inputs, self.recaller.value, self.recaller):
                     return stop
         return None
 
@@ -304,7 +345,8 @@ class Stepper:
         cause = error.__cause__
         if isinstance(cause, MemoryError):
             traceback.clear_frames(cause.__traceback__)
-            self.history.free_memory()
+            self.history.drop_values()
+            POOL.release()
             self.remarks.append("The values that history kept were freed, so another try may succeed.")
         elif self.feed.guessed:
             self.remarks.append(GUESSED)
@@ -314,7 +356,7 @@ class Stepper:
                 self.remarks.append(f'"{edit.name}" was edited at step {edit.position:,}; undo() restores it.')
         return Stop("error", error.op, str(error), error)
 
-    def _trap_changed(self, trap: Trap, removed: bool) -> None:
+    def _trap_changed(self, trap: Rule[Any], removed: bool) -> None:
         with self.gate:
             if removed:
                 self.breakpoints = [other for other in self.breakpoints if other is not trap]

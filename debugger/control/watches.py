@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from opstep.control.breakpoints import Trap
 from opstep.control.gate import call_predicate
 from opstep.control.patterns import matcher
 from opstep.control.stop import Stop
+from opstep.control.traps import Rule, Trap
 from opstep.history.recall import Read, Recaller
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.execution.state import Step
@@ -22,13 +21,15 @@ from opstep.runtime.values.tensor import Tensor, format_shape, tensors_in
 CONDITIONS = ("nan", "inf", "fp16_overflow", "zeros", "range", "shape")
 _FP16_MAX = 65504.0
 
-Finding = Callable[[Tensor], str]
+Condition = Callable[[Tensor], str]
 """What is the matter with a tensor, in words that follow its name, or nothing."""
 
 
 class Watch(Trap):
     """Made by `Session.watch`."""
 
+
+class WatchRule(Rule[Watch]):
     def __init__(
         self,
         names: Collection[str],
@@ -38,22 +39,27 @@ class Watch(Trap):
         low: float | None,
         high: float | None,
     ) -> None:
-        label, self._finding = _finding(condition, share, low, high, floats_only=on is None)
+        label, self._condition = _condition(condition, share, low, high, floats_only=on is None)
         patterns: list[Any] = [] if on is None else list(on) if isinstance(on, list | tuple) else [on]
         self._patterns = [matcher(pattern, names, "the name of any variable") for pattern in patterns]
         self._needs_floats = condition in ("nan", "inf", "fp16_overflow")
-        super().__init__(f"{label} on {listed(patterns)}" if patterns else label)
-        self._arguments = {
+        super().__init__(f"{label} on {listed(patterns)}" if patterns else label, Watch)
+        self.arguments = {
             "condition": condition,
             "on": tuple(patterns) or None,
             "share": share,
             "low": low,
             "high": high,
         }
-        self._shapes: dict[tuple[str, str], list[tuple[int, tuple[int, ...]]]] = {}
+        self.shapes: dict[tuple[str, str], list[tuple[int, tuple[int, ...]]]] = {}
         """For the shape watch, by op and variable: the positions at which the shape changed, and to what."""
 
-    def _stop(self, step: Step, read: Read) -> Stop | None:
+    @property
+    def sees_every_step(self) -> bool:
+        """The shape watch compares a step with earlier ones, so it must see those at which it cannot stop too."""
+        return self._condition is None
+
+    def stop(self, step: Step, read: Read) -> Stop | None:
         for ref in step.outputs:
             if self._needs_floats and ref.dtype in INTS:  # In some models, half the ops work on shapes.
                 continue
@@ -70,16 +76,16 @@ class Watch(Trap):
         return bool(ref.name) and (not self._patterns or any(matches(ref.name) for matches in self._patterns))
 
     def _test(self, step: Step, ref: Ref, read: Read) -> str:
-        found = self._new_shape(step, ref) if self._finding is None else self._find(ref, read)
+        found = self._new_shape(step, ref) if self._condition is None else self._find(ref, read)
         if found or ref.known(self._key):
             ref.remember(self._key, found)
         return found
 
     def _find(self, ref: Ref, read: Read) -> str:
-        if self._finding is not None:
+        if self._condition is not None:
             value = read(ref)
             for tensor in (value,) if type(value) is Tensor else tensors_in(value):
-                if found := self._finding(tensor):
+                if found := self._condition(tensor):
                     return found
         return ""
 
@@ -90,12 +96,12 @@ class Watch(Trap):
 
     @property
     def _key(self) -> object:
-        return self._finding or "new shape"
+        return self._condition or "new shape"
 
     def _new_shape(self, step: Step, ref: Ref) -> str:
         if ref.shape is None:
             return ""
-        changes = self._shapes.setdefault((step.op.name, ref.name), [])
+        changes = self.shapes.setdefault((step.op.name, ref.name), [])
         earlier = bisect_left(changes, (step.position,))
         before = changes[earlier - 1][1] if earlier else None
         if before != ref.shape and changes[earlier : earlier + 1] != [(step.position, ref.shape)]:
@@ -104,31 +110,31 @@ class Watch(Trap):
             return ""
         return f"changed shape from {format_shape(before)} to {format_shape(ref.shape)}"
 
-    def _learn(self, recaller: Recaller, start: int, stop: int) -> None:
+    def learn(self, recaller: Recaller, start: int, stop: int) -> None:
         """The shape watch needs to know the steps that it did not see."""
-        if self._finding is None:
+        if self._condition is None:
             for step, read in recaller.steps(start, stop):
                 for ref in filter(self._watches, step.outputs):
                     self._test(step, ref, read)
 
-    def _forget_from(self, position: int) -> None:
-        self._shapes = {key: changes[: bisect_left(changes, (position,))] for key, changes in self._shapes.items()}
+    def forget_from(self, position: int) -> None:
+        self.shapes = {key: changes[: bisect_left(changes, (position,))] for key, changes in self.shapes.items()}
 
-    def _next_call(self, end: int, recaller: Recaller) -> None:
-        self._shapes = {key: [(-1, changes[-1][1])] for key, changes in self._shapes.items() if changes}
+    def begin_next_call(self, end: int, recaller: Recaller) -> None:
+        self.shapes = {key: [(-1, changes[-1][1])] for key, changes in self.shapes.items() if changes}
 
-    def _first_call(self) -> None:
-        self._shapes = {}
+    def begin_first_call(self) -> None:
+        self.shapes = {}
 
-    def _copy(self) -> Watch:
-        twin = copy.copy(self)
-        twin._shapes = {key: changes.copy() for key, changes in self._shapes.items()}
+    def copy(self) -> WatchRule:
+        twin = super().copy()
+        twin.shapes = {key: changes.copy() for key, changes in self.shapes.items()}
         return twin
 
 
-def _finding(
+def _condition(
     condition: object, share: float | None, low: float | None, high: float | None, floats_only: bool
-) -> tuple[str, Finding | None]:
+) -> tuple[str, Condition | None]:
     """A label and the test. The shape watch has no test of a tensor alone."""
     if not callable(condition) and condition not in CONDITIONS:
         hint = did_you_mean(str(condition), CONDITIONS)
@@ -168,7 +174,7 @@ def _infinities(x: Tensor) -> str:
     return _counted(x, "Inf", summary.pos_infs + summary.neg_infs)
 
 
-def _outside(low: float, high: float, label: str, floats_only: bool) -> Finding:
+def _outside(low: float, high: float, label: str, floats_only: bool) -> Condition:
     def find(x: Tensor) -> str:
         bounds = statistics.value_range(x) if x.dtype in FLOATS or not floats_only else None
         if bounds is None or (low <= bounds[0] and bounds[1] <= high):
@@ -178,11 +184,13 @@ def _outside(low: float, high: float, label: str, floats_only: bool) -> Finding:
     return find
 
 
-def _zeros(share: float, floats_only: bool) -> Finding:
+def _zeros(share: float, floats_only: bool) -> Condition:
     def find(x: Tensor) -> str:
         if not x.size or (floats_only and x.dtype not in FLOATS):
             return ""
         zeros = statistics.count_zeros(x)
-        return "is all zeros" if zeros == x.size else _counted(x, "0", zeros) if zeros / x.size >= share else ""
+        if zeros == x.size:
+            return "is all zeros"
+        return _counted(x, "0", zeros) if zeros / x.size >= share else ""
 
     return find

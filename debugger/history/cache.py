@@ -56,9 +56,8 @@ class ValueCache:
             self._unrepeatable.pop(key, None)
 
     def copy(self) -> ValueCache:
-        twin = copy.copy(self)
-        twin._values, twin._holders = self._values.copy(), self._holders.copy()
-        twin._unrepeatable = self._unrepeatable.copy()
+        twin = ValueCache()
+        vars(twin).update({name: copy.copy(part) for name, part in vars(self).items()})
         return twin
 
     def _count(self, value: Value, change: int) -> int:

@@ -24,7 +24,7 @@ class Checkpoints:
 
     def offer(self, state: State) -> None:
         """Keep a copy of `state` if it fits. When they outgrow their share, every second one goes."""
-        entries = entries_in(state)
+        entries = _entries_in(state)
         self.due = state.position + max(self.spacing, entries // 4)  # Copying must stay cheap beside the steps.
         size = 1000 + 50 * entries
         if size <= self.limit:
@@ -58,6 +58,11 @@ class Checkpoints:
         self.nbytes = sum(self.sizes)
 
 
-def entries_in(state: State) -> int:
+def copying_cost(state: State) -> int:
+    """How many recorded steps can be applied in the time that it takes to copy `state`."""
+    return 4 + _entries_in(state) // 50
+
+
+def _entries_in(state: State) -> int:
     """A measure of the work of copying `state`."""
     return len(state.live) + sum(len(frame.refs) + len(frame.waiting) // 4 for task in state.tasks for frame in task)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from opstep.history.cache import ValueCache
-from opstep.history.checkpoints import Checkpoints, entries_in
+from opstep.history.checkpoints import Checkpoints, copying_cost
 from opstep.history.edits import Edit
 from opstep.history.script import Script
 from opstep.runtime.execution.executor import Recall, commit, compute
+from opstep.runtime.execution.replay import Decision, replay
 from opstep.runtime.execution.state import Choice, Setup, State, Step
-from opstep.runtime.primitives.buffers import POOL
 from opstep.runtime.values.ref import INDEX_BITS, INDEX_MASK, Ref
 from opstep.runtime.values.tensor import Value
 
@@ -24,6 +24,7 @@ MIN_JOURNAL = 256
 """So many steps are kept whatever the budget, so that going back does not repeat the run every time."""
 
 _STEP_BYTES, _OUTPUT_BYTES = 400, 200
+"""What Python needs to hold a record, and each of its outputs."""
 
 
 class History:
@@ -85,7 +86,7 @@ class History:
             return
         target = min(target, end)
         for checkpoint in self.checkpoints.around(target):
-            walk = abs(target - checkpoint.position) + entries_in(checkpoint) // 50 + 4
+            walk = abs(target - checkpoint.position) + copying_cost(checkpoint)
             if start <= checkpoint.position <= end and walk < abs(target - self.state.position):
                 self._restore(checkpoint)
         state, script = self.state, self.script
@@ -132,23 +133,27 @@ class History:
         if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
             cache.shrink_to(room)
 
-    def free_memory(self) -> None:
+    def drop_values(self) -> None:
+        """Free all that can be computed again."""
         self.cache.shrink_to(0)
         self.checkpoints.drop_after(0)
-        POOL.release()
 
     def replay(
         self, start: int, stop: int, recall: Recall, poll: Callable[[], None]
     ) -> Iterator[tuple[Step, Callable[[Ref], Value]]]:
         """Repeat the steps from `start` to `stop` on a state of their own, each with a way to its values."""
-        state = self.checkpoints.before(start).copy()
-        while state.position < stop:
+
+        def decide(state: State) -> Decision:
+            if state.position >= stop:
+                return None
             poll()
             self.script.apply_edits(state)
-            step, values = compute(state, self.script.choice(state), self.script.setup(state.position), recall)
+            return self.script.choice(state), self.script.setup(state.position)
+
+        state = self.checkpoints.before(start).copy()
+        for step, values in replay(state, decide, recall):
             if step.position >= start:
                 yield step, _reader(state, step, values, recall)
-            commit(state, step, values)
 
     def copy(self) -> History:
         twin = copy.copy(self)

@@ -18,7 +18,7 @@ class Recaller:
     """`poll` is called between ops and may raise to give up. `differs` hears of a value that came out differently."""
 
     def __init__(self, history: History, poll: Callable[[], None], differs: Callable[[Ref], None]) -> None:
-        self._history, self._poll, self._differs = history, poll, differs
+        self._history, self.poll, self.differs = history, poll, differs
 
     def is_kept(self, ref: Ref) -> bool:
         return ref.key < 0 or ref.key in self._history.cache or ref.key in self._history.state.live
@@ -28,11 +28,11 @@ class Recaller:
         return live[ref.key] if ref.key in live else self.values([ref])[0]
 
     def values(self, refs: Sequence[Ref]) -> list[Value]:
-        found, steps, distant = self._trace(refs)
+        found, steps, distant = self._walk_back(refs)
         found.update(self._from_checkpoints(distant))
         reads = Counter(ref.key for step in steps for ref in step.inputs) + Counter(ref.key for ref in refs)
         for step in steps:
-            self._poll()
+            self.poll()
             values = repeat(step, [ref.pinned if ref.key < 0 else found[ref.key] for ref in step.inputs])
             for ref, value in zip(step.outputs, values, strict=False):
                 self._verify(ref, value)
@@ -51,17 +51,17 @@ class Recaller:
         first = min(max(history.journal_start, start), stop)
         last = max(min(history.journal_start + len(history.journal), stop), first)
         if start < first:
-            yield from history.replay(start, first, self.values, self._poll)
+            yield from history.replay(start, first, self.values, self.poll)
         for position in range(first, last):
-            self._poll()
+            self.poll()
             yield history.journal[position - history.journal_start], self.value
         if last < stop:
-            yield from history.replay(last, stop, self.values, self._poll)
+            yield from history.replay(last, stop, self.values, self.poll)
 
     def last_step(self, before: int, test: Callable[[Step, Read], bool]) -> Step | None:
         """The last step before a position that passes `test`."""
         while step := self._history.recorded(before - 1):
-            self._poll()
+            self.poll()
             if test(step, self.value):
                 return step
             before -= 1
@@ -75,7 +75,7 @@ class Recaller:
             before = start
         return None
 
-    def _trace(self, refs: Sequence[Ref]) -> tuple[dict[int, Value], list[Step], list[Ref]]:
+    def _walk_back(self, refs: Sequence[Ref]) -> tuple[dict[int, Value], list[Step], list[Ref]]:
         """Walk back to the nearest kept values. Returns those, the steps between, and what the journal has lost."""
         live, cache = self._history.state.live, self._history.cache
         found: dict[int, Value] = {}
@@ -101,7 +101,7 @@ class Recaller:
         for _, group in groupby(refs, lambda ref: history.checkpoints.before(ref.key >> INDEX_BITS).position):
             wanted = {ref.key: ref for ref in group}
             start, stop = min(wanted) >> INDEX_BITS, (max(wanted) >> INDEX_BITS) + 1
-            for step, read in history.replay(start, stop, self.values, self._poll):
+            for step, read in history.replay(start, stop, self.values, self.poll):
                 values = [read(ref) for ref in step.outputs]
                 history.keep(step, values)
                 for ref, value in zip(step.outputs, values, strict=True):
@@ -112,4 +112,4 @@ class Recaller:
     def _verify(self, ref: Ref, value: Value) -> None:
         expected = ref.known("fingerprint")
         if expected is not None and fingerprint(value) != expected:
-            self._differs(ref)
+            self.differs(ref)

@@ -1,6 +1,6 @@
 """The positions of a run at which something happened."""
 
-from opstep.control.breakpoints import Breakpoint
+from opstep.control.breakpoints import BreakRule
 from opstep.control.stop import Stop
 from opstep.inspection.values import ValueInspector
 from opstep.runtime.ir.program import Op
@@ -22,7 +22,7 @@ class Marks:
         self._certain: list[int] = []
         self._stop: Stop | None = None
         self._stops_of_run: object = None
-        self._stops: dict[int, list[Breakpoint]] = {}
+        self._stops: dict[int, list[BreakRule]] = {}
         """Where the run has stopped, each with the breakpoints that could have stopped it."""
 
     def note_stop(self, seen: ValueInspector) -> None:
@@ -31,7 +31,7 @@ class Marks:
         if self._stops_of_run != seen.run_mark:
             self._stops_of_run, self._stops = seen.run_mark, {}
         if stop is not self._stop and stop.reason == "breakpoint" and stop.op and len(self._stops) < _MOST:
-            causes = [each for each in seen.breakpoints if each.enabled and each._selects(stop.op)]
+            causes = [each for each in seen.breakpoints if each.enabled and each.selects(stop.op)]
             if causes:
                 self._stops[seen.position] = causes
         self._stop = stop
@@ -40,11 +40,11 @@ class Marks:
         """Each call looks only at the steps that are new since the last."""
         history = seen._stepper.history
         armed = [each for each in seen.breakpoints if each.enabled]
-        plain = [each for each in armed if each._when is None and each._hit is None]
+        plain = [each for each in armed if each.when is None and each.hit is None]
         if (key := (seen.revision, plain)) != self._key:
             self._key, self._next, self._certain, self.non_finite = key, 0, [], []
         for step in history.journal[max(self._next - history.journal_start, 0) :]:
-            if step.begins and any(each._selects(step.op) for each in plain):
+            if step.begins and any(each.selects(step.op) for each in plain):
                 self._certain.append(step.position)
             if any(seen.is_finite(ref) is False for ref in step.outputs) and not any(
                 ref.key >= 0 and seen.is_finite(ref) is False for ref in step.inputs

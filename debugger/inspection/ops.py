@@ -3,7 +3,7 @@
 from typing import Literal
 
 from opstep.control import navigation
-from opstep.control.breakpoints import Breakpoint
+from opstep.control.breakpoints import BreakRule
 from opstep.inspection.blocks import BlockInspector
 from opstep.runtime.errors import FeedError
 from opstep.runtime.execution.channels import Blocked
@@ -69,8 +69,8 @@ class OpInspector(BlockInspector):
         steps = (self._stepper.history.recorded(ref.position) for ref in refs if ref and ref.position is not None)
         return next((step for step in steps if step and step.op.name == op.name), None)
 
-    def breakpoints_on(self, op: Op) -> list[Breakpoint]:
-        return [breakpoint for breakpoint in self._stepper.breakpoints if breakpoint._selects(op)]
+    def breakpoints_on(self, op: Op) -> list[BreakRule]:
+        return [breakpoint for breakpoint in self._stepper.breakpoints if breakpoint.selects(op)]
 
-    def selected_by(self, breakpoint: Breakpoint, block: Block) -> list[int]:
-        return [index for index, op in enumerate(block.ops) if breakpoint._selects(op)]
+    def selected_by(self, breakpoint: BreakRule, block: Block) -> list[int]:
+        return [index for index, op in enumerate(block.ops) if breakpoint.selects(op)]

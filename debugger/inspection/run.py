@@ -1,26 +1,27 @@
 """Where a run stands, what could run next, and what analyses have found."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 
 from opstep.analysis.compare.result import Row
 from opstep.analysis.findings import Finding
-from opstep.control import navigation
-from opstep.control.breakpoints import Breakpoint
+from opstep.control.breakpoints import BreakRule
 from opstep.control.carry import guess_carry
 from opstep.control.stop import Stop
 from opstep.history.edits import Edit
+from opstep.inspection.results import Stored, results_of
 from opstep.runtime.execution.channels import Traffic
 from opstep.runtime.execution.state import Choice, Frame, Step
 from opstep.runtime.feeds.checking import Feed
 from opstep.runtime.ir.program import Op
-from opstep.session import Session
+from opstep.session import Session, stepper_of
 
 
 class RunInspector:
     def __init__(self, session: Session) -> None:
-        self._stepper = session._stepper
+        self._session, self._stepper = weakref.ref(session), stepper_of(session)
 
     def reading(self) -> AbstractContextManager[None]:
         return self._stepper.reading()
@@ -52,7 +53,7 @@ class RunInspector:
         return self._stepper.revision
 
     @property
-    def breakpoints(self) -> list[Breakpoint]:
+    def breakpoints(self) -> list[BreakRule]:
         return self._stepper.breakpoints
 
     @property
@@ -85,25 +86,34 @@ class RunInspector:
     @property
     def run_mark(self) -> object:
         """Changes when the run does: by a restart, an edit or another order of steps."""
-        return self.revision, len(self.edits)
+        return self._stepper.run_mark
+
+    @property
+    def results(self) -> dict[str, Stored]:
+        """What each analysis last found, the latest last."""
+        session = self._session()
+        return {} if session is None else results_of(session)
 
     @property
     def findings(self) -> Sequence[Finding]:
-        return self._stepper.findings
+        """Those of the latest analysis."""
+        return next(reversed(self.results.values())).findings if self.results else ()
 
     @property
     def analysed(self) -> bool:
         """Whether an analysis has given this run its findings, even if they are none."""
-        return self._stepper.findings != ()
+        return bool(self.results)
 
     @property
     def explained(self) -> Finding | None:
         """The answer of `explain`, until another analysis replaces it."""
-        return self._stepper.explained if self.findings and self.findings[0] is self._stepper.explained else None
+        return self.findings[0] if next(reversed(self.results), None) == "explain" else None
 
     @property
     def compared(self) -> Sequence[Row]:
-        return self._stepper.compared
+        """The rows of the latest comparison."""
+        results = (stored.result for stored in reversed(self.results.values()))
+        return next((result.rows for result in results if hasattr(result, "rows")), ())
 
     @property
     def tasks(self) -> list[list[Frame]]:
@@ -136,7 +146,7 @@ class RunInspector:
         return guess_carry(self._stepper.program)
 
     def op(self, name: str) -> Op:
-        return navigation.find_op(self._stepper, name)
+        return self._stepper.find_op(name)
 
     def next_op(self) -> Op | None:
         return self._stepper.next_op()

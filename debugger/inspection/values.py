@@ -2,7 +2,7 @@
 
 from itertools import filterfalse
 
-from opstep.control.scope import ROOT, Scope
+from opstep.control.scope import ROOT, ref_at_depth
 from opstep.inspection.blocks import BlockInspector
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block
@@ -40,7 +40,7 @@ class ValueInspector(BlockInspector):
 
     def ref(self, name: str, depth: int | None = None) -> Ref | None:
         """What a name means in a frame, by default the innermost: dtype, shape, place, bytes and writing step."""
-        return Scope(self._stepper, depth)._find(name)
+        return ref_at_depth(self._stepper, name, depth)
 
     def is_kept(self, ref: Ref) -> bool:
         """Whether `value` needs no recomputing."""

@@ -10,7 +10,7 @@ import numpy as np
 from opstep.runtime.backends import get_backend
 from opstep.runtime.collector import collector_paused, collector_slowed
 from opstep.runtime.errors import FeedError, OpError
-from opstep.runtime.execution.executor import commit, compute
+from opstep.runtime.execution.replay import read_live, replay
 from opstep.runtime.execution.state import Setup, State
 from opstep.runtime.feeds.checking import Feed, check_feed
 from opstep.runtime.feeds.examples import example_feed
@@ -19,7 +19,8 @@ from opstep.runtime.ir.program import Program
 from opstep.runtime.ir.wiring import Fetch, wired
 from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.ops.user_kernels import user_kernels
-from opstep.runtime.values.ref import Ref, pinned
+from opstep.runtime.primitives.buffers import POOL
+from opstep.runtime.values.ref import pinned
 from opstep.runtime.values.tensor import Value, describe, to_python
 
 GUESSED = "No feed was given and the inputs' sizes were guessed, which may be the cause: pass a real feed."
@@ -61,18 +62,14 @@ def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = 
     for note in checked.notes:
         warnings.warn(note, stacklevel=2)
     state = first_state(program, checked, fifo=False, seed=0)
-
-    def recall(refs: Sequence[Ref]) -> list[Value]:
-        return [ref.pinned if ref.key < 0 else state.live[ref.key] for ref in refs]
-
+    _lease = POOL.lease()
     try:
-        while not state.done:
-            step, values = compute(state, state.first_choice(), setup, recall)
-            commit(state, step, values)
+        for _ in replay(state, lambda state: (state.first_choice(), setup)):
+            pass
     except OpError as error:
         if checked.guessed:
             raise OpError(f"{error} {GUESSED}", error.op) from error.__cause__
         raise
     if left := state.unfinished():
         warnings.warn(f"The main task finished first: {left}.", stacklevel=2)
-    return fetched(program, recall([state.tasks[0][0].refs[name] for name in program.block.outputs]))
+    return fetched(program, read_live(state, [state.tasks[0][0].refs[name] for name in program.block.outputs]))

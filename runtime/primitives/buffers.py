@@ -9,7 +9,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,10 @@ SMALLEST = 32 << 10
 _CACHE_LINE = 64
 
 
+class _Lease:
+    """Stands for all the sessions and runs that use a pool."""
+
+
 class Pool:
     """It holds at most `limit` bytes, lent or idle, and never grows while it has idle memory to give up."""
 
@@ -34,6 +38,7 @@ class Pool:
         self._lent: dict[int, tuple[weakref.ref[HostArray], memoryview]] = {}
         self._returned: deque[weakref.ref[HostArray]] = deque()
         self._lock = threading.Lock()
+        self._lease: Callable[[], _Lease | None] = lambda: None
 
     def empty(self, shape: Sequence[int], dtype: DType) -> HostArray:
         size = math.prod(shape) * dtype.itemsize
@@ -55,6 +60,19 @@ class Pool:
             self._collect()
             while self._idle:
                 self.nbytes -= len(self._remove(next(iter(self._idle))))
+
+    def lease(self) -> object:
+        """An object for a session or a run to hold. When nobody holds it any more, the pool lets go of its memory."""
+        if (lease := self._lease()) is None:
+            lease = _Lease()
+            self._lease = weakref.ref(lease, lambda _: self._let_go())
+        return lease
+
+    def _let_go(self) -> None:
+        """Blocks that are still lent are then freed with their arrays. The collector may call this at any line."""
+        if self._lock.acquire(blocking=False):
+            self._idle, self._lent, self._returned, self.nbytes = {}, {}, deque(), 0
+            self._lock.release()
 
     def _collect(self) -> None:
         while self._returned:

@@ -2,9 +2,10 @@
 
 import re
 
-from opstep.analysis.diagnose.diagnosis import examine, show
+from opstep.analysis.diagnose.diagnosis import examine
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
+from opstep.inspection.results import store
 from opstep.runtime.errors import UsageError
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, ListView
@@ -65,7 +66,7 @@ class FindingsView(ListView):
                 with self.seen.reading():
                     if run != self.seen.run_mark:
                         raise UsageError("The run changed while it was being diagnosed. Diagnose it again.")
-                    show(self.session, diagnosis.findings)
+                    store(self.session, "diagnose", diagnosis)
             unsubscribe()
             workspace.diagnosing = None
             self.seen.announce()

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opstep.analysis.findings import Finding
-from opstep.control.breakpoints import Breakpoint
+from opstep.control.breakpoints import BreakRule
 from opstep.history.edits import Edit, OpEdit
 from opstep.inspection import Inspector
 from opstep.runtime.execution.state import Frame
@@ -32,7 +32,7 @@ class Look:
         self._foreign = [name not in self._block.variables or name in self._block.weights for name in self._names]
         self._refs: list[Ref | None] | None = None
         self._labels, self._written = [""] * len(self._names), [False] * len(self._names)
-        self._breakpoint_nodes: dict[Breakpoint, list[str]] = {}
+        self._breakpoint_nodes: dict[BreakRule, list[str]] = {}
         self._marks: tuple[Sequence[Finding], Data] = (), {}
         self._trail: tuple[Finding | None, Data | None] = None, None
 
@@ -135,8 +135,8 @@ class Look:
             marked.update(dict.fromkeys(self._breakpoint_nodes[each], "on" if each.enabled else "off"))
         return marked
 
-    def _nodes_selected(self, seen: Inspector, breakpoint: Breakpoint) -> list[str]:
-        selected: WeakKeyDictionary[Breakpoint, Indices] = vars(self._block).setdefault("selected", WeakKeyDictionary())
+    def _nodes_selected(self, seen: Inspector, breakpoint: BreakRule) -> list[str]:
+        selected: WeakKeyDictionary[BreakRule, Indices] = vars(self._block).setdefault("selected", WeakKeyDictionary())
         if breakpoint not in selected:
             selected[breakpoint] = np.array(seen.selected_by(breakpoint, self._block), np.intp)
         owners = np.unique(self._picture.owners[selected[breakpoint]]).tolist()

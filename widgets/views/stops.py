@@ -1,6 +1,7 @@
 """Breakpoints and watches."""
 
-from opstep.control.breakpoints import Breakpoint, Trap
+from opstep.control.breakpoints import Breakpoint
+from opstep.control.traps import Trap
 from opstep.runtime.errors import UsageError
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, ListView

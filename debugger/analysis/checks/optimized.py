@@ -14,21 +14,22 @@ from typing import TYPE_CHECKING, Any, cast
 import onnx
 
 from opstep.analysis.checks.optimizers import OPTIMIZERS, WholeRuns
-from opstep.analysis.compare.comparison import check_tolerance, compare_with, default_tolerance, interrupted, show
+from opstep.analysis.compare.comparison import check_tolerance, compare_with, default_tolerance, interrupted
 from opstep.analysis.compare.distance import coarsest, distance
 from opstep.analysis.compare.recordings import as_values
 from opstep.analysis.compare.result import Comparison, number
 from opstep.analysis.compare.wording import describe_culprit
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.recording.run import is_port
+from opstep.recording.record import is_port
+from opstep.runtime.backends import get_backend
 from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.errors import Error, OpError, UsageError
 from opstep.runtime.extras import require
 from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load, model_file
 from opstep.runtime.values.tensor import to_python
-from opstep.session import Session, debug
+from opstep.session import Session, debug, feed_of, recorded_so_far
 
 if TYPE_CHECKING:
     from opstep.runtime.backends.ort_backend import OrtBackend
@@ -81,7 +82,6 @@ def check_optimized(
         search = _Search(session, _untouched(source, program), options, tolerance, progress, Path(folder))
         result = search.partial()
         result = search.explain()
-    show(result)
     return result
 
 
@@ -108,9 +108,9 @@ class _Search:
         if stop.error:
             raise stop.error
         self._expected = as_values(session.outputs)
-        self._feed = {given.variable.name: to_python(given.value) for given in session._stepper.feed.columns}
-        self._runs = WholeRuns(model, self._feed, options, cast("OrtBackend", session._stepper.setup.backend).provider)
-        dtypes = (ref.dtype for ref in session._stepper.frames[0].refs.values())
+        self._feed = {given.variable.name: to_python(given.value) for given in feed_of(session).columns}
+        self._runs = WholeRuns(model, self._feed, options, cast("OrtBackend", get_backend(session.backend)).provider)
+        dtypes = (ref.dtype for step in recorded_so_far(session).steps for ref in step.outputs)
         self._tolerance = default_tolerance(coarsest(dtypes)) if tolerance is None else tolerance
         self._graphs: dict[int, Comparison | None] = {}
         self._plain: Comparison | None = None

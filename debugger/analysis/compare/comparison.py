@@ -31,11 +31,11 @@ from opstep.analysis.compare.wording import (
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import ranked
-from opstep.recording.run import Trace
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.dtypes import DType
-from opstep.session import Session
+from opstep.session import Session, record_run
 
 _SEVERITY: dict[Verdict, int] = {"same": 0, "rounding": 1, "precision": 2, "differs": 3}
 _DESCRIBED = 8
@@ -54,13 +54,12 @@ def compare(session: Session, reference: Any, tolerance: float | None = None) ->
     check_tolerance(tolerance)
     with Progress("Comparing") as progress:
         result = compare_with(session, reference, tolerance, progress)
-        show(result)
     return interrupted(session, tolerance) if progress.interrupted else result
 
 
 def compare_with(session: Session, source: Any, tolerance: float | None, progress: Progress) -> Comparison:
     """An interrupt is raised only if it comes before the outputs have been compared."""
-    with closing(Trace(session)) as trace, closing(_reference(trace, source)) as reference:
+    with closing(record_run(session)) as trace, closing(_reference(trace, source)) as reference:
         search = _Search(trace, reference, tolerance, progress)
         try:
             search.rank()
@@ -76,14 +75,6 @@ def interrupted(session: Session, tolerance: float | None) -> Comparison:
     )
 
 
-def show(result: Comparison) -> None:
-    """Put the findings in the session's panels."""
-    stepper = result.session._stepper
-    with stepper.gate:
-        stepper.findings, stepper.compared = result.findings, result.rows
-        stepper.notify()
-
-
 def check_tolerance(tolerance: object) -> None:
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
         raise UsageError(f"tolerance is a relative L2 error, a number from 0 up, not {tolerance!r}.")
@@ -93,9 +84,9 @@ def default_tolerance(dtype: DType) -> float:
     return 1e-4 if epsilon(dtype) < 1e-6 else 1e-2 if dtype == np.float16 else 1e-1
 
 
-def _reference(trace: Trace, reference: Any) -> Reference:
+def _reference(trace: RecordedRun, reference: Any) -> Reference:
     if isinstance(reference, Session):
-        other = Trace(reference)
+        other = record_run(reference)
         if other.failure:
             raise UsageError(f"The reference has no outputs, because its run fails. {other.failure.message}")
         return from_run(trace, other)
@@ -126,7 +117,7 @@ class _Entry:
 class _Search:
     """`rank` may be interrupted at any point. `result` computes nothing, and reports what is known by then."""
 
-    def __init__(self, trace: Trace, reference: Reference, tolerance: float | None, progress: Progress) -> None:
+    def __init__(self, trace: RecordedRun, reference: Reference, tolerance: float | None, progress: Progress) -> None:
         self._trace, self._reference, self._progress = trace, reference, progress
         self._run = GuidedRun(trace)
         self._judge = Judge(self._run, reference)

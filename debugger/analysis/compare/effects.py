@@ -10,7 +10,7 @@ import numpy as np
 from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.guided import GuidedRun, Pair, in_place_of
 from opstep.analysis.compare.reference import Reference, reshaped
-from opstep.recording.run import Change
+from opstep.recording.rerun import Change
 from opstep.runtime.errors import OpError
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
@@ -36,7 +36,7 @@ class Effects:
             return None
         changes: dict[Ref, Change] = {self._ref(pair): partial(self._change, pair) for pair in pairs}
         try:
-            outputs = self._trace.run_changed(changes, self._wanted)
+            outputs = self._trace.what_if(changes, self._wanted)
         except OverflowError:
             return None
         except OpError:

@@ -8,7 +8,7 @@ import numpy as np
 from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.reference import Item, are_twins, reshaped
 from opstep.history.cache import ValueCache
-from opstep.recording.run import Trace
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import OpError
 from opstep.runtime.execution.executor import repeat
 from opstep.runtime.execution.state import Step
@@ -37,7 +37,7 @@ class Pair:
 
 
 class GuidedRun:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: RecordedRun) -> None:
         self.trace = trace
         self.pairs: dict[int, Pair] = {}
         self._moved: set[int] = set()

@@ -16,7 +16,7 @@ import numpy as np
 from opstep.analysis.compare.distance import array_distance, coarsest, distance, rounding
 from opstep.analysis.compare.guided import GuidedRun, in_place_of
 from opstep.analysis.compare.reference import Hint, Item, Reference, is_like, reshaped, written
-from opstep.recording.run import is_port
+from opstep.recording.record import is_port
 from opstep.runtime.execution.state import Step
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS

@@ -8,7 +8,9 @@ from functools import partial
 import numpy as np
 
 from opstep.analysis.compare.distance import distance
-from opstep.recording.run import Trace, is_port, site
+from opstep.recording.record import is_port
+from opstep.recording.rerun import site
+from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.state import Step
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.dtypes import FLOATS, DType
@@ -44,7 +46,7 @@ class Reference:
     items: list[Item]
     hints: dict[int, Hint] = field(default_factory=dict)
     """By the key of a value of the session."""
-    trace: Trace | None = None
+    trace: RecordedRun | None = None
     ordered: bool = False
     """The items are in the order in which they were computed."""
     weights: Sequence[Tensor] = ()
@@ -57,7 +59,7 @@ class Reference:
             self.trace.close()
 
 
-def from_run(trace: Trace, other: Trace) -> Reference:
+def from_run(trace: RecordedRun, other: RecordedRun) -> Reference:
     items = {
         ref.key: Item(ref.name, ref.dtype, ref.shape, step.position, partial(other.value, ref), step, ref)
         for step, ref in written(other)
@@ -79,7 +81,7 @@ def from_run(trace: Trace, other: Trace) -> Reference:
     return reference
 
 
-def from_tensors(trace: Trace, tensors: Mapping[str, Value]) -> Reference:
+def from_tensors(trace: RecordedRun, tensors: Mapping[str, Value]) -> Reference:
     """A name stands for the last value that it had in the outermost block that writes it."""
     items = {name: recorded(name, value, 0) for name, value in tensors.items()}
     refs = sorted(written(trace), key=lambda entry: -len(entry[0].occurrence))
@@ -93,7 +95,7 @@ def recorded(name: str, value: Value, order: int) -> Item:
     return Item(name, dtype, shape, order, lambda: value)
 
 
-def hint_ends(reference: Reference, trace: Trace, ours: Mapping[str, Ref], theirs: Mapping[str, Item]) -> None:
+def hint_ends(reference: Reference, trace: RecordedRun, ours: Mapping[str, Ref], theirs: Mapping[str, Item]) -> None:
     """Pair feeds, or outputs: by name, and those that are left each with the nearest in value."""
     hints, free = reference.hints, [item for name, item in theirs.items() if name not in ours]
     for name, ref in ours.items():
@@ -107,7 +109,7 @@ def hint_ends(reference: Reference, trace: Trace, ours: Mapping[str, Ref], their
                 free.remove(best)
 
 
-def written(trace: Trace) -> Iterator[tuple[Step, Ref]]:
+def written(trace: RecordedRun) -> Iterator[tuple[Step, Ref]]:
     """Every value that a step wrote. A fetch op that only passes one on is left out."""
     for step in trace.steps:
         if not (is_port(step.op, "fetch") and step.inputs[0].key >= 0):
@@ -139,7 +141,7 @@ def _squeezed(shape: tuple[int, ...] | None) -> list[int] | None:
     return None if shape is None else [size for size in shape if size != 1]
 
 
-def _numbered(trace: Trace) -> Iterator[tuple[Hashable, Ref]]:
+def _numbered(trace: RecordedRun) -> Iterator[tuple[Hashable, Ref]]:
     """Each value with its name and how often that name was written before."""
     counts: Counter[str] = Counter()
     for _, ref in written(trace):
@@ -147,5 +149,5 @@ def _numbered(trace: Trace) -> Iterator[tuple[Hashable, Ref]]:
         counts[ref.name] += 1
 
 
-def _feeds(trace: Trace) -> dict[str, Ref]:
+def _feeds(trace: RecordedRun) -> dict[str, Ref]:
     return {step.outputs[0].name: step.outputs[0] for step in trace.steps if is_port(step.op, "feed")}

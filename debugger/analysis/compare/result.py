@@ -6,15 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from opstep.analysis.compare.verdicts import Verdict
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
 from opstep.runtime.ir.program import Op
-
-if TYPE_CHECKING:
-    from opstep.session import Session
+from opstep.session import Session
 
 _SHOWN = 10
 

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from opstep.analysis.compare.reference import Hint, Item, Reference, hint_ends, is_like, recorded, written
-from opstep.recording.run import Trace, is_port
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.tensor import Tensor, host_copy, wrap
 
 
-def from_module(trace: Trace, module: Any) -> Reference:
+def from_module(trace: RecordedRun, module: Any) -> Reference:
     import torch
 
     items: list[Item] = []
@@ -77,7 +78,7 @@ def _tensors(result: Any) -> Iterator[tuple[str, Any]]:
             yield from (((f".{key}" if named else f"[{key}]") + suffix, t) for suffix, t in _tensors(part))
 
 
-def _by_module(trace: Trace, calls: Mapping[str, list[Item]]) -> dict[int, Hint]:
+def _by_module(trace: RecordedRun, calls: Mapping[str, list[Item]]) -> dict[int, Hint]:
     """A value that leaves a submodule may be what that returned. Only the values can tell, as exporters fuse ops."""
     hints = {}
     for step, ref in written(trace):

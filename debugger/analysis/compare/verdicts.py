@@ -11,7 +11,7 @@ import numpy as np
 from opstep.analysis.compare.distance import coarsest, distance, epsilon, rounding
 from opstep.analysis.compare.guided import GuidedRun, Pair, in_place_of
 from opstep.analysis.compare.reference import Reference, are_twins, reshaped
-from opstep.recording.run import is_port
+from opstep.recording.record import is_port
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.executor import call_op
 from opstep.runtime.execution.state import Setup, Step

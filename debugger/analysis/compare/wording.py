@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from opstep.analysis.compare.guided import Pair
 from opstep.analysis.compare.result import Row, number
 from opstep.analysis.findings import Finding
-from opstep.recording.run import Trace, is_port
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import listed
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.tensor import Tensor, Value, describe
@@ -60,7 +61,7 @@ class Evidence:
         return cls(index, sentences)
 
 
-def describe_targets(targets: Sequence[Pair], trace: Trace, error: float, tolerance: float) -> str:
+def describe_targets(targets: Sequence[Pair], trace: RecordedRun, error: float, tolerance: float) -> str:
     if trace.failure:
         return "The session fails, so it has no outputs to compare."
     worst = max(targets, key=lambda pair: pair.error)

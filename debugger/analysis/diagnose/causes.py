@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from opstep.analysis.diagnose.lineage import Link, operands_at, path_of
+from opstep.analysis.elements import Element, arrays, non_finite, spelled
 from opstep.analysis.findings import Finding
-from opstep.recording.record import Element, Records, arrays, non_finite, spelled
-from opstep.recording.run import is_port
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import listed
 from opstep.runtime.execution.precision import FILLS
 from opstep.runtime.ir.plan import STORED
@@ -23,14 +24,14 @@ _POLES = ("div", "divide", "elementwise_div", "reciprocal", "rsqrt", "log", "pow
 """The ops that have an infinite result for some finite operand."""
 
 
-def birth(records: Records, element: Element) -> Finding:
+def birth(run: RecordedRun, element: Element) -> Finding:
     """Why the step that wrote a bad element made it. Its kind is "feed", "overflow", "nan" or "inf"."""
     assert element.ref.position is not None
-    record = records.at(element.ref.position)
-    slot, op = record.slot(element), record.op
+    record = run.at(element.ref.position)
+    slot, op = element.slot, record.op
     value = element.of(record.outputs[slot])
     operands = operands_at(record, element) or []
-    sources = " and ".join(_operand(records, operand, number) for operand, number in operands[:4])
+    sources = " and ".join(_operand(run, operand, number) for operand, number in operands[:4])
     sources = sources and f", from {sources}"
     exact = record.in_float64(record.unrounded)
     true = math.nan if exact is None else element.of(exact[slot])
@@ -54,14 +55,14 @@ def birth(records: Records, element: Element) -> Finding:
     return Finding("fault", kind, op, text, record.step.position + 1, element.ref.name, element.index, (op,))
 
 
-def verdict(records: Records, links: Sequence[Link]) -> Finding:
+def verdict(run: RecordedRun, links: Sequence[Link]) -> Finding:
     """Who is to blame for the NaN or infinity with which a lineage starts."""
     origin, path = links[0], path_of(links)
     first_nan = next((i for i, link in enumerate(links) if link.is_nan and link.step), None)
-    if first_nan is not None and (masked := _masked_row(records, links[: first_nan + 1])):
+    if first_nan is not None and (masked := _masked_row(run, links[: first_nan + 1])):
         return replace(masked, path=path)
     made = links[1] if origin.step is None and len(links) > 1 else origin
-    if not origin.is_nan and _is_mask(records, origin):
+    if not origin.is_nan and _is_mask(run, origin):
         mask = f'the -inf of the mask "{(made if _is_fed(made) else origin).element.ref.name}"'
         if first_nan is None:
             return _at(made, "mask", f"This is {mask}, which may be meant.", path, warning=True)
@@ -69,7 +70,7 @@ def verdict(records: Records, links: Sequence[Link]) -> Finding:
         assert link.step is not None
         return _at(link, "nan", f"{link.step.op} makes NaN at {link.element}, from {mask}.", path)
     if origin.step is not None or _is_fed(made):
-        found = birth(records, made.element)
+        found = birth(run, made.element)
         if first_nan is not None and not origin.is_nan and (link := links[first_nan]).step:
             found = replace(found, message=f"{found.message} {link.step.op} turns that into NaN.")
         return replace(found, path=path)
@@ -80,13 +81,13 @@ def verdict(records: Records, links: Sequence[Link]) -> Finding:
     )
 
 
-def feeds_behind(records: Records, ref: Ref) -> list[str]:
+def feeds_behind(run: RecordedRun, ref: Ref) -> list[str]:
     """The feeds whose values, and not just whose shapes, went into a value. The search gives up after a while."""
     pending, seen, feeds = [ref], {ref.key}, []
     for ref in pending:
         if ref.position is None or len(seen) > 500:
             continue
-        step = records.at(ref.position).step
+        step = run.at(ref.position).step
         if is_port(step.op, "feed"):
             feeds.append(ref.name)
         elif step.op.type.lower() not in ("shape", "size"):
@@ -105,22 +106,22 @@ def _is_fed(link: Link) -> bool:
     return link.step is not None and is_port(link.step.op, "feed")
 
 
-def _is_mask(records: Records, link: Link) -> bool:
+def _is_mask(run: RecordedRun, link: Link) -> bool:
     """Whether the element was given, in a tensor that holds nothing but -inf and 0."""
     if link.step is not None and link.step.op.type not in FILLS:
         return False
-    array = arrays(records.value(link.element.ref))[link.element.item]
+    array = arrays(run.value(link.element.ref))[link.element.item]
     return bool(link.value == -math.inf and ((array == 0) | (non_finite(array) & (array < 0))).all())
 
 
-def _operand(records: Records, element: Element, number: object) -> str:
+def _operand(run: RecordedRun, element: Element, number: object) -> str:
     """Whoever wrote a zero may be the real cause of a division by it."""
     if number == 0 and element.ref.position is not None:
-        return f"{element} = 0 (written by {records.at(element.ref.position).op})"
+        return f"{element} = 0 (written by {run.at(element.ref.position).op})"
     return f"{element} = {spelled(number)}"
 
 
-def _masked_row(records: Records, links: Sequence[Link]) -> Finding | None:
+def _masked_row(run: RecordedRun, links: Sequence[Link]) -> Finding | None:
     """`links` ends where the first NaN was made."""
     step, element = links[-1].step, links[-1].element
     if step is None or step.op.type not in _SOFTMAXES:
@@ -129,19 +130,19 @@ def _masked_row(records: Records, links: Sequence[Link]) -> Finding | None:
     flattens = not op.domain and op.version < 13
     axis = op.attrs.get("axis", 1 if flattens else -1) % rank
     row = tuple(slice(None) if i == axis or (flattens and i > axis) else at for i, at in enumerate(element.index))
-    scores = records.at(step.position).operands[0]
+    scores = run.at(step.position).operands[0]
     if not isinstance(scores, Tensor) or scores.dtype not in FLOATS or not np.all(scores[row] == -math.inf):
         return None
     where = ", ".join(":" if isinstance(part, slice) else str(part) for part in row)
     text = f'{op} makes NaN, because row [{where}] of its input "{step.inputs[0].name}" is all -inf.'
-    if mask := _mask_on(records, links[:-1]):
-        feeds = [name for name in feeds_behind(records, mask) if name != mask.name]
+    if mask := _mask_on(run, links[:-1]):
+        feeds = [name for name in feeds_behind(run, mask) if name != mask.name]
         text += f' The mask "{mask.name}"' + (f", made from the feed {listed(feeds)}," if feeds else "")
         text += " leaves nothing of that row."
     return _at(links[-1], "masked_row", text, ())
 
 
-def _mask_on(records: Records, links: Sequence[Link]) -> Ref | None:
+def _mask_on(run: RecordedRun, links: Sequence[Link]) -> Ref | None:
     """What the last op to join two tensors on the way to the Softmax took the -inf from."""
     for before, link in reversed(list(zip([None, *links], links, strict=False))):
         if link.step is None:
@@ -152,6 +153,6 @@ def _mask_on(records: Records, links: Sequence[Link]) -> Ref | None:
         if kind in ("add", "sub", "subtract", "sum"):
             if before is not None:
                 return before.element.ref
-            operands = operands_at(records.at(link.step.position), link.element)
+            operands = operands_at(run.at(link.step.position), link.element)
             return max(operands, key=lambda operand: abs(operand[1]))[0].ref if operands else None
     return None

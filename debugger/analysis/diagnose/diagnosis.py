@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from opstep.analysis.diagnose.failure import Failure
 from opstep.analysis.diagnose.forecast import Forecast
 from opstep.analysis.diagnose.nonfinite import Spread
-from opstep.analysis.diagnose.scan import Visitor, scan
+from opstep.analysis.diagnose.scan import scanning
 from opstep.analysis.diagnose.severity import Judge
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, ranked
-from opstep.control.stepper import Stepper
-from opstep.control.stop import Stop
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
 from opstep.runtime.loading import Model
-from opstep.session import Session, debug
+from opstep.session import Session, debug, feed_of, record_run
 
 
 @dataclass(repr=False, eq=False)
@@ -66,42 +66,34 @@ def diagnose(source: Model | Session, feed: Any = None, **debug_options: Any) ->
 
 
 def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
-    stepper = (session if own else session.fork())._stepper
-    stepper.breakpoints, stepper.watches = [], []
+    """With `own`, the session was opened for this, so it is run itself and left at the culprit."""
     spread, forecast = Spread(), Forecast()
-    visitors: list[Visitor] = [spread.visit]
-    if stepper.setup.precision is None or stepper.setup.precision.dtype.itemsize > 2:
-        visitors.append(forecast.visit)
     failure: list[Finding] = []
     numeric: list[Finding] = []
     with Progress("Diagnosing, step", quiet=quiet) as progress:
-        stop = scan(stepper, visitors, progress)
-        with stepper.reading():
-            if stop.reason != "done":
-                failure.append(_failure(stepper, stop))
-            if stop.op is not None and stop.error is not None and not isinstance(stop.error, FeedError):
-                failure.extend(Failure(stepper, stop.op, stop.error.__cause__ or stop.error).origins())
-            numeric.extend(Judge(stepper, spread, progress).findings())
+        try:
+            run = record_run(session, scanning([spread.visit, forecast.visit], progress), in_place=own)
+        except FeedError as error:
+            failure.append(_feed_fault(session, error))
+        else:
+            failure.extend(_failure(run))
+            numeric.extend(Judge(run, spread, progress).findings())
     numeric.sort(key=lambda finding: math.inf if finding.position is None else finding.position)
     findings = ranked([*failure, *numeric, *forecast.findings()])
     fault = findings[0] if findings and findings[0].severity == "fault" else None
     if own and fault is not None and fault.position is not None and not failure:
         session.seek(fault.position)
-    show(session, findings)
     return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted)
 
 
-def show(session: Session, findings: list[Finding]) -> None:
-    """Hand findings to the session's panels."""
-    with session._stepper.gate:
-        session._stepper.findings = findings
-        session._stepper.notify()
+def _feed_fault(session: Session, error: FeedError) -> Finding:
+    col, given = next((col, given) for col, given in enumerate(feed_of(session).columns) if given.problem)
+    op = ports(session.program.block, "feed")[col]
+    return Finding("fault", "feed", op, str(error).replace("\n-", ""), 0, given.variable.name)
 
 
-def _failure(stepper: Stepper, stop: Stop) -> Finding:
-    op, position = stop.op, stepper.state.position
-    if isinstance(stop.error, FeedError):
-        col, given = next((col, given) for col, given in enumerate(stepper.feed.columns) if given.problem)
-        op = ports(stepper.program.block, "feed")[col]
-        return Finding("fault", "feed", op, stop.message.replace("\n-", ""), position, given.variable.name)
-    return Finding("fault", stop.reason, op, stop.message, position, path=(op,) if op else ())
+def _failure(run: RecordedRun) -> Iterator[Finding]:
+    if (stop := run.failure) is not None:
+        yield Finding("fault", stop.reason, stop.op, stop.message, len(run), path=(stop.op,) if stop.op else ())
+        if stop.op is not None and stop.error is not None:
+            yield from Failure(run, stop.op, stop.error.__cause__ or stop.error).origins()

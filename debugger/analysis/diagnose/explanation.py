@@ -8,25 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opstep.analysis.diagnose.causes import verdict
-from opstep.analysis.diagnose.diagnosis import show
 from opstep.analysis.diagnose.lineage import Link, lineage, operands_at, path_of
+from opstep.analysis.elements import Element, arrays, first_element, is_inf, is_nan, spelled
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
-from opstep.recording.record import (
-    Element,
-    Records,
-    arrays,
-    first_element,
-    is_inf,
-    is_nan,
-    spelled,
-)
-from opstep.recording.run import is_port
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value
-from opstep.session import Session
+from opstep.session import Session, recorded_so_far
 
 
 @dataclass(repr=False, eq=False)
@@ -61,23 +53,12 @@ class Explanation(Report):
 
 
 def explain(session: Session, name: str, index: Any) -> Explanation:
-    stepper = session._stepper
-    with stepper.reading():
-        ref, records = _latest(session, name), Records(stepper)
-        links = lineage(records, _element(ref, records.value(ref), index))
-        finding = stepper.explained = _finding(records, links)
-    show(session, [finding])
+    run = recorded_so_far(session)
+    ref = run.find_value(name)
+    links = lineage(run, _element(ref, run.value(ref), index))
+    finding = _finding(run, links)
     born = next((link for link in links if link.is_nan and link.step), None) if links[-1].is_nan else None
     return Explanation(born.step.op if born and born.step else finding.op, finding.path, [finding], session, links)
-
-
-def _latest(session: Session, name: str) -> Ref:
-    """What the name means here or else, as in a block that has closed or later on, what was last written to it."""
-    stepper, scope = session._stepper, session.scope
-    if ref := scope._find(name):
-        return ref
-    step = stepper.recaller.last_step(stepper.history.horizon, lambda s, _: any(r.name == name for r in s.outputs))
-    return next(ref for ref in step.outputs if ref.name == name) if step and name else scope._ref(name)
 
 
 def _element(ref: Ref, value: Value, index: Any) -> Element:
@@ -103,11 +84,11 @@ def _element(ref: Ref, value: Value, index: Any) -> Element:
     return Element(ref, tuple(i % n for i, n in zip(numbers, value.shape, strict=True)), item)
 
 
-def _finding(records: Records, links: Sequence[Link]) -> Finding:
+def _finding(run: RecordedRun, links: Sequence[Link]) -> Finding:
     path = path_of(links)
     bad = [i for i, link in enumerate(links) if not link.is_finite]
     if bad:
-        found = replace(verdict(records, links[bad[0] : bad[-1] + 1]), path=path)
+        found = replace(verdict(run, links[bad[0] : bad[-1] + 1]), path=path)
         if links[-1].is_finite and (after := links[bad[-1] + 1]).step:
             text = f"{found.message} {after.step.op} makes {spelled(after.value)} of that."
             return replace(found, severity="warning", message=text)
@@ -119,7 +100,7 @@ def _finding(records: Records, links: Sequence[Link]) -> Finding:
     elif is_port(step.op, "feed"):
         text = f"It comes from the feed {element}."
     else:
-        operands = operands_at(records.at(step.position), element) or []
+        operands = operands_at(run.at(step.position), element) or []
         sources = " and ".join(f"{operand} = {spelled(number)}" for operand, number in operands[:4])
         text = f"{step.op} computes it" + (f", from {sources}." if sources else ".")
     op, position = (step.op, step.position + 1) if step else (None, None)

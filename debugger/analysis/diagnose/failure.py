@@ -10,11 +10,10 @@ import numpy as np
 
 from opstep.analysis.diagnose.causes import verdict
 from opstep.analysis.diagnose.lineage import BROADCASTING, Link, lineage, path_of
+from opstep.analysis.elements import Element, first_element, non_finite, spelled
 from opstep.analysis.findings import Finding
-from opstep.control.stepper import Stepper
-from opstep.recording.record import Element, Record, Records, first_element, non_finite, spelled
-from opstep.recording.run import is_port
-from opstep.runtime.execution.state import RESUME
+from opstep.recording.record import Record, is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.ir.plan import STORED
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.device import HostArray
@@ -35,27 +34,18 @@ _TO_THE_END = 10**7
 
 
 class Failure:
-    """The session stands just before `op`, which has failed."""
+    """Of a run that stops at an op."""
 
-    def __init__(self, stepper: Stepper, op: Op, error: BaseException) -> None:
-        self._stepper, self._records, self._op, self._reason = stepper, Records(stepper), op, str(error)
-        state, self._refs = stepper.state, []
-        task, index = state.first_choice()
-        if index != RESUME and state.op_of((task, index)).name == op.name:
-            frames = state.tasks[task]
-            try:
-                self._refs = [state.find(frames, name) for name in frames[-1].plan.reads[index]]
-            except LookupError:  # The op failed for lack of a value, and its message says which.
-                self._refs = []
-            if op.name in state.overrides:
-                self._op = state.overrides[op.name].op
+    def __init__(self, run: RecordedRun, op: Op, error: BaseException) -> None:
+        self._run, self._reason = run, str(error)
+        self._op, self._refs = run.failed_op() or (op, [])
 
     def origins(self) -> Iterator[Finding]:
         if not self._refs:
             return
         if bad := self._bad_element():
             yield self._value_origin(*bad)
-        elif self._op.type in _RESHAPES and (baked := self._baked(self._op, self._refs, self._stepper.state.position)):
+        elif self._op.type in _RESHAPES and (baked := self._baked(self._op, self._refs, len(self._run))):
             yield baked
         elif "dtype" in self._reason or "must hold" in self._reason:
             yield from self._dtype_origins()
@@ -63,7 +53,7 @@ class Failure:
             yield from filter(None, (self._size_origin(ref, axis) for ref, axis in self._clashing_axes()))
 
     def _array(self, ref: Ref) -> HostArray:
-        return np.asarray(self._records.value(ref))
+        return np.asarray(self._run.value(ref))
 
     def _bad_element(self) -> tuple[Element, str] | None:
         """An index that is out of range, a zero that divides an integer, or a parameter that is not finite."""
@@ -91,10 +81,10 @@ class Failure:
         return None
 
     def _value_origin(self, element: Element, subject: str) -> Finding:
-        links = lineage(self._records, element)
+        links = lineage(self._run, element)
         path = (*path_of(links), self._op)
         if not links[0].is_finite:
-            found = verdict(self._records, links)
+            found = verdict(self._run, links)
             text = f"{subject} comes from a number that is not finite. {found.message}"
             return Finding("fault", "origin", found.op, text, found.position, found.variable, found.index, path)
         link = links[1] if len(links) > 1 and links[1].step and is_port(links[1].step.op, "feed") else links[0]
@@ -116,7 +106,7 @@ class Failure:
         for operand in self._refs:
             ref, path = operand, [self._op]
             while ref.position is not None and ref.dtype is not None:
-                step = self._records.at(ref.position).step
+                step = self._run.at(ref.position).step
                 path.insert(0, step.op)
                 same = [source for source in step.inputs if source.dtype == ref.dtype and source.key >= 0]
                 if not same or step.op.type.lower() in ("cast", "shape"):
@@ -155,7 +145,7 @@ class Failure:
         size, path = ref.shape[axis], [self._op]
         subject = f'The size {size} of "{ref.name}" on axis {axis}'
         while ref.position is not None:
-            record = self._records.at(ref.position)
+            record = self._run.at(ref.position)
             step, op = record.step, record.op
             path.insert(0, op)
             source = None
@@ -192,7 +182,7 @@ class Failure:
         entry = axis - len(ref.shape) + entries.size
         if entry < 0 or entries[entry] != ref.shape[axis] or record.step.inputs[position].shape != entries.shape:
             return []
-        return lineage(self._records, Element(record.step.inputs[position], (entry,)))
+        return lineage(self._run, Element(record.step.inputs[position], (entry,)))
 
     def _baked(self, op: Op, refs: Sequence[Ref], position: int) -> Finding | None:
         """A constant in a Reshape's target where, going by the sizes, one of a feed's own should be."""
@@ -214,7 +204,7 @@ class Failure:
                     else needed == count and (in_place or size > 1 or entry == axis)
                 ):
                     continue
-                links = [] if given is None else lineage(self._records, Element(given, (entry,)))
+                links = [] if given is None else lineage(self._run, Element(given, (entry,)))
                 if links and links[0].step is not None:
                     continue
                 text = (
@@ -229,7 +219,7 @@ class Failure:
 
     def _free_sizes(self) -> Iterator[tuple[str, int, int]]:
         """The axes of the feeds that the model does not declare as fixed."""
-        for given in self._stepper.feed.columns:
+        for given in self._run.feed.columns:
             declared: Sequence[Any] = given.variable.shape or ()
             for axis, size in enumerate(given.value.shape if isinstance(given.value, Tensor) else ()):
                 if axis >= len(declared) or not isinstance(declared[axis], int):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opstep.analysis.diagnose.health import FLOAT16_LIMIT, Health, health, pinned_health
+from opstep.analysis.elements import Element, arrays, first_element
 from opstep.analysis.findings import Finding
-from opstep.recording.record import Element, Record, arrays, first_element
+from opstep.recording.record import Record
 from opstep.runtime.execution.precision import FILLS, PRECISIONS, Precision
 from opstep.runtime.ir.program import Op
 
@@ -29,6 +30,8 @@ class Forecast:
 
     def visit(self, record: Record, healths: Sequence[Health | None]) -> None:
         step, op = record.step, record.op
+        if step.setup.precision is not None and step.setup.precision.dtype.itemsize <= 2:
+            return
         inherited = [self._large[ref.key] for ref in step.inputs if ref.key in self._large]
         for source in filter(None, inherited):
             source.path.setdefault(op.name, op)

@@ -14,17 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from opstep.recording.record import (
-    Element,
-    Record,
-    Records,
-    arrays,
-    is_inf,
-    is_nan,
-    mapped,
-    non_finite,
-)
-from opstep.recording.run import is_port
+from opstep.analysis.elements import Element, arrays, is_inf, is_nan, mapped, non_finite
+from opstep.recording.record import Record, is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.state import Step
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.device import HostArray
@@ -61,7 +53,7 @@ class Link:
         return not isinstance(self.value, float) or math.isfinite(self.value)
 
 
-def lineage(records: Records, element: Element) -> list[Link]:
+def lineage(run: RecordedRun, element: Element) -> list[Link]:
     """The elements through which a NaN, an infinity, a zero or a copied number came, from its origin on."""
     links = []
     source: Element | None = element
@@ -70,8 +62,8 @@ def lineage(records: Records, element: Element) -> list[Link]:
         if element.ref.position is None:
             links.append(Link(element, element.of(element.ref.pinned), None))
         else:
-            record = records.at(element.ref.position)
-            links.append(Link(element, element.of(record.outputs[record.slot(element)]), record.step))
+            record = run.at(element.ref.position)
+            links.append(Link(element, element.of(record.outputs[element.slot]), record.step))
             source = _source(record, links[-1])
     return links[::-1]
 
@@ -134,7 +126,7 @@ def _by_experiment(record: Record, link: Link) -> Iterator[Element | None]:
         zeros = _Experiment(record, link.element, every, lambda x: (x == 0) & (x.dtype in FLOATS), 1)
         yield zeros.blame(lambda number: number == 0)
     elif type(value) in (int, float):
-        dtype = list(tensors_in(record.outputs[record.slot(link.element)]))[link.element.item].dtype
+        dtype = list(tensors_in(record.outputs[link.element.slot]))[link.element.item].dtype
         other = value ^ 1 if isinstance(value, int) else -value
         for position in every:
             copies = _Experiment(record, link.element, [position], lambda x: x.dtype == dtype and x == value, other)
@@ -199,6 +191,6 @@ class _Experiment:
             inputs[position] = mapped(inputs[position], replaced)
         outputs = self._record.again(inputs)
         try:
-            return None if outputs is None else bool(holds(self._element.of(outputs[self._record.slot(self._element)])))
+            return None if outputs is None else bool(holds(self._element.of(outputs[self._element.slot])))
         except IndexError:
             return None

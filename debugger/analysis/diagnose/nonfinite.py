@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opstep.analysis.diagnose.health import Health, pinned_health
+from opstep.analysis.elements import Element, arrays, first_element, is_inf, is_nan, mapped, non_finite
 from opstep.history.cache import ValueCache
-from opstep.recording.record import Element, Record, arrays, first_element, is_inf, is_nan, mapped, non_finite
+from opstep.recording.record import Record
 from opstep.runtime.execution.precision import FILLS
 from opstep.runtime.execution.state import Step
 from opstep.runtime.ir.program import Op
@@ -44,6 +45,10 @@ class Damage:
     other: Tensor
     mask: HostArray | None
     """Where the two differ, or None if their shapes do."""
+
+    @property
+    def ref(self) -> Ref:
+        return self.step.outputs[self.slot]
 
 
 @dataclass(eq=False)

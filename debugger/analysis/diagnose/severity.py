@@ -7,14 +7,14 @@ from typing import Literal
 import numpy as np
 
 from opstep.analysis.diagnose.causes import birth, verdict
+from opstep.analysis.diagnose.damage import effect, fades
 from opstep.analysis.diagnose.lineage import Link, lineage
 from opstep.analysis.diagnose.nonfinite import Origin, Spread
-from opstep.analysis.diagnose.rerun import effect, fades
+from opstep.analysis.elements import Element, arrays, is_inf, is_nan, spelled
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.control.stepper import Stepper
-from opstep.recording.record import Element, Records, arrays, is_inf, is_nan, spelled
-from opstep.recording.run import is_port
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.precision import PRECISIONS, Precision
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.ref import Ref
@@ -27,15 +27,11 @@ _SAMPLES = 8
 
 
 class Judge:
-    def __init__(self, stepper: Stepper, spread: Spread, progress: Progress) -> None:
-        self._stepper, self._records, self._spread, self._progress = stepper, Records(stepper), spread, progress
+    def __init__(self, run: RecordedRun, spread: Spread, progress: Progress) -> None:
+        self._run, self._spread, self._progress = run, spread, progress
         self._settled: set[Origin] = set()
         self._reaching: dict[Origin, str] = {}
-        self._outputs: list[tuple[str, Ref, Value]] = []
-        if stepper.state.done:
-            refs = [stepper.frames[0].refs[name] for name in stepper.program.block.outputs]
-            names = [variable.name for variable in stepper.program.fetches]
-            self._outputs = list(zip(names, refs, stepper.recaller.values(refs), strict=True))
+        self._outputs = [(name, ref, run.value(ref)) for name, ref in run.fetched]
 
     def findings(self) -> Iterator[Finding]:
         seen = set()
@@ -50,7 +46,7 @@ class Judge:
         yield from (self._other(origin) for origin in rest if not origin.damage)
 
     def _in_output(self, name: str, ref: Ref, value: Value) -> Iterator[Finding]:
-        """Trace the first NaN and the first infinity, and a few more while some origin is not accounted for."""
+        """RecordedRun the first NaN and the first infinity, and a few more while some origin is not accounted for."""
         if (taint := self._spread.taints.get(ref.key)) is None:
             return
         for test, origins, word in [(is_nan, taint.nans, "NaN"), (is_inf, taint.infs, "infinite")]:
@@ -61,9 +57,9 @@ class Judge:
                 if attempt and self._settled.issuperset(origins):
                     break
                 self._progress.advance(f"tracing {element}", 0)
-                links = lineage(self._records, element)
+                links = lineage(self._run, element)
                 self._settle(links)
-                found = verdict(self._records, links)
+                found = verdict(self._run, links)
                 result = f'The output "{name}" is {word} in {count:,} of its {size:,} elements.'
                 yield replace(found, message=f"{found.message} {result}")
 
@@ -94,7 +90,7 @@ class Judge:
                 if together is not None and together <= _WARNING:
                     shares |= dict.fromkeys(overflows, together)
             # What an overflow changed may seem to fade only because a later one wipes out the difference.
-            if self._outputs and origin.kind != "overflow" and fades(self._records, origin.damage):
+            if self._outputs and origin.kind != "overflow" and fades(self._run, origin.damage):
                 shares[origin] = 0.0
             share = shares[origin] if origin in shares else None if faulty else self._effect([origin])
             severity: Literal["fault", "warning", "note"] = "warning"
@@ -114,10 +110,10 @@ class Judge:
         damage = [one for origin in origins for one in origin.damage]
         dtypes = [(origin.kind, self._dtype(origin)) for origin in origins]
         enough = all(dtype == "float16" if kind == "overflow" else dtype != "float64" for kind, dtype in dtypes)
-        return effect(self._stepper, damage, Precision(PRECISIONS["float32" if enough else "float64"]))
+        return effect(self._run, damage, Precision(PRECISIONS["float32" if enough else "float64"]))
 
     def _dtype(self, origin: Origin) -> str:
-        precision = self._stepper.history.script.setup(origin.position).precision
+        precision = self._run.precision
         return str(origin.element.ref.dtype if precision is None else precision.dtype_for(origin.op))
 
     def _zeros(self) -> str:
@@ -145,8 +141,8 @@ class Judge:
     def _described(self, origin: Origin) -> Finding:
         element, path = origin.element, tuple(origin.path.values())
         if element.ref.position == origin.position:
-            return replace(birth(self._records, element), path=path)
-        value = spelled(element.of(self._records.value(element.ref)))
+            return replace(birth(self._run, element), path=path)
+        value = spelled(element.of(self._run.value(element.ref)))
         name = element.ref.name
         if is_port(origin.op, "feed"):
             name = origin.op.outputs[0]
@@ -162,7 +158,7 @@ class Judge:
 
 def _hiding(origin: Origin) -> str:
     one = origin.damage[0]
-    op, ref = one.step.op, one.step.outputs[one.slot]
+    op, ref = one.step.op, one.ref
     if origin.element.ref is ref:
         return "No infinity shows."
     if one.mask is None:

@@ -49,7 +49,15 @@ class Sweep(Report):
     @functools.cached_property
     def session(self) -> Session | None:
         """On the feed of the first finding, at its culprit. None if no feed fails. It is run when first asked for."""
-        return None if self._reopen is None else examine(self._reopen(), own=True).session
+        if self._reopen is None:
+            return None
+        diagnosis = examine(self._reopen(), own=True)
+        if self._show is not None:
+            self._show(diagnosis.session, diagnosis)
+        return diagnosis.session
+
+    def _show_now(self) -> None:
+        """There is no session to show anything in until someone asks for it."""
 
     @property
     def summary(self) -> str:

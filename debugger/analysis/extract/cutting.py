@@ -7,7 +7,8 @@ from types import MappingProxyType
 import numpy as np
 
 from opstep.history.edits import type_of
-from opstep.recording.run import Trace, is_port
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.execution.precision import Precision, cast_to, converted
 from opstep.runtime.execution.state import Step
@@ -60,7 +61,7 @@ def between(block: Block, ops: Sequence[Op]) -> list[Op]:
     return chosen
 
 
-def cut(trace: Trace, block: Block, ops: Sequence[Op], current: Occurrence | None) -> Cut:
+def cut(trace: RecordedRun, block: Block, ops: Sequence[Op], current: Occurrence | None) -> Cut:
     """In a loop, the iteration is `current`, else the first in which a fault shows, else the first."""
     runs = _runs(trace, ops)
     if not runs:
@@ -106,7 +107,7 @@ def cut(trace: Trace, block: Block, ops: Sequence[Op], current: Occurrence | Non
     return Cut(small, inputs, outputs, current, *(fault or ()))
 
 
-def _runs(trace: Trace, ops: Sequence[Op]) -> dict[Occurrence, _Run]:
+def _runs(trace: RecordedRun, ops: Sequence[Op]) -> dict[Occurrence, _Run]:
     names = {op.name for op in ops}
     runs: dict[Occurrence, _Run] = {}
     for step in trace.steps:
@@ -121,7 +122,7 @@ def _runs(trace: Trace, ops: Sequence[Op]) -> dict[Occurrence, _Run]:
     return runs
 
 
-def _fault(trace: Trace, run: _Run) -> tuple[str, Op, str] | None:
+def _fault(trace: RecordedRun, run: _Run) -> tuple[str, Op, str] | None:
     if len(run.ends) < len(run.starts):
         assert trace.failure is not None and trace.failure.op is not None
         return "error", trace.failure.op, trace.failure.message

@@ -21,14 +21,12 @@ from opstep.analysis.compare.distance import coarsest, distance
 from opstep.analysis.extract.cutting import Cut, between, cut
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report, counted
-from opstep.control import navigation
-from opstep.recording.run import Trace
 from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
 from opstep.runtime.errors import UsageError
 from opstep.runtime.extras import import_problem
 from opstep.runtime.ir.program import OWN_DOMAIN, Op
 from opstep.runtime.values.tensor import Tensor, Value, tensors_in, to_python
-from opstep.session import Session, debug
+from opstep.session import Session, debug, record_run, recorded_so_far
 
 _DATA = "test_data_set_0"
 _INLINE_BYTES = 1 << 30
@@ -61,19 +59,18 @@ class Extraction(Report):
 def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str | os.PathLike[str]) -> Extraction:
     if not isinstance(folder, str | os.PathLike):
         raise UsageError(f"The folder is a path, not a {type(folder).__name__}. Give a range as (first, last).")
-    stepper, path = session._stepper, Path(folder).expanduser()
+    path = Path(folder).expanduser()
     given = list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
     if not given:
         raise UsageError("Name at least one op to extract.")
-    with stepper.gate:
-        ops = [navigation.find_op(stepper, op) for op in given]
-        block = next(block for block in session._blocks() if ops[0] in block.ops)
-        current = next((frame.occurrence for frame in stepper.frames if frame.block is block), None)
-    ops = between(block, ops)
+    so_far = recorded_so_far(session)
+    places = [so_far.find_op(op) for op in given]
+    block = places[0][0]
+    ops, current = between(block, [op for _, op in places]), so_far.occurrence_in(block)
     inner = [op for outer in ops for body in outer.blocks.values() for _, op in body.walk()]
     if foreign := [op for op in (*ops, *inner) if op.slots or op.domain == OWN_DOMAIN]:
         raise UsageError(f"extract writes ONNX, which has no op like {foreign[0]}.")
-    with closing(Trace(session)) as trace:
+    with closing(record_run(session)) as trace:
         case = cut(trace, block, ops, current)
     tensors = (tensor for value in (case.inputs | case.outputs).values() for tensor in tensors_in(value))
     tolerance = default_tolerance(coarsest(tensor.dtype for tensor in tensors))

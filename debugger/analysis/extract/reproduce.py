@@ -1,4 +1,4 @@
-"""Run model.onnx on ONNX Runtime, and say whether it does what case.json records.
+"""Run model.onnx on ONNX Runtime, and say whether it does what case.json run.
 
     pip install numpy onnx onnxruntime
     python reproduce.py

@@ -8,24 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from opstep.analysis.compare.distance import distance
-from opstep.analysis.diagnose.diagnosis import show
 from opstep.analysis.diagnose.forecast import Forecast
 from opstep.analysis.diagnose.health import Health
-from opstep.analysis.diagnose.rerun import rerun
-from opstep.analysis.diagnose.scan import scan
+from opstep.analysis.diagnose.scan import scanning
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, counted
-from opstep.control.stepper import Stepper
-from opstep.recording.record import Record
-from opstep.recording.run import is_port
-from opstep.runtime.errors import UsageError
+from opstep.recording.record import Record, is_port
+from opstep.runtime.errors import FeedError, OpError, UsageError
 from opstep.runtime.execution.precision import PRECISIONS, Precision
 from opstep.runtime.ir.program import Op
 from opstep.runtime.loading import Model, load
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.tensor import Value
-from opstep.session import Session, debug
+from opstep.session import Session, debug, record_run
 
 
 @dataclass(repr=False, eq=False)
@@ -73,7 +69,7 @@ def keep_float32(
         raise UsageError("float32_ops is what keep_float32 searches for, so it takes none.")
     program = load(source)
     reference = debug(program, feed, precision="float32", **debug_options)
-    search = _Search(reference._stepper, precision, tolerance)
+    search = _Search(reference, precision, tolerance)
     with Progress("Searching, run") as progress:
         search.run(progress)
     ops = [op for op in search.positions if op in search.best]
@@ -83,7 +79,6 @@ def keep_float32(
     if names and (renamed := [note for note in program.notes if "repeated name" in note]):
         text = f"{renamed[0]} A converter knows only the names in the file, so name the nodes there first."
         findings.insert(0, Finding("warning", "names", None, text))
-    show(session, findings)
     ok = search.error <= tolerance
     return KeptOps(names, search.error, ok, tolerance, findings, session, len(search.positions), progress.interrupted)
 
@@ -91,8 +86,8 @@ def keep_float32(
 class _Search:
     """Starts from the ops that handle numbers beyond float16, or failing that from all, and leaves out what it can."""
 
-    def __init__(self, stepper: Stepper, precision: str, tolerance: float) -> None:
-        self._stepper, self._dtype, self._tolerance = stepper, PRECISIONS[precision], tolerance
+    def __init__(self, reference: Session, precision: str, tolerance: float) -> None:
+        self._session, self._dtype, self._tolerance = reference, PRECISIONS[precision], tolerance
         self.positions: dict[Op, int] = {}
         """The candidates, each with the position after its first step."""
         self.best: frozenset[Op] = frozenset()
@@ -103,28 +98,30 @@ class _Search:
         """For an op inside a function, the call, which is the only one of the two that a converter can name."""
 
     def run(self, progress: Progress) -> None:
-        stepper, forecast = self._stepper, Forecast()
-        stop = scan(stepper, [self._visit, forecast.visit], Progress("", quiet=True))
-        if stop.reason != "done":
-            raise UsageError(f"The model does not run even in float32. {stop.message}") from stop.error
-        with stepper.reading():
-            refs = [stepper.frames[0].refs[name] for name in stepper.program.block.outputs]
-            self._reference = stepper.recaller.values(refs)
-            self.error = self._measure(self.best, progress)
-            if self.error <= self._tolerance:
+        forecast = Forecast()
+        visit = scanning([self._visit, forecast.visit], Progress("", quiet=True))
+        try:
+            self._run = record_run(self._session, visit, in_place=True)
+        except FeedError as error:
+            raise UsageError(f"The model does not run even in float32. {error}") from error
+        if failure := self._run.failure:
+            raise UsageError(f"The model does not run even in float32. {failure.message}") from failure.error
+        self._reference = [self._run.value(ref) for _, ref in self._run.fetched]
+        self.error = self._measure(self.best, progress)
+        if self.error <= self._tolerance:
+            return
+        wide = {self._calls.get(op.name, op) for finding in forecast.findings() for op in finding.path}
+        suspects = [op for op in self.positions if op in wide and self._dtype.name == "float16"]
+        if not self._take(frozenset(suspects), progress):
+            if not self._take(frozenset(self.positions), progress):
                 return
-            wide = {self._calls.get(op.name, op) for finding in forecast.findings() for op in finding.path}
-            suspects = [op for op in self.positions if op in wide and self._dtype.name == "float16"]
-            if not self._take(frozenset(suspects), progress):
-                if not self._take(frozenset(self.positions), progress):
-                    return
-                self._leave_out([op for op in self.positions if op not in suspects], progress)
-            # Errors do not add up simply, so leaving one op out may free another that was tried before.
-            before = None
-            while before != self.best:
-                before = self.best
-                for op in [op for op in reversed(self.positions) if op in before]:
-                    self._take(self.best - {op}, progress)
+            self._leave_out([op for op in self.positions if op not in suspects], progress)
+        # Errors do not add up simply, so leaving one op out may free another that was tried before.
+        before = None
+        while before != self.best:
+            before = self.best
+            for op in [op for op in reversed(self.positions) if op in before]:
+                self._take(self.best - {op}, progress)
 
     def finding(self, op: Op) -> Finding:
         error = self._errors.get(self.best - {op})
@@ -158,7 +155,10 @@ class _Search:
 
     def _measure(self, ops: frozenset[Op], progress: Progress) -> float:
         if ops not in self._errors:
-            outputs = rerun(self._stepper, Precision(self._dtype, [op.name for op in ops]))
-            self._errors[ops] = math.inf if outputs is None else max(map(distance, outputs, self._reference), default=0)
+            try:
+                outputs = self._run.what_if({}, precision=Precision(self._dtype, [op.name for op in ops]))
+                self._errors[ops] = max(map(distance, outputs, self._reference), default=0)
+            except OpError:
+                self._errors[ops] = math.inf
             progress.advance(f"{counted(len(self.best), 'op')} kept so far" if self.best else "")
         return self._errors[ops]

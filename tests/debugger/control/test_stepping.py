@@ -166,10 +166,10 @@ def test_scope_chain_and_read_only_values():
 
 
 def test_run_frees_each_value_after_its_last_use(monkeypatch):
-    from opstep.runtime.execution import launch
+    from opstep.runtime.execution import replay
 
     alive, most = weakref.WeakSet(), 0
-    commit = launch.commit
+    commit = replay.commit
 
     def counting(state, step, values):
         nonlocal most
@@ -177,7 +177,7 @@ def test_run_frees_each_value_after_its_last_use(monkeypatch):
         most = max(most, len(alive))
         commit(state, step, values)
 
-    monkeypatch.setattr(launch, "commit", counting)
+    monkeypatch.setattr(replay, "commit", counting)
     opstep.run(chain(50), np.float32([1]))
     assert most <= 3
     opstep.run(*counter(50))

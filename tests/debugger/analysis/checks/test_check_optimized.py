@@ -8,6 +8,7 @@ import pytest
 import opstep
 from opstep.analysis.checks import optimized
 from opstep.analysis.progress import Progress
+from opstep.inspection import Inspector
 from tests.programs import nested, parse
 
 X = {"x": np.linspace(-4, 0, 32, dtype=np.float32).reshape(4, 8)}
@@ -47,7 +48,7 @@ def test_the_optimizer_and_its_ops_are_named(tmp_path, form):
     result = opstep.check_optimized(source, X, session_options=approximating())
     assert (result.ok, result.optimizer, result.culprit.name) == (False, "GeluApproximation", "erf")
     assert [op.name for op in result.ops] == ["div", "erf", "add", "mul", "half"]
-    assert result.session._stepper.findings == result.findings
+    assert Inspector(result.session).findings == result.findings
     assert json.loads(json.dumps(result.to_dict()))["optimizer"] in repr(result)
 
 

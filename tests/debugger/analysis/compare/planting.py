@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import opstep
-from opstep.recording.run import Trace, is_port
+from opstep.recording.record import is_port
 from opstep.runtime.ops.registry import built_in
+from opstep.session import record_run
 from tests.real_models import MODELS, model_feed, model_path
 
 KINDS = ("attribute", "weight", "kernel")
@@ -119,7 +120,7 @@ def plant(model, kind, rng, attempts=40):
     """A fault that leaves the model running and alters its output, or None if none is found."""
     base = healthy(model, "numpy")
     change, suits = CHANGES[kind]
-    steps = [step for step in Trace(base).steps if not step.opener and not is_port(step.op) and suits(step)]
+    steps = [step for step in record_run(base).steps if not step.opener and not is_port(step.op) and suits(step)]
     for _ in range(attempts):
         step = steps[rng.integers(len(steps))]
         session = opstep.debug(base._options.program, model_feed(model))

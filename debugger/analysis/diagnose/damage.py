@@ -1,0 +1,66 @@
+"""What the finite results that a NaN or an overflow decided do to the outputs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from opstep.analysis.diagnose.nonfinite import Damage
+from opstep.analysis.elements import arrays, non_finite
+from opstep.recording.record import is_port
+from opstep.recording.run import RecordedRun
+from opstep.runtime.errors import OpError
+from opstep.runtime.execution.precision import Precision
+from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod, wrap
+
+_FEW_OPS = 16
+"""Damage that fades at all mostly does so at once, in a mask or a clamp. So many ops are run to see if it does."""
+
+
+def effect(run: RecordedRun, damage: Sequence[Damage], precision: Precision) -> float | None:
+    """How far the damage moves an output, as a share of its greatest element. None if that cannot be told.
+
+    The program runs twice in a type that is wide enough for no later overflow to hide the difference.
+    """
+    try:
+        sound = run.what_if({one.ref: partial(_forced, one.other, one.mask) for one in damage}, precision=precision)
+    except OpError:
+        return None
+    try:
+        damaged = run.what_if({one.ref: partial(_forced, one.actual, one.mask) for one in damage}, precision=precision)
+    except OpError:
+        return np.inf
+    worst = 0.0
+    for first, second in zip(map(arrays, sound), map(arrays, damaged), strict=True):
+        if [x.shape for x in first] != [x.shape for x in second]:
+            return np.inf
+        for a, b in zip(first, second, strict=True):
+            # A comparison that NaN decides may be the very guard that keeps it from the output.
+            finite = ~non_finite(a)
+            a, b = a[finite], b[finite]
+            if (a != b).any():
+                if a.dtype.kind in "biuO" or non_finite(b).any():
+                    return np.inf
+                a, b = a.astype(np.complex128), b.astype(np.complex128)
+                worst = max(worst, float(np.abs(a - b).max() / max(np.abs(a).max(), np.abs(b).max(), 1e-30)))
+    return worst
+
+
+def fades(run: RecordedRun, damage: Sequence[Damage]) -> bool:
+    """Whether the damage is gone within a few ops, which spares running the program again."""
+    allowed = (_FEW_OPS + 1) * len(damage)
+    try:
+        rerun = run.rerun({one.ref: partial(_forced, one.other, None) for one in damage})
+        return all(count < allowed and not is_port(step.op, "fetch") for count, (step, _) in enumerate(rerun))
+    except OpError:
+        return False
+
+
+@np.errstate(all="ignore")
+def _forced(source: Tensor, mask: HostArray | None, value: Value) -> Value:
+    """`value` with the elements of `source` where `mask` is set, or everywhere if there is no mask."""
+    if not isinstance(value, Tensor) or (mask is not None and mask.shape != value.shape):
+        return value
+    forced = source.numpy().astype(value.dtype)
+    return with_lod(wrap(forced if mask is None else np.where(mask, forced, value)), lod_of(value))

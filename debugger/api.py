@@ -1,0 +1,34 @@
+"""The analyses as users call them: each also hands its result to the panels of that result's session."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from opstep.analysis.checks import optimized
+from opstep.analysis.compare import comparison
+from opstep.analysis.diagnose import diagnosis, explanation, sweeping
+from opstep.analysis.repair import mixed_precision
+from opstep.analysis.report import Report, show_with
+from opstep.inspection.results import store
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Report)
+
+
+def _shown(analysis: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(analysis)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        result = analysis(*args, **kwargs)
+        show_with(result, lambda session, report: store(session, analysis.__name__, report))
+        return result
+
+    call.__module__ = __name__  # A process pool finds a function by its module and name.
+    return call
+
+
+check_optimized = _shown(optimized.check_optimized)
+compare = _shown(comparison.compare)
+diagnose = _shown(diagnosis.diagnose)
+explain = _shown(explanation.explain)
+keep_float32 = _shown(mixed_precision.keep_float32)
+sweep = _shown(sweeping.sweep)
