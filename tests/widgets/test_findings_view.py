@@ -40,7 +40,7 @@ def test_new_findings_bring_the_tab_forward_once(show):
     assert workspace_of(session).finding is None
 
 
-def test_findings_say_when_the_run_has_changed_and_go_with_a_restart(show):
+def test_findings_say_when_the_run_has_changed_and_outlast_a_restart(show):
     session = programs.broken()
     user = show(session, Findings)
     user.do("findings", "diagnose")
@@ -50,7 +50,7 @@ def test_findings_say_when_the_run_has_changed_and_go_with_a_restart(show):
     assert user.see("findings")["summary"] == "Nothing was found."
     assert "have changed" in user.attempt("findings", "show", number=0)
     session.restart()
-    assert user.see("findings")["summary"].startswith("Diagnose looks")
+    assert user.see("findings")["summary"] == "Nothing was found. The run has changed since."
 
 
 def test_a_comparison_leads_to_the_op_that_differs(show):
