@@ -116,7 +116,7 @@ Explanation: findings interrupted origin path session summary
 Explanation.to_dict()
 Extraction: fault findings folder interrupted ops reproduced session summary
 Extraction.to_dict()
-Finding: index kind message op path position severity variable
+Finding: advice call index item kind message op path position severity variable
 KeptOps: error findings interrupted ok ops session summary tolerance
 KeptOps.to_dict()
 OptimizedCheck: culprit error findings interrupted ok ops optimizer rows session summary tolerance

@@ -21,6 +21,12 @@ class Finding:
     """An element of the variable that shows it."""
     path: tuple[Op, ...] = ()
     """The ops through which it travels, from its origin on."""
+    advice: str = ""
+    """What to try next: a call, or the fix."""
+    call: int = 1
+    """Which call of a stateful model it is about, from 1. `position` counts within that call."""
+    item: int | None = None
+    """If the variable is a sequence, which of its tensors has the element."""
 
     def __repr__(self) -> str:
         return f"{self.severity}: {self.message}"
