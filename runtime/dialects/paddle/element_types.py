@@ -33,5 +33,10 @@ def element_type(spelling: int | str) -> DType:
     return ELEMENT_TYPES[spelling]
 
 
+def element_code(dtype: DType) -> int:
+    """The number that a ProgramDesc has for an element type."""
+    return next(code for kind, code, _ in _SPELLINGS if kind == dtype)
+
+
 def declared_shape(sizes: list[int]) -> tuple[int | None, ...]:
     return tuple([size if size >= 0 else None for size in map(int, sizes)])

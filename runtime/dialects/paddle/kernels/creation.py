@@ -7,20 +7,23 @@ import numpy as np
 
 from opstep.runtime.dialects.onnx.kernels.generators import range_
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, numbers, op
+from opstep.runtime.ops.declarations import Semantics, axis_of
 from opstep.runtime.primitives.arrays import counts, dtype_of, full, scalar
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import INTS
 
 _HOST = np.zeros(())
+_FILL = Semantics(family="shape", fills=True, roles={"data": (), "sizes": "shape"})
 
 
-@op("pd_op.full()", raw=True, lod=None)
+@op("pd_op.full()", means=_FILL, raw=True, lod=None)
 def filled(*, shape: Sequence[int], value: Any, dtype: int | str) -> Array:
     return full(_HOST, counts(shape, "sizes"), np.array(value).astype(named_dtype(dtype)), named_dtype(dtype))
 
 
 @op(
     "paddle.fill_constant(ShapeTensor?, ShapeTensorList*?, ValueTensor?)",
+    means=_FILL.but(roles={"sizes": ("ShapeTensor", "ShapeTensorList", "shape"), "value": ("ValueTensor", "value")}),
     raw=True,
     lod=None,
     host_inputs=("sizes", "each_size", "given"),
@@ -33,23 +36,30 @@ def fill_constant(
     return filled(shape=numbers(sizes, each_size, shape), value=number(given, value), dtype=dtype)
 
 
-@op("pd_op.full_with_tensor(value, shape)", raw=True, lod=None, host_inputs=("value", "shape"))
+@op("pd_op.full_with_tensor(value, shape)", means=_FILL, raw=True, lod=None, host_inputs=("value", "shape"))
 def full_with_tensor(value: Any, shape: Any, *, dtype: str) -> Array:
     return filled(shape=numbers(shape), value=number(value, None), dtype=dtype)
 
 
-@op("pd_op.full_int_array()", raw=True, lod=None)
+@op("pd_op.full_int_array()", means=_FILL, raw=True, lod=None)
 def full_int_array(*, value: Sequence[int], dtype: str = "int64") -> HostArray:
     return np.array(value, named_dtype(dtype))
 
 
-@op("paddle.fill_any_like|fill_zeros_like(X)", "pd_op.full_like(x, value)", raw=True, host_inputs=("given",))
+@op(
+    "paddle.fill_any_like|fill_zeros_like(X)",
+    "pd_op.full_like(x, value)",
+    means=_FILL.but(roles={"like": ("X", "x")}, source_axis=lambda operands, axis: axis_of(operands, "like", axis)),
+    raw=True,
+    host_inputs=("given",),
+)
 def full_like(x: Array, given: Any = None, *, value: Any = 0, dtype: int | str = -1) -> Array:
     wanted = named_dtype(dtype, dtype_of(x))
     return full(x, x.shape, np.array(number(given, value)).astype(wanted).item(), wanted)
 
 
-@op("paddle.assign_value()", "pd_op.assign_value(output?)", raw=True, lod=None)
+@op("paddle.assign_value()", means=Semantics(family="shape"), raw=True, lod=None)  # Its value has no one place.
+@op("pd_op.assign_value(output?)", means=_FILL.but(roles={"value": "values"}), raw=True, lod=None)
 def assign_value(
     output: Array = None,
     *,
@@ -69,6 +79,10 @@ def assign_value(
 @op(
     "paddle.range(Start, End, Step)",
     "pd_op.arange(start, end, step)",
+    means=Semantics(
+        family="shape",
+        roles={"data": (), "starts": ("Start", "start"), "ends": ("End", "end"), "steps": ("Step", "step")},
+    ),
     raw=True,
     lod=None,
     host_inputs=("start", "end", "step"),

@@ -8,6 +8,7 @@ import numpy as np
 
 from opstep.runtime.dialects.paddle.element_types import element_type
 from opstep.runtime.dialects.paddle.slots import LodRule, Parameter, Signature, first_lod
+from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.registry import F, built_in, kernel
 from opstep.runtime.primitives.arrays import ints, scalar
 from opstep.runtime.values.dtypes import DType
@@ -17,13 +18,21 @@ _PARAMETER = re.compile(r"(\w+)(\*?)(\??)(\.lod)?")
 
 
 def op(
-    *spellings: str, lod: LodRule | None = first_lod, lod_outputs: int = 1, moves: bool = False, **traits: Any
+    *spellings: str,
+    means: Semantics,
+    lod: LodRule | None = first_lod,
+    lod_outputs: int = 1,
+    moves: bool = False,
+    **traits: Any,
 ) -> Callable[[F], F]:
     """Register a function under spellings such as "paddle.concat(X*, AxisTensor?) -> Out".
 
     The domain is "paddle" for a ProgramDesc's ops, and the dialect for those of PIR. The slots are the function's
     positional parameters: `*` marks a list, `?` one that may be empty or unset, and `.lod` asks for a tensor's offsets.
     The output is Out, or PIR's out, unless the spelling names others. `a|b` declares two op types at once.
+
+    `means` names each role's slots and attributes for all the spellings together, and "data" is the first slot unless
+    it says otherwise.
     """
 
     def register(function: F) -> F:
@@ -34,9 +43,11 @@ def op(
             parameters = tuple(Parameter(slot, *map(bool, marks)) for slot, *marks in _PARAMETER.findall(inputs))
             results = tuple((outputs or ("Out" if domain == "paddle" else "out")).split(", "))
             signature = Signature(parameters, results, lod, lod_outputs, moves)
+            first = tuple(parameter.slot for parameter in parameters[:1])
+            semantics = means.but(roles={"data": means.roles.get("data", first)})
             for op_type in op_types.split("|"):
                 for suffix in ("", "_") if domain == "pd_op" else ("",):  # An in-place op computes the same.
-                    kernel(op_type + suffix, domain=domain, since=0, signature=signature, **traits)(function)
+                    kernel(op_type + suffix, semantics, domain=domain, since=0, signature=signature, **traits)(function)
         return function
 
     return register

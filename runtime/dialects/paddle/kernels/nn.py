@@ -11,6 +11,20 @@ from opstep.runtime.dialects.onnx.kernels.matmul import matmul as product
 from opstep.runtime.dialects.paddle.kernels.declare import numbers, onnx_kernel, op
 from opstep.runtime.dialects.paddle.kernels.elementwise import same_dtype
 from opstep.runtime.ops.attributes import forwards_to
+from opstep.runtime.ops.declarations import (
+    NORM,
+    PRODUCT,
+    SOFTMAX,
+    InputAxis,
+    Semantics,
+    axis_of,
+    from_axis_on,
+    product_source,
+    same_axis,
+    squared_deviations,
+    sums_of,
+)
+from opstep.runtime.ops.operands import Operands
 from opstep.runtime.primitives.arrays import along, astype, choose, dtype_of, full, namespace, normal_axis
 from opstep.runtime.primitives.conversion import widened
 from opstep.runtime.primitives.reductions import standardize
@@ -20,18 +34,54 @@ from opstep.runtime.values.device import Array
 _LAYOUTS = {"NCHW": False, "AnyLayout": False, "NHWC": True}
 
 
-@op("pd_op.matmul|bmm(x, y)", "paddle.bmm(X, Y)")
+def _channel_axis(operands: Operands) -> int:
+    if "NHWC" in (operands.attribute("data_format"), operands.attribute("data_layout")):
+        return len(operands.shape("data") or ()) - 1
+    return 1
+
+
+def outside_image(operands: Operands, axis: int) -> InputAxis | None:
+    """The `source_axis` of an op that keeps the batch and the channels."""
+    return same_axis(operands, axis) if axis in (0, _channel_axis(operands)) else None
+
+
+def _convolved_source(operands: Operands, axis: int) -> InputAxis | None:
+    if axis == _channel_axis(operands):
+        return axis_of(operands, "weights", 0)
+    return outside_image(operands, axis)
+
+
+def _product(left_transposed: str, right_transposed: str) -> Semantics:
+    return PRODUCT.but(roles={"weights": ("Y", "y")}, source_axis=product_source(left_transposed, right_transposed))
+
+
+CONVOLUTION = PRODUCT.but(roles={"weights": ("Filter", "filter")}, source_axis=_convolved_source)
+AFFINE_NORM = NORM.but(roles={"weights": ("Scale", "scale"), "bias": ("Bias", "bias")})
+_LAYER_NORM = AFFINE_NORM.but(
+    roles={"axis": "begin_norm_axis"}, axes=from_axis_on, accumulates=sums_of(squared_deviations, from_axis_on)
+)
+RESIZE = Semantics(
+    family="pool",
+    roles={
+        "sizes": ("SizeTensor", "OutSize", "size_tensor", "out_size"),
+        "amounts": ("Scale", "scale_tensor", "scale"),
+    },
+    source_axis=outside_image,
+)
+
+
+@op("pd_op.matmul|bmm(x, y)", "paddle.bmm(X, Y)", means=_product("transpose_x", "transpose_y"))
 def matmul(x: Array, y: Array, *, transpose_x: bool = False, transpose_y: bool = False) -> Array:
     same_dtype(x, y)
     return product(x.mT if transpose_x and x.ndim > 1 else x, y.mT if transpose_y and y.ndim > 1 else y)
 
 
-@op("paddle.matmul_v2(X, Y)")
+@op("paddle.matmul_v2(X, Y)", means=_product("trans_x", "trans_y"))
 def matmul_v2(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) -> Array:
     return matmul(x, y, transpose_x=trans_x, transpose_y=trans_y)
 
 
-@op("paddle.matmul(X, Y)")
+@op("paddle.matmul(X, Y)", means=_product("transpose_X", "transpose_Y"))
 def scaled_matmul(
     x: Array, y: Array, *, transpose_X: bool = False, transpose_Y: bool = False, alpha: float = 1, head_number: int = 1
 ) -> Array:
@@ -40,7 +90,7 @@ def scaled_matmul(
     return result if alpha == 1 else result * alpha
 
 
-@op("paddle.mul(X, Y)")
+@op("paddle.mul(X, Y)", means=PRODUCT.but(roles={"weights": "Y"}))
 def flattened_matmul(x: Array, y: Array, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Array:
     rows, columns = x.shape[:x_num_col_dims], y.shape[y_num_col_dims:]
     x = x.reshape((math.prod(rows), math.prod(x.shape[x_num_col_dims:])))
@@ -48,8 +98,8 @@ def flattened_matmul(x: Array, y: Array, *, x_num_col_dims: int = 1, y_num_col_d
     return matmul(x, y).reshape((*rows, *columns))
 
 
-op("paddle.softmax(X)", "pd_op.softmax(x)")(onnx_kernel("Softmax"))
-op("paddle.log_softmax(X)", "pd_op.log_softmax(x)")(onnx_kernel("LogSoftmax"))
+op("paddle.softmax(X)", "pd_op.softmax(x)", means=SOFTMAX)(onnx_kernel("Softmax"))
+op("paddle.log_softmax(X)", "pd_op.log_softmax(x)", means=SOFTMAX)(onnx_kernel("LogSoftmax"))
 
 
 def _channels_first(layout: str, x: Array, function: Callable[[Array], Array]) -> Array:
@@ -78,7 +128,11 @@ def _window(
     return {"strides": strides, "dilations": dilations, "group": groups, **_padding(paddings, padding_algorithm)}
 
 
-@op("paddle.conv2d|depthwise_conv2d(Input, Filter) -> Output", "pd_op.conv2d|depthwise_conv2d(input, filter)")
+@op(
+    "paddle.conv2d|depthwise_conv2d(Input, Filter) -> Output",
+    "pd_op.conv2d|depthwise_conv2d(input, filter)",
+    means=CONVOLUTION,
+)
 @forwards_to(_window)
 def conv2d(x: Array, w: Array, *, data_format: str = "NCHW", **geometry: Any) -> Array:
     same_dtype(x, w)
@@ -88,6 +142,7 @@ def conv2d(x: Array, w: Array, *, data_format: str = "NCHW", **geometry: Any) ->
 @op(
     "paddle.conv2d_transpose|depthwise_conv2d_transpose(Input, Filter) -> Output",
     "pd_op.conv2d_transpose|depthwise_conv2d_transpose(x, filter, output_size?)",
+    means=CONVOLUTION.but(roles={"sizes": "output_size"}, source_axis=None),
     host_inputs=("given",),
 )
 @forwards_to(_window)
@@ -116,7 +171,12 @@ def conv2d_transpose(
     return _channels_first(data_format, x, transposed)
 
 
-@op("paddle.pool2d(X)", "pd_op.pool2d(x, kernel_size)", host_inputs=("given",))
+@op(
+    "paddle.pool2d(X)",
+    "pd_op.pool2d(x, kernel_size)",
+    means=Semantics(family="pool", roles={"amounts": ("ksize", "kernel_size")}, source_axis=outside_image),
+    host_inputs=("given",),
+)
 def pool2d(
     x: Array,
     given: Any = None,
@@ -177,6 +237,7 @@ def _adaptive(x: Array, axis: int, count: int, largest: bool) -> Array:
 @op(
     "paddle.batch_norm|sync_batch_norm(X, Mean, Variance, Scale?, Bias?) -> Y",
     "pd_op.batch_norm(x, mean, variance, scale?, bias?)",
+    means=AFFINE_NORM.but(normalizes=False),  # Outside training, its statistics are given.
     raw=True,
 )
 def batch_norm(
@@ -206,6 +267,7 @@ def batch_norm(
 @op(
     "paddle.layer_norm(X, Scale?, Bias?) -> Y, Mean, Variance",
     "pd_op.layer_norm(x, scale?, bias?) -> out, mean, variance",
+    means=_LAYER_NORM,
     raw=True,
 )
 def layer_norm(
@@ -226,6 +288,7 @@ def layer_norm(
 @op(
     "paddle.nearest_interp_v2|bilinear_interp_v2(X, OutSize?, SizeTensor*?, Scale?)",
     "pd_op.nearest_interp|bilinear_interp(x, out_size?, size_tensor?, scale_tensor?)",
+    means=RESIZE,
     host_inputs=("sizes", "each_size", "given_scale"),
 )
 def interpolate(

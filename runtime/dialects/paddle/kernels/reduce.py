@@ -6,12 +6,35 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, numbers, onnx_kernel, op
+from opstep.runtime.ops.declarations import Axes, InputAxis, Semantics, listed_axes, plain_values, same_axis, sums_of
+from opstep.runtime.ops.operands import Operands
 from opstep.runtime.primitives.arrays import astype, dtype_of
 from opstep.runtime.values.device import Array
 
 
-def _register(name: str, reducer: Callable[..., Array]) -> None:
-    @op(f"pd_op.{name}(x, axis?)", lod=None, host_inputs=("given",))
+def _reduced_axes(operands: Operands) -> Axes | None:
+    if operands.attribute("reduce_all") or operands.attribute("flatten"):
+        shape = operands.shape("data")
+        return None if shape is None else tuple(range(len(shape)))
+    return listed_axes(operands)
+
+
+def _remaining_source(operands: Operands, axis: int) -> InputAxis | None:
+    reduced = _reduced_axes(operands)
+    if reduced is None:
+        return None
+    if any(map(operands.attribute, ("keep_dim", "keepdim", "keepdims"))):
+        return None if axis in reduced else same_axis(operands, axis)
+    remaining = [each for each in range(len(operands.shape("data") or ())) if each not in reduced]
+    return same_axis(operands, remaining[axis])
+
+
+_REDUCE = Semantics(family="pool", roles={"axes": ("dim", "axis")}, axes=_reduced_axes, source_axis=_remaining_source)
+_SUMMING = _REDUCE.but(accumulates=sums_of(plain_values, _reduced_axes))
+
+
+def _register(name: str, means: Semantics, reducer: Callable[..., Array]) -> None:
+    @op(f"pd_op.{name}(x, axis?)", means=means, lod=None, host_inputs=("given",))
     def reduce(
         x: Array,
         given: Any = None,
@@ -25,7 +48,7 @@ def _register(name: str, reducer: Callable[..., Array]) -> None:
         x = astype(x, named_dtype(dtype, np.int64 if counted else dtype_of(x)))
         return reducer(x, [] if reduce_all or not x.ndim else numbers(given, axis), keepdims=keepdim)
 
-    @op(f"paddle.reduce_{name}(X)", lod=None)
+    @op(f"paddle.reduce_{name}(X)", means=means, lod=None)
     def reduce_dim(
         x: Array,
         *,
@@ -38,11 +61,21 @@ def _register(name: str, reducer: Callable[..., Array]) -> None:
         return reduce(x, axis=dim, keepdim=keep_dim, reduce_all=reduce_all, dtype=out_dtype)
 
 
-for _name in ("Sum", "Mean", "Max", "Min", "Prod"):
-    _register(_name.lower(), onnx_kernel(f"Reduce{_name}"))
+_register("sum", _SUMMING, onnx_kernel("ReduceSum"))
+_register("mean", _SUMMING, onnx_kernel("ReduceMean"))
+_register("max", _REDUCE.but(copies=True), onnx_kernel("ReduceMax"))
+_register("min", _REDUCE.but(copies=True), onnx_kernel("ReduceMin"))
+_register("prod", _REDUCE, onnx_kernel("ReduceProd"))
 
 
-def _position(finder: Callable[..., Array]) -> Callable[..., Array]:
+def _register_position(name: str, finder: Callable[..., Array]) -> None:
+    @op(
+        f"paddle.arg_{name}(X)",
+        f"pd_op.arg{name}(x, axis)",
+        means=_REDUCE.but(decides=True),
+        lod=None,
+        host_inputs=("given",),
+    )
     def position(
         x: Array,
         given: Any = None,
@@ -58,8 +91,6 @@ def _position(finder: Callable[..., Array]) -> Callable[..., Array]:
             found = finder(x, axis=int(number(given, axis)), keepdims=keepdims)
         return astype(found, named_dtype(dtype, np.int64))
 
-    return position
 
-
-op("paddle.arg_max(X)", "pd_op.argmax(x, axis)", lod=None, host_inputs=("given",))(_position(onnx_kernel("ArgMax")))
-op("paddle.arg_min(X)", "pd_op.argmin(x, axis)", lod=None, host_inputs=("given",))(_position(onnx_kernel("ArgMin")))
+_register_position("max", onnx_kernel("ArgMax"))
+_register_position("min", onnx_kernel("ArgMin"))

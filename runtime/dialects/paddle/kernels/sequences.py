@@ -9,6 +9,8 @@ import numpy as np
 from opstep.runtime.dialects.onnx.kernels import activations
 from opstep.runtime.dialects.paddle.kernels.declare import op
 from opstep.runtime.errors import UsageError
+from opstep.runtime.ops.declarations import IDENTITY, Semantics
+from opstep.runtime.ops.failures import SizeMismatch, differing
 from opstep.runtime.primitives.arrays import beside, choose, full, namespace
 from opstep.runtime.primitives.indexing import take
 from opstep.runtime.values.device import Array, HostArray
@@ -21,6 +23,8 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": activations.relu,
     "identity": lambda x: x,
 }
+
+_RECURRENT = Semantics(family="layer", roles={"weights": "Weight", "bias": "Bias"})
 
 Cell = Callable[..., tuple[Array, ...]]
 """Takes one time step's rows and the states. Gives the next states, then whatever else is worth keeping."""
@@ -41,7 +45,8 @@ def _recur(
     states = []
     for state in initial:
         if state is not None and tuple(state.shape) != (len(lengths), width):
-            raise ValueError(f"an initial state must have the shape {[len(lengths), width]}, not {list(state.shape)}")
+            message = f"an initial state must have the shape {[len(lengths), width]}, not {list(state.shape)}"
+            raise SizeMismatch(message, differing(state.shape, (len(lengths), width)))
         states.append(full(x, (len(lengths), width), 0) if state is None else take(state, beside(x, order), 0))
     batched, steps = take(x, beside(x, rows), 0), []
     for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0)):
@@ -60,6 +65,7 @@ def _width(x: Array, weight: Array, gates: int) -> int:
 
 @op(
     "paddle.gru(Input, Weight, Bias?, H0?, Input.lod) -> Hidden, BatchGate, BatchResetHiddenPrev, BatchHidden",
+    means=_RECURRENT,
     host_inputs=("offsets",),
 )
 def gru(
@@ -94,6 +100,7 @@ def gru(
 
 @op(
     "paddle.lstm(Input, Weight, Bias, H0?, C0?, Input.lod) -> Hidden, Cell, BatchGate, BatchCellPreAct",
+    means=_RECURRENT,
     lod_outputs=2,
     host_inputs=("offsets",),
 )
@@ -129,7 +136,11 @@ def lstm(
     return *states, *batched[2:]
 
 
-@op("paddle.crf_decoding(Emission, Transition, Emission.lod) -> ViterbiPath", host_only=True)
+@op(
+    "paddle.crf_decoding(Emission, Transition, Emission.lod) -> ViterbiPath",
+    means=Semantics(decides=True),
+    host_only=True,
+)
 def crf_decoding(emission: HostArray, transition: HostArray, offsets: HostArray) -> HostArray:
     if emission.ndim != 2 or transition.shape != (emission.shape[1] + 2, emission.shape[1]):
         raise ValueError("Emission must be [rows, tags] and Transition [tags + 2, tags]")
@@ -151,7 +162,7 @@ def _outer_levels(attrs: Mapping[str, Any], x: Value, offsets: Value) -> Lod:
     return lod_of(x)[:-1]
 
 
-@op("paddle.sequence_pool(X, X.lod)", lod=_outer_levels, host_inputs=("offsets",))
+@op("paddle.sequence_pool(X, X.lod)", means=Semantics(family="pool"), lod=_outer_levels, host_inputs=("offsets",))
 def sequence_pool(x: Array, offsets: HostArray, *, pooltype: str = "AVERAGE", pad_value: float = 0) -> Array:
     xp = namespace(x)
     poolers = {
@@ -166,7 +177,7 @@ def sequence_pool(x: Array, offsets: HostArray, *, pooltype: str = "AVERAGE", pa
     return xp.stack([pool(x[a:b]) if b > a else empty for a, b in itertools.pairwise(offsets.tolist())])
 
 
-@op("paddle.lod_reset(X, Y?)", moves=True)
+@op("paddle.lod_reset(X, Y?)", means=IDENTITY.but(elementwise=False), moves=True)
 def lod_reset(x: Value, y: Value, *, target_lod: Sequence[int] = (), append: bool = False) -> Tensor:
     if not isinstance(x, Tensor) or not isinstance(y, Tensor | None):
         raise ValueError("X and Y must be tensors")
