@@ -114,7 +114,7 @@ Diagnosis: culprit findings interrupted ok session summary
 Diagnosis.to_dict()
 Explanation: findings interrupted origin path session summary
 Explanation.to_dict()
-Extraction: fault findings folder interrupted ops reproduced session summary
+Extraction: call fault findings folder interrupted ops reproduced session summary suspects
 Extraction.to_dict()
 Finding: advice call index item kind message op path position severity variable
 KeptOps: error findings interrupted ok ops session summary tolerance

@@ -24,7 +24,8 @@ from opstep.analysis.report import Report, counted
 from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
 from opstep.runtime.errors import UsageError
 from opstep.runtime.extras import import_problem
-from opstep.runtime.ir.program import OWN_DOMAIN, Op
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.values.tensor import Tensor, Value, tensors_in, to_python
 from opstep.session import Session, debug, record_run, recorded_so_far
 
@@ -42,6 +43,7 @@ class Extraction(Report):
     """Whether the script, which was run, shows that same fault or, where there is none, the same outputs."""
     findings: list[Finding]
     session: Session
+    call: int
     _iterations: tuple[int, ...]
     interrupted = False
 
@@ -50,6 +52,11 @@ class Extraction(Report):
         iteration = f" (iteration {', '.join(map(str, self._iterations))})" if any(self._iterations) else ""
         shows = _shows(self.reproduced, self.fault)
         return f'Wrote {counted(len(self.ops), "op")}{iteration} to "{self.folder}". reproduce.py {shows}.'
+
+    @property
+    def suspects(self) -> list[Op]:
+        """The op that shows the fault, if one does."""
+        return [finding.op for finding in self.findings if finding.severity == "fault" and finding.op]
 
     def to_dict(self) -> dict[str, Any]:
         own = {"folder": str(self.folder), "fault": self.fault, "reproduced": self.reproduced}
@@ -68,7 +75,7 @@ def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str
     block = places[0][0]
     ops, current = between(block, [op for _, op in places]), so_far.occurrence_in(block)
     inner = [op for outer in ops for body in outer.blocks.values() for _, op in body.walk()]
-    if foreign := [op for op in (*ops, *inner) if op.slots or op.domain == OWN_DOMAIN]:
+    if foreign := [op for op in (*ops, *inner) if not dialect_of(op).is_onnx]:
         raise UsageError(f"extract writes ONNX, which has no op like {foreign[0]}.")
     with closing(record_run(session)) as trace:
         case = cut(trace, block, ops, current)
@@ -80,23 +87,27 @@ def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str
         raise UsageError(f'"{error.filename or path}" cannot be written: {error.strerror}.') from error
 
     reproduced, account = _run_script(path)
-    findings = [Finding("fault", case.fault, case.op, case.description)] if case.fault else []
+    kind = case.fault.kind if case.fault else None
+    findings = [Finding("fault", *case.fault, call=trace.call)] if case.fault else []
     findings.append(Finding("note" if reproduced else "warning", "script", None, account))
     if not reproduced:
-        shows = _shows(_shows_in_opstep(case, tolerance, path, session.backend), case.fault)
+        shows = _shows(_shows_in_opstep(case, tolerance, path, session.backend), kind)
         findings.append(Finding("note", "replay", None, f'On "{session.backend}" in opstep, the model {shows}.'))
     names = {op.name for op in case.block.ops}
     written = tuple(op for op in ops if op.name in names)
-    return Extraction(path, written, case.fault, reproduced, findings, session, case.occurrence[1:])
+    return Extraction(path, written, kind, reproduced, findings, session, trace.call, case.occurrence[1:])
 
 
 def _shows(same: bool, fault: str | None) -> str:
-    return f"{'shows' if same else 'does not show'} the same {'fault' if fault else 'outputs'}"
+    verb = "shows" if same else "does not show"
+    what = "fault" if fault else "outputs"
+    return f"{verb} the same {what}"
 
 
 def _write(case: Cut, tolerance: float, folder: Path) -> None:
     """Names go only into data files. The script is the same for every model."""
-    if folder.is_dir() and any(folder.iterdir()) and not all((folder / n).exists() for n in ("case.json", _DATA)):
+    is_earlier_case = (folder / "case.json").exists() and (folder / _DATA).exists()
+    if folder.is_dir() and any(folder.iterdir()) and not is_earlier_case:
         raise UsageError(f'The folder "{folder}" holds other files. Name a new or an empty one.')
     (folder / _DATA).mkdir(parents=True, exist_ok=True)
     for stale in [*(folder / _DATA).glob("*put_*.pb"), *folder.glob("weights.bin")]:
@@ -107,9 +118,9 @@ def _write(case: Cut, tolerance: float, folder: Path) -> None:
         for index, (name, value) in enumerate(values.items()):
             (folder / _DATA / f"{stem}_{index}.pb").write_bytes(_proto(name, value).SerializeToString())
     record = {
-        "description": case.description,
-        "fault": case.fault,
-        "op": case.op and case.op.name,
+        "description": case.fault.description if case.fault else "No op fails, or makes a NaN or an Inf.",
+        "fault": case.fault.kind if case.fault else None,
+        "op": case.fault.op.name if case.fault else None,
         "tolerance": tolerance,
         "inputs": _entries(case.block.inputs, case.inputs),
         "outputs": _entries(case.block.outputs, case.outputs),
@@ -119,11 +130,9 @@ def _write(case: Cut, tolerance: float, folder: Path) -> None:
 
 
 def _proto(name: str, value: Value) -> Any:
-    return (
-        write_tensor(value.numpy(), name)
-        if isinstance(value, Tensor)
-        else numpy_helper.from_list(to_python(value), name)
-    )
+    if isinstance(value, Tensor):
+        return write_tensor(value.numpy(), name)
+    return numpy_helper.from_list(to_python(value), name)
 
 
 def _entries(names: Iterable[str], values: Mapping[str, Value]) -> list[dict[str, str]]:
@@ -143,10 +152,11 @@ def _run_script(folder: Path) -> tuple[bool, str]:
 
 
 def _shows_in_opstep(case: Cut, tolerance: float, folder: Path, backend: str) -> bool:
-    replay = debug(
-        folder / "model.onnx", {name: to_python(value) for name, value in case.inputs.items()}, backend=backend
-    )
+    feed = {name: to_python(value) for name, value in case.inputs.items()}
+    replay = debug(folder / "model.onnx", feed, backend=backend)
     stop = replay.cont()
-    if case.fault == "error" or not replay.done:
-        return case.fault == "error" and stop.op is not None and case.op is not None and stop.op.name == case.op.name
+    if case.fault and case.fault.kind == "error":
+        return stop.op is not None and stop.op.name == case.fault.op.name
+    if not replay.done:
+        return False
     return all(distance(replay.scope[name], value) <= tolerance for name, value in case.outputs.items())

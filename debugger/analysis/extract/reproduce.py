@@ -1,4 +1,4 @@
-"""Run model.onnx on ONNX Runtime, and say whether it does what case.json run.
+"""Run model.onnx on ONNX Runtime, and say whether it does what case.json records.
 
     pip install numpy onnx onnxruntime
     python reproduce.py
@@ -68,9 +68,9 @@ def check(case: dict[str, Any]) -> tuple[bool, str]:
         return False, f"On ONNX Runtime {json.dumps(worst)} has another shape, or NaN and Inf in other places."
     if errors[worst] > case["tolerance"]:
         return False, f"On ONNX Runtime {json.dumps(worst)} is off by {errors[worst]:.2g} (relative L2)."
-    return True, "ONNX Runtime gives the same outputs" + (
-        ", with NaN and Inf in the same places." if case["fault"] else "."
-    )
+    if case["fault"]:
+        return True, "ONNX Runtime gives the same outputs, with NaN and Inf in the same places."
+    return True, "ONNX Runtime gives the same outputs."
 
 
 if __name__ == "__main__":
