@@ -34,12 +34,23 @@ from opstep.analysis.report import ranked
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.dtypes import DType
 from opstep.session import Session, record_run
 
 _SEVERITY: dict[Verdict, int] = {"same": 0, "rounding": 1, "precision": 2, "differs": 3}
 _DESCRIBED = 8
 """So many rows get a finding."""
+_LAST_DIGITS = 1e-6
+"""An error below this is in the last digits of a float32."""
+_PEERS = 4
+"""If more ops' rounding than this does comparable harm, it is the model that amplifies rounding."""
+_TIED = 0.99
+"""Effects within this share of the largest are the same harm, passed on."""
+_LEAST_SHARE = 0.01
+"""The ops that differ must account for this share of the error, or its cause lies elsewhere."""
+_ITERATIONS = 4
+"""In a long loop, so many of the worst iterations decide an op's verdict."""
 
 
 def compare(session: Session, reference: Any, tolerance: float | None = None) -> Comparison:
@@ -176,8 +187,7 @@ class _Search:
 
     def _entry(self, pairs: list[Pair]) -> _Entry:
         pairs = sorted(pairs, key=lambda pair: (-(pair.introduced or 0), -pair.error))
-        # In a long loop the worst few iterations decide.
-        verdicts = [self._judge.verdict(pair) for pair in pairs[:4]]
+        verdicts = [self._judge.verdict(pair) for pair in pairs[:_ITERATIONS]]
         verdict = max(verdicts, key=_SEVERITY.__getitem__)
         pairs.insert(0, pair := pairs.pop(verdicts.index(verdict)))
         region = self._run.region(pair.step)
@@ -207,12 +217,13 @@ class _Search:
             return
         top = self._ranked()[0].row
         # Any last digit of a float32 may tip a quantizer over, and which one does is chance.
-        tipped = (top.introduced or 0) < 1e-6 and any("QuantizeLinear" in step.op.type for step in self._trace.steps)
+        quantized = any(semantics_of(step.op, step.kernel).quantizes for step in self._trace.steps)
+        tipped = quantized and (top.introduced or 0) < _LAST_DIGITS
         if top.verdict == "precision" and top.effect and top.effect > self._tolerance and not tipped:
             # If the rounding of the other ops does as much, it is the model that amplifies it.
             peers = [entry for entry in suspects if (entry.row.effect or 0) > top.effect / 2]
             others = [pair for entry in suspects if entry not in peers for pair in entry.pairs]
-            self._loses_digits = len(peers) <= 4 and (not others or (effects.of(others) or 0) < top.effect)
+            self._loses_digits = len(peers) <= _PEERS and (not others or (effects.of(others) or 0) < top.effect)
         differing = [entry for entry in suspects if entry.row.verdict == "differs"]
         if len(differing) > 1 and not self._blamed(self._ranked()):
             self._joint = effects.of([pair for entry in differing for pair in entry.pairs])
@@ -244,7 +255,7 @@ class _Search:
         entries = sorted(self._entries, key=key)
         # Where several ops do the same harm, the later ones only repeat the first.
         if entries and (top := entries[0].row.effect):
-            tied = sum((entry.row.effect or 0) >= 0.99 * top for entry in entries)
+            tied = sum((entry.row.effect or 0) >= _TIED * top for entry in entries)
             entries[:tied] = sorted(entries[:tied], key=lambda entry: entry.row.position)
         return entries
 
@@ -253,7 +264,7 @@ class _Search:
             return entries[0]
         differing = [entry for entry in entries if entry.row.verdict == "differs"]
         failure = self._trace.failure
-        enough = self._tolerance if failure else max(self._tolerance, min(self._error, 1) / 100) / 2
+        enough = self._tolerance if failure else max(self._tolerance, min(self._error, 1) * _LEAST_SHARE) / 2
         if differing and max(sum(entry.row.effect or 0 for entry in differing), self._joint or 0) > enough:
             return differing[0]
         # An effect is unknown if the session fails, or if the reference's value does not fit the session's type.

@@ -15,7 +15,7 @@ from opstep.recording.record import is_port
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.executor import call_op
 from opstep.runtime.execution.state import Setup, Step
-from opstep.runtime.ops.registry import built_in
+from opstep.runtime.ops.dialect import kernel_of
 from opstep.runtime.values.dtypes import FLOATS, dtype_name
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, describe, lod_of, with_lod, wrap
@@ -26,6 +26,12 @@ Verdict = Literal["same", "rounding", "precision", "differs"]
 _USER_KERNEL = "a user's function runs it"
 _SMALL = 8
 """A constant of up to so many elements is a setting, like an attribute, rather than a weight."""
+_FEW_EPSILONS = 4
+"""An op that is known to have been changed differs if it is off by more than so many epsilons on another backend."""
+_SLACK_SMOOTH, _SLACK_ROUGH = 4, 1.5
+"""The factors on what one random shake moves: two kernels' errors may add up, but a large move needs no margin."""
+_ROUGH, _SWAMPED = 0.01, 0.5
+"""From the first, a move is large. From the second, it would excuse any fault, and so excuses none."""
 
 
 class Judge:
@@ -44,7 +50,7 @@ class Judge:
             return "differs" if pair.introduced > allowance else "precision"
         if are_twins(pair.step, other := pair.item.step) and other and self.changes(pair):
             same_kernels = pair.step.setup.backend.name == other.setup.backend.name
-            if same_kernels or pair.introduced > 4 * epsilon(dtype):
+            if same_kernels or pair.introduced > _FEW_EPSILONS * epsilon(dtype):
                 return "differs"
         if pair.introduced <= allowance or pair.introduced <= self._slack(pair, region):
             return "rounding"
@@ -80,7 +86,7 @@ class Judge:
             return None
         if other and (other.op.type != step.op.type or any(_USER_KERNEL not in c for c in self.changes(pair))):
             return None
-        if (kernel := built_in(step.op.domain, step.op.type, step.op.version)) is None:
+        if (kernel := kernel_of(step.op)) is None:
             return None
         pairs = self._run.pairs
         inputs = [_float64(pairs[r.key].theirs() if r.key in pairs else r.pinned) for r in step.inputs]
@@ -152,7 +158,9 @@ class Judge:
                 return 0.0
             values.update((ref.key, value) for ref, value in zip(step.outputs, outputs, strict=False))
         moved = distance(values[pair.ref.key], self._run.output(pair))
-        return moved * (4 if moved < 0.01 else 1.5) if moved < 0.5 else 0.0
+        if not moved < _SWAMPED:
+            return 0.0
+        return moved * (_SLACK_SMOOTH if moved < _ROUGH else _SLACK_ROUGH)
 
 
 def _is_right(pair: Pair) -> bool:
