@@ -75,11 +75,13 @@ def shared_mask(a: HostArray, b: HostArray) -> HostArray:
     candidates = (near | clamped) & (small >= SMALLEST_MASK) & ~masked
     if not candidates.any():
         return masked
+    positive = b[candidates & (b > 0)]
+    if positive.size and np.count_nonzero(positive == positive.max()) > 1:
+        candidates &= (b < 0) | (b == positive.max())
+    else:
+        candidates &= b < 0
     rest = np.abs(b[~(candidates | masked)]).max(initial=0)
     candidates &= small >= MASK_GAP * rest
-    positive = b[candidates & (b > 0)]
-    if positive.size < 2 or positive.min() != positive.max():
-        candidates &= b < 0
     # A tensor that is large throughout has no mask, unless that is a single value.
     if candidates.all() and b.min() != b.max():
         return masked
