@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 
 BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js links layers types
+.PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js links layers types descriptors
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
@@ -37,6 +37,11 @@ layers: $(VENV)/.dev links
 
 types: $(VENV)/.dev links
 	cd build/typing && $(BIN)/mypy --config-file ../../pyproject.toml --strict opstep
+
+# Writes the descriptor set that lies beside each .proto file.
+descriptors: $(VENV)/.dev
+	for proto in $$(git ls-files '*.proto'); do \
+		$(BIN)/python -m grpc_tools.protoc -I $$(dirname $$proto) -o $${proto%.proto}.binpb $$proto || exit 1; done
 
 # With GPU_PYTHON, that interpreter and its packages are used and nothing is installed: links stand in for opstep.
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.dev)

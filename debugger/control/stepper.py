@@ -22,7 +22,6 @@ from opstep.history.edits import VariableEdit
 from opstep.history.journal import History
 from opstep.history.recall import Recaller
 from opstep.runtime.backends.base import Backend
-from opstep.runtime.collector import collector_slowed
 from opstep.runtime.errors import FeedError, OpError, UsageError
 from opstep.runtime.execution.executor import compute
 from opstep.runtime.execution.launch import GUESSED
@@ -239,7 +238,6 @@ class Stepper:
             self.notify()
             return self.stop
 
-    @collector_slowed()
     def run(self, goal: Goal | None, first: Choice | None = None, *, travel: bool = False) -> Stop:
         """Step until `goal`, a breakpoint, a watch, a pause, a failure or the end.
 

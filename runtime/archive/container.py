@@ -16,7 +16,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from opstep.runtime.errors import ModelError, UsageError
-from opstep.runtime.files.schemas import schema_class
+from opstep.runtime.files.schemas import message_classes
 from opstep.runtime.files.weight_file import Extent, WeightFile, inside_folder
 from opstep.runtime.values.device import HostArray, flat_pieces
 
@@ -26,6 +26,10 @@ HEADER = struct.Struct("<8sQQQ32s")
 """The magic, the version, and the manifest's offset, length and SHA-256."""
 
 _ALIGNMENT = 64
+
+
+def _manifest_class() -> Any:
+    return message_classes("opstep.runtime.archive", "saved")["Manifest"]
 
 
 def is_archive(path: Path) -> bool:
@@ -56,7 +60,7 @@ class Archive:
         if version < 1 or hashlib.sha256(content).digest() != digest:
             raise ModelError(f'"{path}" is damaged: its manifest does not match its checksum.')
         with self.decoding():
-            self.manifest = schema_class("saved", "Manifest").FromString(content)
+            self.manifest = _manifest_class().FromString(content)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[None]:
@@ -84,7 +88,7 @@ class Writer:
     """Fill in `manifest`, and store large arrays through `store`."""
 
     def __init__(self, path: Path, file: BinaryIO, weights: BinaryIO | None) -> None:
-        self.manifest = schema_class("saved", "Manifest")()
+        self.manifest = _manifest_class()()
         self._path, self._file, self._weights = path, file, weights
         self.beside: list[Any] = []
         """The extents that lie in the weights file, which is named once its content is known."""

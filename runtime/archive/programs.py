@@ -8,7 +8,7 @@ from opstep.runtime.archive.container import Archive, Writer
 from opstep.runtime.archive.values import read_entries, read_variable, text, write_entries, write_variable
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import MAX_DEPTH, MAX_OPS, Block, Op, Program, Slots, Source
+from opstep.runtime.ir.program import MAX_DEPTH, MAX_OPS, Block, Op, Program, Slots, Source, ops_by_name, overridable_of
 from opstep.runtime.ir.wiring import wired
 from opstep.runtime.ops.validation import check_program
 from opstep.runtime.values.tensor import Tensor
@@ -21,7 +21,7 @@ def write_program(writer: Writer, program: Program) -> None:
     sides = [
         (message.feeds, program.feeds),
         (message.fetches, program.fetches),
-        (message.overridable, program._overridable),
+        (message.overridable, overridable_of(program)),
     ]
     for messages, variables in sides:
         for variable in variables:
@@ -40,7 +40,7 @@ def read_program(archive: Archive) -> Program:
             for side in (message.feeds, message.fetches, message.overridable)
         )
         program = Program(text(message.name), block, feeds, fetches, _texts(message.notes), overridable)
-        if len(program._ops_by_name) != sum(1 for _ in block.walk()):
+        if len(ops_by_name(program)) != sum(1 for _ in block.walk()):
             raise ValueError("two ops have the same name")
         check_program(program)
         check_program(wired(program))

@@ -14,7 +14,7 @@ from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import DTYPES_BY_NAME, DType, dtype_name
 from opstep.runtime.values.layouts import LAYOUTS
 from opstep.runtime.values.lod import checked_lod
-from opstep.runtime.values.tensor import Tensor, array_of, deferred, lod_of, with_lod, wrap
+from opstep.runtime.values.tensor import Tensor, array_of, deferred, loader_of, lod_of, with_lod, wrap
 
 _INLINE_BYTES = 1024
 _KINDS = ("tensor", "sequence", "map", "tuple", "channel")
@@ -136,7 +136,7 @@ def _write_tensor(writer: Writer, message: Any, tensor: Tensor, is_weight: bool)
     message.shape.extend(tensor.shape)
     if lod := lod_of(tensor):
         _write_values(writer, message.lod, lod)
-    source = tensor._load
+    source = loader_of(tensor)
     if isinstance(source, Extent):
         if is_weight and source.length == tensor.nbytes and writer.refer(message.extent, source):
             return

@@ -12,9 +12,7 @@ from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import QUIET, Occurrence, Result, call_kernel
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
-from opstep.runtime.values.device import HOST
-from opstep.runtime.values.dtypes import DType
-from opstep.runtime.values.tensor import Tensor, Value, host_copy, to_python, wrap
+from opstep.runtime.values.tensor import Tensor, Value, host_copy, host_operands, to_python, wrap
 
 
 class NumpyBackend(Backend):
@@ -25,15 +23,7 @@ class NumpyBackend(Backend):
             return dialect_of(op).run_without_kernel(op, inputs)
         if kernel.user:
             return _run_for_user(op, kernel, inputs, occurrence)
-        arguments: list[Any] = []
-        dtypes: tuple[DType | None, ...] = ()
-        for value in inputs:
-            if type(value) is Tensor and value._device is HOST:
-                arguments.append(value._array if value._load is None else value._load())
-                dtypes += (value.dtype,)
-            else:
-                arguments.append(to_python(value))
-                dtypes += (value.dtype if type(value) is Tensor else None,)
+        arguments, dtypes = host_operands(inputs)
         call, context = dialect_of(op).caller(op, kernel, dtypes), QUIET.copy()
         start = perf_counter()
         results = context.run(call, op, kernel, arguments, occurrence)

@@ -144,13 +144,13 @@ class TorchBackend(Backend):
 
 
 def _host_array(tensor: Tensor) -> HostArray:
-    return array_of(tensor) if tensor._device is HOST else tensor._device.download(array_of(tensor))
+    return device_of(tensor).download(array_of(tensor))
 
 
 def _is_about_shapes(value: Value) -> bool:
     return (
         type(value) is Tensor
-        and value._device is HOST
+        and device_of(value) is HOST
         and value.dtype in _SHAPE_DTYPES
         and math.prod(value.shape) <= _SHAPE_SIZE
     )

@@ -40,7 +40,7 @@ class TorchDevice(Device):
 
     def fetch(self, tensor: Tensor) -> torch.Tensor:
         """The tensor's data on this device. One that lives elsewhere moves once, and the copy dies with it."""
-        array: torch.Tensor | None = tensor._array if tensor._device is self else self._copies.get(tensor)
+        array: torch.Tensor | None = array_of(tensor) if device_of(tensor) is self else self._copies.get(tensor)
         if array is None:
             array = self._copies[tensor] = self.upload(device_of(tensor).download(array_of(tensor)))
         return array

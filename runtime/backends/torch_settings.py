@@ -5,9 +5,10 @@ from itertools import starmap
 
 import torch
 
-# The properties of torch.backends call these two, and cost more than a small op does.
-_precision = torch._C._get_fp32_precision_getter
-_set_precision = torch._C._set_fp32_precision_setter
+# The properties of torch.backends call the two functions on precision, and cost more than a small op does.
+from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
+from torch._C import _get_fp32_precision_getter as _precision
+from torch._C import _set_fp32_precision_setter as _set_precision
 
 # A switch that is "none" follows the one above it. cuDNN's own default cannot be set again once it is
 # changed, so their parent goes first, and the others are only touched if the user has set them.
@@ -24,7 +25,7 @@ def own_settings(device_type: str, *, tf32: bool) -> ExitStack | None:
     dtype = torch.get_default_dtype()
     autocast = torch.is_autocast_enabled(device_type)
     # Asking for the default device is slow, and one can only be set through a mode.
-    elsewhere = torch._C._is_torch_function_mode_enabled() and torch.get_default_device().type != "cpu"
+    elsewhere = _is_torch_function_mode_enabled() and torch.get_default_device().type != "cpu"
     precise = equal.issuperset(starmap(_precision, switches))
     if precise and dtype is torch.float32 and not autocast and not elsewhere:
         return None
@@ -35,7 +36,7 @@ def own_settings(device_type: str, *, tf32: bool) -> ExitStack | None:
     if autocast:
         undo.enter_context(torch.autocast(device_type, enabled=False))
     if elsewhere:
-        undo.enter_context(torch._C.DisableTorchFunction())
+        undo.enter_context(DisableTorchFunction())
     for switch in () if precise else switches:
         if (precision := _precision(*switch)) != wanted:
             undo.callback(_restore, switch, precision)

@@ -13,7 +13,7 @@ from opstep.runtime.building.graph import Graph, checked_name
 from opstep.runtime.building.inference import schema_of
 from opstep.runtime.building.literals import as_dtype, as_int, as_shape, as_tensor
 from opstep.runtime.building.split import split
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, state_of, variable_of
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ir.program import MAX_OPS, OWN_DOMAIN, Program, Variable
 from opstep.runtime.ops.user_kernels import user_kernels
@@ -44,7 +44,7 @@ class Builder:
         graph = self._at_top("feed")
         variable = _laid_out(Variable(checked_name(name), as_dtype(dtype), as_shape(shape)), layout)
         symbol = graph.symbol(variable, name, chosen=True)
-        symbol._variable = variable
+        state_of(symbol).variable = variable
         graph.root.inputs.append(symbol)
         return symbol
 
@@ -198,23 +198,23 @@ class Builder:
             name = symbol.name if name is None else checked_name(name)
             if any(name == other.name for other in graph.root.outputs):
                 raise UsageError(f'"{name}" is fetched already.')
-            if symbol._variable.kind == "channel":
+            if variable_of(symbol).kind == "channel":
                 raise UsageError(f'"{symbol.name}" is a channel, which cannot be fetched. Fetch what recv gives.')
-            stored = None if layout is None else _laid_out(symbol._variable, layout)
-            if stored is not None and stored != symbol._variable and graph.is_given(symbol):
-                if name == symbol.name and symbol._named:
+            stored = None if layout is None else _laid_out(variable_of(symbol), layout)
+            if stored is not None and stored != variable_of(symbol) and graph.is_given(symbol):
+                if name == symbol.name and state_of(symbol).named:
                     raise UsageError(f'"{name}" is an input or a weight. To change its layout, give it another name.')
                 symbol = graph.copy(symbol)
             symbol = graph.rename(symbol, name)
             if stored is not None:
-                symbol._variable = replace(stored, name=name)
+                state_of(symbol).variable = replace(stored, name=name)
         graph.root.outputs.append(symbol)
         return symbol
 
     def build(self) -> Program:
         """The program so far. The builder can go on, and what it adds does not change this program."""
         root = self._at_top("build").root
-        feeds, fetches = (tuple(symbol._variable for symbol in side) for side in (root.inputs, root.outputs))
+        feeds, fetches = (tuple(variable_of(symbol) for symbol in side) for side in (root.inputs, root.outputs))
         program = Program(root.name, root.finish(), feeds, fetches)
         return replace(program, notes=tuple(check_program(program)))
 
@@ -229,7 +229,9 @@ class Builder:
 
 
 def _unpacked(symbols: Sequence[Symbol]) -> Any:
-    return tuple(symbols) if len(symbols) > 1 else symbols[0] if symbols else None
+    if len(symbols) > 1:
+        return tuple(symbols)
+    return symbols[0] if symbols else None
 
 
 def _laid_out(variable: Variable, layout: str) -> Variable:
@@ -244,7 +246,9 @@ def _version(op_type: str, domain: str, opset: int) -> int:
     """The opset of the op's domain. Refuses an op that the standard domain lacks, unless a kernel supplies it."""
     schema = schema_of(domain, op_type, opset)
     if (schema is not None and not schema.deprecated) or (domain, op_type) in user_kernels():
-        return int(schema.since_version) if domain and schema else 1 if domain else opset
+        if not domain:
+            return opset
+        return 1 if schema is None else int(schema.since_version)
     history = [schema for schema in defs.get_all_schemas_with_history() if schema.domain == domain]
     versions = [schema.since_version for schema in history if schema.name == op_type and not schema.deprecated]
     if domain:

@@ -6,7 +6,7 @@ from typing import Any
 from opstep.runtime.building.control import BOOL, INT64
 from opstep.runtime.building.graph import Graph
 from opstep.runtime.building.literals import as_dtype, as_int, as_shape
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, variable_of
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import OWN_DOMAIN, Variable
 
@@ -16,9 +16,9 @@ Received = tuple[Any, Symbol]
 
 def element_type(element: Any) -> Variable:
     if isinstance(element, Symbol):
-        if element._variable.kind not in ("tensor", "channel"):
-            raise UsageError(f'A channel cannot carry "{element.name}", which is {element._variable}.')
-        known = element._variable
+        if variable_of(element).kind not in ("tensor", "channel"):
+            raise UsageError(f'A channel cannot carry "{element.name}", which is {variable_of(element)}.')
+        known = variable_of(element)
         return Variable("", known.dtype, known.shape, known.kind, items=known.items, capacity=known.capacity)
     if not isinstance(element, tuple | list):
         return Variable("", as_dtype(element))
@@ -79,9 +79,9 @@ def select(graph: Graph, cases: Any, default: bool, name: str | None) -> tuple[S
 
 
 def _element(graph: Graph, channel: Any) -> Variable:
-    if not isinstance(channel, Symbol) or channel._variable.kind != "channel":
+    if not isinstance(channel, Symbol) or variable_of(channel).kind != "channel":
         raise UsageError(f"A channel is needed, not {channel!r}.")
-    return graph.operand(channel)._variable.items[0]
+    return variable_of(graph.operand(channel)).items[0]
 
 
 def _payload(graph: Graph, channel: Any, value: Any) -> Symbol:
@@ -90,9 +90,9 @@ def _payload(graph: Graph, channel: Any, value: Any) -> Symbol:
     def packed(value: Any, wanted: Variable) -> Symbol:
         if wanted.kind != "tuple":
             symbol = graph.operand(value, wanted.dtype)
-            if _may_be(symbol._variable, wanted):
+            if _may_be(variable_of(symbol), wanted):
                 return symbol
-            given = f'"{symbol.name}" is {symbol._variable}'
+            given = f'"{symbol.name}" is {variable_of(symbol)}'
         elif isinstance(value, tuple | list) and len(value) == len(wanted.items):
             items = list(map(packed, value, wanted.items))
             return graph.add("pack", items, outputs=[wanted], domain=OWN_DOMAIN)[0]
@@ -117,7 +117,7 @@ def _may_be(given: Variable, wanted: Variable) -> bool:
 
 
 def _unpacked(graph: Graph, value: Symbol) -> Any:
-    if value._variable.kind != "tuple":
+    if variable_of(value).kind != "tuple":
         return value
-    items = graph.add("unpack", [value], outputs=value._variable.items, domain=OWN_DOMAIN)
+    items = graph.add("unpack", [value], outputs=variable_of(value).items, domain=OWN_DOMAIN)
     return tuple(_unpacked(graph, item) for item in items)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opstep.runtime.building.graph import Draft, Graph
 from opstep.runtime.building.inference import either
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, state_of, variable_of
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Variable
 from opstep.runtime.values.dtypes import DType
@@ -41,28 +41,28 @@ def trace(
 def give_back(graph: Graph, symbol: Symbol) -> None:
     """Make a value the open block's next output. ONNX wants each to be a separate variable of that block."""
     draft = graph.open[-1]
-    shared = symbol._draft is not draft or any(symbol is other for other in draft.outputs)
-    draft.outputs.append(graph.copy(symbol) if shared and symbol._variable.kind != "channel" else symbol)
+    shared = state_of(symbol).block is not draft or any(symbol is other for other in draft.outputs)
+    draft.outputs.append(graph.copy(symbol) if shared and variable_of(symbol).kind != "channel" else symbol)
 
 
 def single(graph: Graph, value: Any, kind: Variable, what: str) -> Symbol:
     symbol = graph.operand(value, kind.dtype)
-    wrong_dtype = symbol._variable.kind != "tensor" or (symbol.dtype is not None and symbol.dtype != kind.dtype)
+    wrong_dtype = variable_of(symbol).kind != "tensor" or (symbol.dtype is not None and symbol.dtype != kind.dtype)
     if wrong_dtype or any(isinstance(size, int) and size != 1 for size in symbol.shape or ()):
-        raise UsageError(f'{what} must be a single {kind.dtype}, but "{symbol.name}" is {symbol._variable}.')
+        raise UsageError(f'{what} must be a single {kind.dtype}, but "{symbol.name}" is {variable_of(symbol)}.')
     return symbol
 
 
 def common_types(drafts: Sequence[Draft]) -> list[Variable]:
     """The outputs of an op that runs one of these blocks."""
     first, *others = drafts
-    types = [symbol._variable for symbol in first.outputs]
+    types = [variable_of(symbol) for symbol in first.outputs]
     for other in others:
         names = f'"{first.name}" and "{other.name}"'
         if len(other.outputs) != len(types):
             raise UsageError(f"{names} must return as many values, got {len(types)} and {len(other.outputs)}.")
         try:
-            types = [either(known, symbol._variable) for known, symbol in zip(types, other.outputs, strict=True)]
+            types = [either(known, variable_of(symbol)) for known, symbol in zip(types, other.outputs, strict=True)]
         except ValueError as error:
             raise UsageError(f"{names} must return values of the same types, got {error}.") from None
     return types
@@ -83,10 +83,10 @@ def add_loop(graph: Graph, inputs: Sequence[Any], attrs: Mapping[str, Any], name
     trips = None if trips is None else single(graph, trips, INT64, "The number of iterations")
     going = None if going is None else single(graph, going, BOOL, "The condition")
     carried = [graph.operand(value) for value in inputs[2:]]
-    flag = replace(BOOL if going is None else going._variable, name="going")
+    flag = replace(BOOL if going is None else variable_of(going), name="going")
     given = [replace(INT64, name="iteration")]
     body, states = _trace_loop(graph, attrs.get("body"), given, [flag, *_states(carried)], [])
-    gathered = [_stacked(symbol._variable, 0, None) for symbol in body.outputs[len(states) :]]
+    gathered = [_stacked(variable_of(symbol), 0, None) for symbol in body.outputs[len(states) :]]
     return graph.add(
         "Loop", [trips, going, *carried], _plain(attrs), states[1:] + gathered, name=name, blocks={"body": body}
     )
@@ -101,22 +101,22 @@ def add_scan(graph: Graph, inputs: Sequence[Any], attrs: Mapping[str, Any], name
         sizes = list(x.shape or ())
         if x.shape is not None:
             if not -len(sizes) <= axis < len(sizes):
-                raise UsageError(f'"{x.name}" is {x._variable}, so it has no axis {axis} to scan.')
+                raise UsageError(f'"{x.name}" is {variable_of(x)}, so it has no axis {axis} to scan.')
             length = sizes.pop(axis)
         slices.append(Variable("slice", x.dtype, None if x.shape is None else tuple(sizes)))
     body, states = _trace_loop(graph, attrs.get("body"), [], _states(operands[:-count]), slices)
     rows = body.outputs[len(states) :]
     axes = _axes(attrs, "scan_output_axes", len(rows))
-    gathered = [_stacked(row._variable, axis, length) for row, axis in zip(rows, axes, strict=True)]
+    gathered = [_stacked(variable_of(row), axis, length) for row, axis in zip(rows, axes, strict=True)]
     return graph.add("Scan", operands, _plain(attrs), states + gathered, name=name, blocks={"body": body})
 
 
 def add_map(graph: Graph, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> list[Symbol]:
     operands = [graph.operand(value) for value in inputs]
-    if not operands or operands[0]._variable.kind != "sequence":
+    if not operands or variable_of(operands[0]).kind != "sequence":
         raise UsageError("The first input of SequenceMap must be a sequence.")
     body = trace(graph, "body", attrs.get("body"), [Variable("item", x.dtype, x.shape) for x in operands])
-    types = [replace(symbol._variable, kind="sequence") for symbol in body.outputs]
+    types = [replace(variable_of(symbol), kind="sequence") for symbol in body.outputs]
     return graph.add("SequenceMap", operands, _plain(attrs), types, name=name, blocks={"body": body})
 
 
@@ -133,7 +133,7 @@ def _trace_loop(
         if len(body.outputs) < len(states):
             raise UsageError(f"The body must return at least {len(states)} values, got {len(body.outputs)}.")
         try:
-            wider = [either(state, symbol._variable) for state, symbol in zip(states, body.outputs, strict=False)]
+            wider = [either(state, variable_of(symbol)) for state, symbol in zip(states, body.outputs, strict=False)]
         except ValueError as error:
             raise UsageError(f"What a loop carries must keep its type, but the body takes and gives {error}.") from None
         if list(map(str, wider)) == list(map(str, states)):
@@ -143,8 +143,8 @@ def _trace_loop(
 
 
 def _states(symbols: Sequence[Symbol]) -> list[Variable]:
-    names = [f"{symbol.name.rpartition('/')[2]}@loop" if symbol._named else "carried" for symbol in symbols]
-    return [replace(symbol._variable, name=name, layout=PLAIN) for symbol, name in zip(symbols, names, strict=True)]
+    names = [f"{symbol.name.rpartition('/')[2]}@loop" if state_of(symbol).named else "carried" for symbol in symbols]
+    return [replace(variable_of(symbol), name=name, layout=PLAIN) for symbol, name in zip(symbols, names, strict=True)]
 
 
 def _stacked(row: Variable, axis: int, length: int | str | None) -> Variable:

@@ -12,7 +12,7 @@ from typing import Any
 
 from opstep.runtime.building.inference import infer
 from opstep.runtime.building.literals import as_attribute, as_tensor, is_literal, literal_dtype
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, SymbolState, state_of, variable_of
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import EMPTY, MAX_DEPTH, Block, Op, Source, Variable
@@ -50,7 +50,7 @@ class Draft:
             for entry in self.entries
         )
         written = (symbol for entry in self.entries for symbol in entry.outputs if symbol is not None)
-        variables = {s.name: s._variable for s in (*self.inputs, *(s for s, _ in self.weights), *written)}
+        variables = {s.name: variable_of(s) for s in (*self.inputs, *(s for s, _ in self.weights), *written)}
         weights = {symbol.name: tensor for symbol, tensor in self.weights}
         inputs, outputs = _names(self.inputs), _names(self.outputs)
         return Block(self.name, ops, inputs, outputs, MappingProxyType(variables), MappingProxyType(weights))
@@ -134,9 +134,8 @@ class Graph:
     def symbol(self, variable: Variable, name: str, *, chosen: bool = False, draft: Draft | None = None) -> Symbol:
         """A new variable of this type. A name that the user has chosen is not changed to make it unique."""
         name = self.variable_names.take(name, "a variable") if chosen else self.variable_names.fresh(name)
-        symbol = Symbol(self, draft or self.open[-1], replace(variable, name=name, layout=PLAIN))
-        symbol._named = chosen
-        return symbol
+        renamed = replace(variable, name=name, layout=PLAIN)
+        return Symbol(SymbolState(self, draft or self.open[-1], renamed, named=chosen))
 
     def weight(self, tensor: Tensor, name: str, *, chosen: bool = False) -> Symbol:
         symbol = self.symbol(Variable("", tensor.dtype, tensor.shape), name, chosen=chosen, draft=self.root)
@@ -146,7 +145,7 @@ class Graph:
     def constant(self, value: Any, dtype: DType | None = None) -> Symbol:
         tensor = as_tensor(value, dtype)
         symbol = self.weight(tensor, self.scoped("constant"))
-        symbol._constant = tensor
+        state_of(symbol).constant = tensor
         return symbol
 
     def operand(self, value: Any, dtype: DType | None = None) -> Symbol:
@@ -155,10 +154,12 @@ class Graph:
             if isinstance(value, list | tuple) and any(isinstance(item, Symbol) for item in value):
                 raise UsageError("One variable is needed here, but this is a list of them. Pick one, or unpack it.")
             return self.constant(value, dtype if is_literal(value) else None)
-        if value._graph is not self:
+        if state_of(value).graph is not self:
             raise UsageError(f'"{value.name}" belongs to another Builder.')
-        if value._draft not in self.open:
-            raise UsageError(f'"{value.name}" exists only inside the block "{value._draft.name}", which has ended.')
+        if state_of(value).block not in self.open:
+            raise UsageError(
+                f'"{value.name}" exists only inside the block "{state_of(value).block.name}", which has ended.'
+            )
         if value in self._dropped:
             raise UsageError(f'"{value.name}" was made in a call that failed, so it is not in the program.')
         return value
@@ -166,19 +167,19 @@ class Graph:
     def rename(self, symbol: Symbol, name: str) -> Symbol:
         """The value under `name`: the symbol itself, or a copy where it has to keep the name that it has."""
         if self.operand(symbol).name == name:
-            symbol._named = True
+            state_of(symbol).named = True
             return symbol
         with self.atomic():
-            if symbol._named or symbol._draft is not self.open[-1]:
+            if state_of(symbol).named or state_of(symbol).block is not self.open[-1]:
                 symbol = self.copy(symbol)
-            symbol._variable = replace(symbol._variable, name=self.variable_names.take(name, "a variable"))
-            symbol._named = True
+            state_of(symbol).variable = replace(variable_of(symbol), name=self.variable_names.take(name, "a variable"))
+            state_of(symbol).named = True
         return symbol
 
     def copy(self, symbol: Symbol) -> Symbol:
-        if symbol._variable.kind == "channel":
+        if variable_of(symbol).kind == "channel":
             raise UsageError(f'The channel "{symbol.name}" has to keep its name.')
-        return self.add("Identity", [symbol], outputs=[symbol._variable])[0]
+        return self.add("Identity", [symbol], outputs=[variable_of(symbol)])[0]
 
     def is_given(self, symbol: Symbol) -> bool:
         """Whether it is a feed or a weight, which no op writes."""
@@ -239,13 +240,13 @@ class Graph:
         try:
             return types_of(op, operands)
         except ValueError as error:
-            given = ", ".join(f'"{s.name}" {s._variable}' for s in operands if s is not None)
+            given = ", ".join(f'"{s.name}" {variable_of(s)}' for s in operands if s is not None)
             raise UsageError(f"{op.type}: {error}." + (f" Inputs: {given}." if given else "")) from None
 
 
 def types_of(op: Op, operands: Sequence[Symbol | None]) -> list[Variable]:
-    variables = [None if symbol is None else symbol._variable for symbol in operands]
-    return infer(op, variables, [None if symbol is None else symbol._constant for symbol in operands])
+    variables = [None if symbol is None else variable_of(symbol) for symbol in operands]
+    return infer(op, variables, [None if symbol is None else state_of(symbol).constant for symbol in operands])
 
 
 def checked_name(name: Any) -> str:

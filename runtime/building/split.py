@@ -7,7 +7,7 @@ import numpy as np
 
 from opstep.runtime.building.graph import Graph
 from opstep.runtime.building.literals import as_int
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, variable_of
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import MAX_OPS
 
@@ -16,8 +16,8 @@ def split(graph: Graph, x: Symbol, num: Any, sections: Any, axis: int, name: str
     if (num is None) == (sections is None):
         problem = "but got neither" if num is None else "not both"
         raise UsageError(f"split needs either num, for equal parts, or sections, for their sizes, {problem}.")
-    if x._variable.kind != "tensor" or (x.shape is not None and not -len(x.shape) <= axis < len(x.shape)):
-        raise UsageError(f'"{x.name}" is {x._variable}, so it has no axis {axis} to split.')
+    if variable_of(x).kind != "tensor" or (x.shape is not None and not -len(x.shape) <= axis < len(x.shape)):
+        raise UsageError(f'"{x.name}" is {variable_of(x)}, so it has no axis {axis} to split.')
     if x.shape is not None:
         axis %= len(x.shape)
     size = None if x.shape is None else x.shape[axis]
@@ -25,7 +25,7 @@ def split(graph: Graph, x: Symbol, num: Any, sections: Any, axis: int, name: str
     where = f'axis {axis} of "{x.name}", of size {length}'
     sizes = _sections(sections, length, where) if num is None else _equal_parts(as_int(num, "num"), length, where)
     types = [
-        x._variable if x.shape is None else replace(x._variable, shape=(*x.shape[:axis], n, *x.shape[axis + 1 :]))
+        variable_of(x) if x.shape is None else replace(variable_of(x), shape=(*x.shape[:axis], n, *x.shape[axis + 1 :]))
         for n in sizes
     ]
     if graph.opset >= 13:

@@ -3,28 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Variable
 from opstep.runtime.values.dtypes import DType
 from opstep.runtime.values.tensor import Tensor
 
-if TYPE_CHECKING:
-    from opstep.runtime.building.graph import Draft, Graph
+
+class _Graph(Protocol):
+    """What a symbol asks of the graph that it belongs to."""
+
+    def op(self, op_type: str, /, *inputs: Any) -> Symbol: ...
+
+    def rename(self, symbol: Symbol, name: str) -> Symbol: ...
+
+    def scoped(self, name: str) -> str: ...
+
+
+class _Block(Protocol):
+    name: str
+
+
+@dataclass(eq=False)
+class SymbolState:
+    """What the builder knows about a symbol. It is kept apart, so that a user sees only the symbol's own members."""
+
+    graph: _Graph
+    block: _Block
+    variable: Variable
+    constant: Tensor | None = None
+    named: bool = False
+    """Whether the name is settled, as one that the user chose is."""
 
 
 def _binary(op_type: str, *, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
     def method(self: Symbol, other: Any) -> Symbol:
         if other is None:
             raise UsageError(f"{self!r} cannot be combined with None.")
-        return self._graph.op(op_type, *((other, self) if reflected else (self, other)))
+        return self._state.graph.op(op_type, *((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _unary(op_type: str) -> Callable[[Symbol], Symbol]:
-    return lambda self: self._graph.op(op_type, self)
+    return lambda self: self._state.graph.op(op_type, self)
 
 
 class Symbol:
@@ -32,26 +56,25 @@ class Symbol:
 
     __array_ufunc__ = None  # So that `array * symbol` reaches `__rmul__`.
 
-    def __init__(self, graph: Graph, draft: Draft, variable: Variable, constant: Tensor | None = None) -> None:
-        self._graph, self._draft, self._variable, self._constant = graph, draft, variable, constant
-        self._named = False
+    def __init__(self, state: SymbolState) -> None:
+        self._state = state
 
     @property
     def name(self) -> str:
-        return self._variable.name
+        return self._state.variable.name
 
     @property
     def dtype(self) -> DType | None:
-        return self._variable.dtype
+        return self._state.variable.dtype
 
     @property
     def shape(self) -> tuple[int | str | None, ...] | None:
         """A size that is known only at run time is a symbol or None. So is the whole shape, if its rank is."""
-        return self._variable.shape
+        return self._state.variable.shape
 
     def named(self, name: str) -> Symbol:
         """This value under a name of your choice, to watch it, edit it or differentiate by it."""
-        return self._graph.rename(self, self._graph.scoped(name))
+        return self._state.graph.rename(self, self._state.graph.scoped(name))
 
     __add__, __radd__ = _binary("Add"), _binary("Add", reflected=True)
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", reflected=True)
@@ -79,4 +102,12 @@ class Symbol:
         )
 
     def __repr__(self) -> str:
-        return f'<Symbol "{self.name}" {self._variable}>'
+        return f'<Symbol "{self.name}" {self._state.variable}>'
+
+
+def state_of(symbol: Symbol) -> SymbolState:
+    return symbol._state
+
+
+def variable_of(symbol: Symbol) -> Variable:
+    return symbol._state.variable

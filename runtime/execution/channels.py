@@ -20,6 +20,7 @@ The body of `go` takes the values that it uses from the blocks around it, as the
 An op that cannot finish takes a step to block its task. Once another task has woken it, it takes a second to finish.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -134,7 +135,8 @@ def take_effect(
     operands = _operands(op, inputs)
     ready = [index for index, (kind, channel, _) in enumerate(operands) if _can(traffic, channel, kind == "send")]
     finishes = bool(ready or op.attrs.get("default"))
-    keys = iter(range((position << INDEX_BITS) + len(op.outputs) * finishes, (position + 1) << INDEX_BITS))
+    # The values that the step offers are numbered after its outputs, which it has only if it finishes.
+    keys = itertools.count((position << INDEX_BITS) + (len(op.outputs) if finishes else 0))
     cases = tuple(
         Case(channel, _message(channel, value, next(keys)) if kind == "send" else None)
         for kind, channel, value in operands
@@ -156,7 +158,8 @@ def values_of(op: Op, effect: Effect, inputs: Sequence[Value], position: int) ->
     operands, outcome = _operands(op, inputs[: len(op.inputs)]), effect.outcome
     results: list[Value] = []
     if outcome is not None:
-        results += [wrap(np.array(outcome.case, np.int64))] * (op.type == "select")
+        if op.type == "select":
+            results.append(wrap(np.array(outcome.case, np.int64)))
         for index, (kind, channel, _) in enumerate(operands):
             if kind == "recv":
                 ok = index == outcome.case and outcome.received is not None

@@ -35,6 +35,7 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
     position, occurrence = state.position, frame.occurrence
     refs: list[Ref] = []
     try:
+        # This loop is a quick way to `state.find` each name and `_read` its value.
         local, live, inputs = frame.refs, state.live, []
         for name in plan.reads[index]:
             ref = local.get(name) or (not state.weights and plan.weights.get(name)) or state.find(frames, name)
@@ -56,7 +57,8 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
             return step, _take_turn(state, step, frame, inputs, recall)
         outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence)
         names = plan.writes[index]
-        if len(outputs) == 1 == len(names) and not plan.layouts and names[0] not in local:  # As for nearly every op.
+        # Nearly every op has one plain output under a new name, which needs only this much of `_record_outputs`.
+        if len(outputs) == 1 == len(names) and not plan.layouts and names[0] not in local:
             step.outputs = (Ref(names[0], position << INDEX_BITS, outputs[0]),)
             return step, outputs
         return step, _record_outputs(step, frame, outputs)

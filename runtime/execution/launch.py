@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.backends import get_backend
-from opstep.runtime.collector import collector_paused, collector_slowed
+from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import FeedError, OpError
 from opstep.runtime.execution.replay import read_live, replay
 from opstep.runtime.execution.state import Setup, State
 from opstep.runtime.feeds.checking import Feed, check_feed
 from opstep.runtime.feeds.examples import example_feed
 from opstep.runtime.feeds.sources import named_feed
-from opstep.runtime.ir.program import Program
+from opstep.runtime.ir.program import Program, overridable_of
 from opstep.runtime.ir.wiring import Fetch, wired
 from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.ops.user_kernels import user_kernels
@@ -37,7 +37,7 @@ def prepare(program: Program, feed: Any, fetch: Fetch, seed: int) -> tuple[Progr
         return copy, replace(checked, remarks=remarks, guessed=bool(made))
     named, notes = named_feed(feed, program.feeds)
     copy = wired(program, fetch, named)
-    checked = check_feed(named, copy.feeds, (*program.feeds, *program._overridable))
+    checked = check_feed(named, copy.feeds, (*program.feeds, *overridable_of(program)))
     return copy, replace(checked, remarks=(*notes, *checked.remarks))
 
 
@@ -52,7 +52,6 @@ def fetched(program: Program, values: Sequence[Value]) -> dict[str, Any]:
     return {v.name: to_python(value, np.array) for v, value in zip(program.fetches, values, strict=True)}
 
 
-@collector_slowed()
 def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = "numpy") -> dict[str, Any]:
     """Run a model to its end, freeing each value after its last use. Returns NumPy arrays by name, in fetch order."""
     setup = Setup(get_backend(backend), user_kernels())

@@ -165,7 +165,7 @@ class State:
             frame = self.tasks[0][-1]
             if not frame.ready:
                 return 0, RESUME
-            return 0, frame.ready[0] % len(frame.waiting) if self.fifo else frame.ready[0]
+            return 0, frame.ready[0] % len(frame.waiting)
         if choice := next(self.choices(), None):
             return choice
         raise Deadlock(f"Deadlock: {self.unfinished()}.", self.traffic.blocked[0].op)
@@ -215,23 +215,20 @@ class State:
     def apply(self, step: Step) -> None:
         frames = self.tasks[step.task]
         if len(self.tasks) > 1:
-            self.turn = step.task + (step.left is not None)
+            self.turn = step.task if step.left is None else step.task + 1
         self.position += 1
         if step.effect is not None and not self._apply_effect(step, step.effect):
             return
         if step.left is None:
             ready = frames[-1].ready
             del ready[0 if ready[0] == step.ticket else bisect_left(ready, step.ticket)]
-            if step.entered is None:
-                self._finish(frames[-1], step)
-            else:
-                frames.append(self._new_frame(step, step.entered, step.opener, None))
+            gathered = None
         else:
             gathered = self._close(frames, last=step.entered is None)
-            if step.entered is None:
-                self._finish(frames[-1], step)
-            else:
-                frames.append(self._new_frame(step, step.entered, step.opener, gathered))
+        if step.entered is None:
+            self._finish(frames[-1], step)
+        else:
+            frames.append(self._new_frame(step, step.entered, step.opener, gathered))
 
     def revert(self, step: Step) -> None:
         frames = self.tasks[step.task]
@@ -270,6 +267,7 @@ class State:
         return effect.outcome is not None
 
     def _finish(self, frame: Frame, step: Step) -> None:
+        """Bind the op's outputs, queue the ops that it makes ready, and free the values that no op will read."""
         plan, refs, waiting = frame.plan, frame.refs, frame.waiting
         index = step.ticket % len(waiting)
         waiting[index] = DONE
@@ -324,7 +322,7 @@ class State:
         )
 
     def _close(self, frames: list[Frame], last: bool) -> Gathered:
-        """Pop a finished frame and free its values, but for those that its op gathers and has yet to join."""
+        """Pop a finished frame and free its values, except those that its op gathers and has not joined yet."""
         gathered = self.gather(frames)
         frame = frames.pop()
         assert frame.opener is not None

@@ -17,6 +17,7 @@ from opstep.runtime.values.device import HostArray
 
 _ALIGNMENT = 8
 _PIECE = 1 << 20
+_WORTH_MAPPING = 16 << 20
 
 
 def inside_folder(model: Path, location: str) -> Path:
@@ -48,7 +49,7 @@ class WeightFile:
 
     def digest(self, offset: int, length: int) -> bytes:
         """The SHA-256 of these bytes, read a piece at a time."""
-        self._check_unchanged()
+        self.check_unchanged()
         digest = hashlib.sha256()
         with self._lock:
             self._file.seek(offset)
@@ -60,7 +61,7 @@ class WeightFile:
         """Whether `path` still leads to this file."""
         return self.path.is_file() and os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
             raise ModelError(f'"{self.path}" has changed since the model was loaded: load the model again.')
 
@@ -68,19 +69,23 @@ class WeightFile:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def _mapped(self) -> bool:
+    def read(self, offset: int, length: int) -> tuple[HostArray, bool]:
+        """These bytes, and whether they are a view of the mapped file rather than a copy."""
+        self.check_unchanged()
+        with self._lock:
+            # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
+            if offset % _ALIGNMENT == 0 and (mapping := self._mapping()) is not None:
+                return np.frombuffer(mapping, np.uint8, length, offset), True
+            check_fits(None, (length,), np.uint8)
+            self._file.seek(offset)
+            return np.fromfile(self._file, np.uint8, length), False
+
+    def _mapping(self) -> mmap.mmap | None:
         # Copy-on-write, because torch ignores NumPy's read-only flag. Not every file system can do that.
-        if self._map is None and self.size >= 16 << 20:
+        if self._map is None and self.size >= _WORTH_MAPPING:
             with contextlib.suppress(OSError):
                 self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return self._map is not None
-
-    def _bytes(self, offset: int, length: int, mapped: bool) -> HostArray:
-        if mapped and self._map is not None:
-            return np.frombuffer(self._map, np.uint8, length, offset)
-        check_fits(None, (length,), np.uint8)
-        self._file.seek(offset)
-        return np.fromfile(self._file, np.uint8, length)
+        return self._map
 
 
 class Extent:
@@ -93,12 +98,9 @@ class Extent:
         self._mapped = False
 
     def __call__(self) -> HostArray:
-        file = self.file
-        if self._array is None or self._mapped:
-            file._check_unchanged()
         if self._array is None:
-            with file._lock:
-                # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
-                self._mapped = self.offset % _ALIGNMENT == 0 and file._mapped()
-                self._array = self._decode(file._bytes(self.offset, self.length, self._mapped))
+            raw, self._mapped = self.file.read(self.offset, self.length)
+            self._array = self._decode(raw)
+        elif self._mapped:
+            self.file.check_unchanged()
         return self._array

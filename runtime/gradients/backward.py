@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from opstep.runtime.building.graph import Entry
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, SymbolState, state_of, variable_of
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
 from opstep.runtime.gradients import elementwise, movement, products, reduce  # noqa: F401 (They fill RULES.)
 from opstep.runtime.gradients.rule import FLAT, RULES, Backward
@@ -50,7 +50,7 @@ class _Walk:
         self.types = sure_types(program, self.ops)
         self.g = g = Backward(max([_OLDEST_OPSET, *(op.version for op in self.ops if not op.domain)]))
         constants = constants_of(program)
-        self.symbols = {name: Symbol(g, g.root, v, constants.get(name)) for name, v in self.types.items()}
+        self.symbols = {name: Symbol(SymbolState(g, g.root, v, constants.get(name))) for name, v in self.types.items()}
         for _, op in program.block.walk():
             g.op_names[op.name] = 0
             g.variable_names.update((name, 0) for inner in op.blocks.values() for name in inner.variables)
@@ -92,10 +92,10 @@ class _Walk:
         read = {symbol for entry in g.root.entries for symbol in entry.inputs}
         g.root.weights = [(symbol, tensor) for symbol, tensor in g.root.weights if symbol in read]
         for name, symbol in self.gradients.items():
-            symbol._variable = Variable(symbol.name, self.types[name].dtype, self._declared(name).shape)
+            state_of(symbol).variable = Variable(symbol.name, self.types[name].dtype, self._declared(name).shape)
         added = g.root.finish()
         variables = {name: with_open_sizes(variable) for name, variable in added.variables.items()}
-        variables.update((symbol.name, symbol._variable) for symbol in self.gradients.values())
+        variables.update((symbol.name, variable_of(symbol)) for symbol in self.gradients.values())
         fetches = (*program.fetches, *(variables[name + SUFFIX] for name in self.wrt))
         block = replace(
             program.block,
@@ -154,7 +154,7 @@ class _Walk:
         terms: list[tuple[str, Symbol]] = []
         for name, term in zip(op.inputs, results, strict=False):
             if name in wanted and term is not None:
-                if term._named or any(term is other for _, other in terms):
+                if state_of(term).named or any(term is other for _, other in terms):
                     term = g.op("Identity", term)
                 terms.append((name, term))
         self._end(op, start, [term for _, term in terms])
@@ -186,11 +186,12 @@ class _Walk:
         if name + SUFFIX in self.g.variable_names:
             raise UsageError(f'The program already has a variable "{name}{SUFFIX}". Start from the forward program.')
         self._rename(gradient, name + SUFFIX)
-        gradient._variable, gradient._named = replace(self.types[name], name=gradient.name), True
+        state_of(gradient).variable = replace(self.types[name], name=gradient.name)
+        state_of(gradient).named = True
         self.gradients[name] = gradient
 
     def _rename(self, symbol: Symbol, name: str) -> None:
-        symbol._variable = replace(symbol._variable, name=self.g.variable_names.fresh(name))
+        state_of(symbol).variable = replace(variable_of(symbol), name=self.g.variable_names.fresh(name))
 
     def _begin(self, op: Op) -> int:
         self.g.forward = op

@@ -9,7 +9,7 @@ import numpy as np
 from opstep.runtime.building.graph import Graph, types_of
 from opstep.runtime.building.inference import Shape, fixed
 from opstep.runtime.building.literals import as_tensor
-from opstep.runtime.building.symbol import Symbol
+from opstep.runtime.building.symbol import Symbol, state_of
 from opstep.runtime.ir.program import Op, Variable
 from opstep.runtime.values.dtypes import DType
 
@@ -130,5 +130,5 @@ class Backward(Graph):
 def value_of(symbol: Any) -> Any:
     """An attribute or a constant input as an array, or None if it is computed at run time."""
     if isinstance(symbol, Symbol):
-        return None if symbol._constant is None else symbol._constant.numpy()
+        return None if state_of(symbol).constant is None else state_of(symbol).constant.numpy()
     return np.asarray(symbol)

@@ -12,14 +12,14 @@ import numpy as np
 
 from opstep.runtime.building.inference import infer
 from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import Op, Program, Variable
+from opstep.runtime.ir.program import Op, Program, Variable, overridable_of
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.tensor import Tensor
 
 
 def constants_of(program: Program) -> dict[str, Tensor]:
     """The weights that neither a feed nor an op can replace."""
-    changing = {*plan_of(program.block).writers, *(variable.name for variable in program._overridable)}
+    changing = {*plan_of(program.block).writers, *(variable.name for variable in overridable_of(program))}
     return {name: weight for name, weight in program.block.weights.items() if name not in changing}
 
 
@@ -28,7 +28,7 @@ def sure_types(program: Program, ops: Sequence[Op]) -> dict[str, Variable]:
     symbols = (f"#{number}" for number in itertools.count())
     declared, constants = program.block.variables, constants_of(program)
     types = {name: Variable(name, weight.dtype, weight.shape) for name, weight in program.block.weights.items()}
-    for variable in (*program.feeds, *program._overridable):
+    for variable in (*program.feeds, *overridable_of(program)):
         types[variable.name] = _with_symbols(with_open_sizes(variable), symbols)
     for op in ops:
         inputs = [types.get(name) for name in op.inputs]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, make_dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,25 +23,6 @@ OWN_DOMAIN = "opstep"
 """The domain of the ops that no file format defines, such as feed and fetch."""
 
 EMPTY: Mapping[str, Any] = MappingProxyType({})
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _quick_maker(frozen: Callable[P, T]) -> Callable[P, T]:
-    """What makes instances of a frozen dataclass with slots, in a quarter of the time that the class itself takes.
-
-    That sets each field through a call. This fills an open class of the same layout, which then becomes the frozen one.
-    """
-
-    def freeze(self: Any) -> None:
-        self.__class__ = frozen
-
-    def same(old: Any) -> Any:
-        return field(default=old.default) if old.default is not MISSING else field(default_factory=old.default_factory)
-
-    members = [(old.name, old.type, same(old)) for old in fields(cast(Any, frozen))]
-    return make_dataclass("Open", members, namespace={"__post_init__": freeze}, slots=True)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -128,10 +109,6 @@ class Op:
         return f"<Op {self}>"
 
 
-new_op = _quick_maker(Op)
-new_variable = _quick_maker(Variable)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Block:
     """Ops in file order, with the variables and weights that they share."""
@@ -200,6 +177,16 @@ class Program:
     def __repr__(self) -> str:
         feeds, fetches = (", ".join(f"{v.name}: {v}" for v in side) for side in (self.feeds, self.fetches))
         return f'<Program "{self.name}": {len(self.ops):,} ops, ({feeds}) -> ({fetches})>'
+
+
+def overridable_of(program: Program) -> tuple[Variable, ...]:
+    """The weights that the model lets a feed replace."""
+    return program._overridable
+
+
+def ops_by_name(program: Program) -> Mapping[str, Op]:
+    """The ops of every block."""
+    return program._ops_by_name
 
 
 class Names:

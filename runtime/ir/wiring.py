@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
 from opstep.runtime.ir.plan import column, plan_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block, Names, Op, Program, Variable
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Names, Op, Program, Variable, ops_by_name, overridable_of
 from opstep.runtime.ir.variables import Variables, declarations
 from opstep.runtime.values.layouts import PLAIN
 
@@ -22,7 +22,7 @@ def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> P
     With `fetch`, those are the outputs, and only the ops that they need remain. A weight that the model lets a feed
     replace becomes an input if its name is in `fed`.
     """
-    overridden = tuple(variable for variable in program._overridable if variable.name in fed)
+    overridden = tuple(variable for variable in overridable_of(program) if variable.name in fed)
     # Planning takes time in proportion to the program, so the last few copies are kept with it.
     cache = vars(program).setdefault("wired", {})
     key = None if fetch is None else _names(program, fetch), overridden
@@ -41,7 +41,7 @@ def _names(program: Program, fetch: str | Op | Sequence[str | Op]) -> tuple[str,
         raise UsageError(f"fetch must be a variable's name, an op or a list of those, not {fetch!r}.")
     names: list[str] = []
     for item in items:
-        if isinstance(item, str) and (item in program.block.variables or item not in program._ops_by_name):
+        if isinstance(item, str) and (item in program.block.variables or item not in ops_by_name(program)):
             names.append(item)
             continue
         op = program.op(item) if isinstance(item, str) else item

@@ -35,7 +35,7 @@ class Ref:
         self.name, self.key, self.facts = name, key, None
         self.pinned: Value = None
         if type(value) is Tensor:
-            self.dtype, self.shape, self.place, self.summary = value.dtype, value.shape, value._device.name, None
+            self.dtype, self.shape, self.place, self.summary = value.dtype, value.shape, value.place, None
         else:
             tensors = list(tensors_in(value))
             self.dtype, self.shape, self.place = None, None, tensors[0].place if tensors else "cpu"

@@ -191,7 +191,8 @@ def _unallocated() -> HostArray:
 def _sizes(shape: Any, open_sizes: bool) -> tuple[int, ...]:
     try:
         sizes = tuple(-1 if size is None or isinstance(size, str) else operator.index(size) for size in shape)
-        if min(sizes, default=0) >= -open_sizes:
+        least = -1 if open_sizes else 0
+        if min(sizes, default=0) >= least:
             return sizes
     except TypeError:
         pass
@@ -201,6 +202,33 @@ def _sizes(shape: Any, open_sizes: bool) -> tuple[int, ...]:
 def array_of(tensor: Tensor) -> Array:
     """The storage itself, on the tensor's device. It must not be written to, nor reach a user's code."""
     return tensor._array if tensor._load is None else tensor._load()
+
+
+def held_array(tensor: Tensor) -> Array:
+    """The storage that the tensor itself keeps alive, in the order of its layout. None for a weight in a file."""
+    return tensor._array
+
+
+def loader_of(tensor: Tensor) -> Callable[[], HostArray] | None:
+    """What a `deferred` tensor asks for its storage. None for any other tensor."""
+    return tensor._load
+
+
+def host_operands(values: Sequence[Value]) -> tuple[list[Any], tuple[np.dtype[Any] | None, ...]]:
+    """The values as a NumPy kernel takes them, and the dtype of each one that is a tensor.
+
+    This runs at every step, so for a tensor on the host it does by hand what `to_python(value, array_of)` does.
+    """
+    arguments: list[Any] = []
+    dtypes: tuple[np.dtype[Any] | None, ...] = ()
+    for value in values:
+        if type(value) is Tensor and value._device is HOST:
+            arguments.append(value._array if value._load is None else value._load())
+            dtypes += (value.dtype,)
+        else:
+            arguments.append(to_python(value))
+            dtypes += (value.dtype if type(value) is Tensor else None,)
+    return arguments, dtypes
 
 
 def device_of(tensor: Tensor) -> Device:

@@ -19,9 +19,9 @@ from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
 from opstep.runtime.ir.program import EMPTY, Block, Op, Variable
 from opstep.runtime.ops.user_kernels import op_libraries
-from opstep.runtime.values.device import HOST, HostArray
+from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import dtype_name
-from opstep.runtime.values.tensor import Tensor, Value, array_of, to_python, wrap
+from opstep.runtime.values.tensor import Tensor, Value, host_operands, wrap
 
 CPU = "CPUExecutionProvider"
 
@@ -42,10 +42,9 @@ class Unsupported(NotImplementedError):
 
 def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value], float]:
     """The op's outputs, on the host, and the seconds that it took."""
-    session, feed = session_for(op, inputs, provider), {}
-    for index, name in session.slots:
-        value = inputs[index]
-        feed[name] = array_of(value) if type(value) is Tensor and value._device is HOST else to_python(value)
+    session = session_for(op, inputs, provider)
+    arguments, _ = host_operands(inputs)
+    feed = {name: arguments[index] for index, name in session.inputs}
     start = perf_counter()
     try:
         results = _run_raw(session, feed) if session.raw else session.run(session.outputs, feed, None)
@@ -65,7 +64,7 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
 class Session:
     inference: Any
     run: Callable[..., list[Any]]
-    slots: list[tuple[int, str]]
+    inputs: list[tuple[int, str]]
     """The position and name of each input that is not omitted."""
     outputs: list[str]
     raw: bool
@@ -120,7 +119,9 @@ def _type_of(value: Value) -> Hashable:
 
 
 def _scalar_code(item: Any) -> int:
-    dtype = object if isinstance(item, str) else np.float32 if type(item) is float else np.asarray(item).dtype
+    if isinstance(item, str):
+        return int(onnx.TensorProto.STRING)
+    dtype = np.float32 if type(item) is float else np.asarray(item).dtype
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
@@ -194,8 +195,8 @@ def new_session(
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # Each session would keep its peak for good.
-    wanted = os.environ.get("OMP_NUM_THREADS", "")
-    options.intra_op_num_threads = 1 if not threads else int(wanted) if wanted.isdecimal() else 0
+    wanted = os.environ.get("OMP_NUM_THREADS", "") if threads else "1"
+    options.intra_op_num_threads = int(wanted) if wanted.isdecimal() else 0  # 0 lets ONNX Runtime choose.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if strict and provider != CPU:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")

@@ -28,8 +28,6 @@ from opstep.runtime.ir.program import (
     Op,
     Program,
     Variable,
-    new_op,
-    new_variable,
 )
 from opstep.runtime.ir.variables import Variables
 from opstep.runtime.ops.validation import check_program
@@ -63,12 +61,14 @@ def read_onnx(source: Path | onnx.ModelProto) -> Program:
         notes.append(f"The model names no opset, so its ops have their meaning at opset {opsets['']}.")
     block = reader.graph(model.graph, _Context(opsets), spans)
     inputs = [read_variable(text(info.name), info.type) for info in model.graph.input]
+    overridable = tuple(variable for variable in inputs if variable.name in block.weights)
     program = Program(
         path.name if path else text(model.graph.name) or "model",
         replace(block, inputs=tuple(name for name in block.inputs if name not in block.weights)),
         tuple(variable for variable in inputs if variable.name not in block.weights),
         tuple(read_variable(text(info.name), info.type) for info in model.graph.output),
-        _overridable=tuple(variable for variable in inputs if variable.name in block.weights),
+        (),
+        overridable,
     )
     if reader.renamed:
         notes.append(f"Ops with an empty or repeated name were given one: {listed(reader.renamed, 3)}.")
@@ -146,7 +146,7 @@ class _Reader:
         for info in declared:
             if (local := text(info.name)) in variables and local not in weights:
                 variables[local] = read_variable(local, info.type)
-        variables.update((local, new_variable(local, weight.dtype, weight.shape)) for local, weight in weights.items())
+        variables.update((local, Variable(local, weight.dtype, weight.shape)) for local, weight in weights.items())
         return Block(name, tuple(ops), inputs, outputs, Variables(variables), MappingProxyType(weights))
 
     def _ops(self, nodes: Sequence[onnx.NodeProto], weights: dict[str, Tensor], context: _Context) -> list[Op]:
@@ -175,7 +175,7 @@ class _Reader:
                 attrs, blocks = self._attributes(node, _resolved(attributes, context), name, context)
             module, source = origin(node, given)
             inputs = texts(node.input[:])
-            ops.append(new_op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks))
+            ops.append(Op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks))
         return ops
 
     def _claim(self, wanted: str) -> str:

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from opstep.runtime.errors import ModelError
 from opstep.runtime.files.weight_file import WeightFile, inside_folder
-from opstep.runtime.ir.program import Variable, new_variable
+from opstep.runtime.ir.program import Variable
 from opstep.runtime.primitives.arrays import check_fits
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import dtype_name
@@ -34,7 +34,7 @@ def read_variable(name: str, declared: onnx.TypeProto) -> Variable:
     if kind == "tensor_type":
         tensor = declared.tensor_type
         shape = tuple(map(_size, tensor.shape.dim[:])) if tensor.HasField("shape") else None
-        return new_variable(name, _DTYPES.get(tensor.elem_type), shape)
+        return Variable(name, _DTYPES.get(tensor.elem_type), shape)
     if kind == "sequence_type":
         element = read_variable(name, declared.sequence_type.elem_type)
         return Variable(name, element.dtype, element.shape, "sequence")

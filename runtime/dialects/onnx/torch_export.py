@@ -33,17 +33,11 @@ def export(module: Any, inputs: Any) -> tuple[Program, Any]:
         raise UsageError(f"A torch module is exported by running it, so give example inputs: debug({name.lower()}, x).")
     if importlib.util.find_spec("onnxscript") is None:
         raise UsageError('Exporting a torch module needs onnxscript: pip install onnxscript, or the extra "gpu".')
-    given = (
-        dict(inputs)
-        if isinstance(inputs, Mapping)
-        else tuple(inputs)
-        if isinstance(inputs, tuple | list)
-        else (inputs,)
-    )
-    given = tree_map_only(np.ndarray, torch.tensor, given)
+    given = tree_map_only(np.ndarray, torch.tensor, _arguments(inputs))
     args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
-    notes = [f"The {name} is in training mode, and was exported so. Call .eval() on it for inference."]
-    notes *= module.training
+    notes = []
+    if module.training:
+        notes.append(f"The {name} is in training mode, and was exported so. Call .eval() on it for inference.")
     if _returns_cache(module, args, kwargs):
         kwargs = {**kwargs, "use_cache": False}
         notes.append(f"The {name} was exported with use_cache=False, since torch cannot export its key-value cache.")
@@ -70,6 +64,12 @@ def export(module: Any, inputs: Any) -> tuple[Program, Any]:
     feed = [kwargs[name] for name in names] if by_name else [x for x in tree_leaves(given) if torch.is_tensor(x)]
     named = dataclasses.replace(program, name=name, notes=(*program.notes, *notes))
     return named, dict(zip(names, feed, strict=False))
+
+
+def _arguments(inputs: Any) -> dict[str, Any] | tuple[Any, ...]:
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
 
 
 def _returns_cache(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

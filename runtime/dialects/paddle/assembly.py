@@ -134,9 +134,8 @@ def _opener(op: Op, declared: Mapping[str, Variable], known: Collection[str]) ->
     )
     operands = list(zip(op.inputs, op.slots.inputs, strict=True))
     slot = "carried"
-    if (
-        op.domain == "paddle"
-    ):  # After the condition, the file lists whatever the block touches, with or without a value.
+    if op.domain == "paddle":
+        # After the condition, the file lists whatever the block touches, with or without a value.
         operands[1:] = [pair for pair in operands[1:] if pair[0] in known and pair[0] not in carried]
         slot = "X" if op.type == "while" else "Input"
     operands += [(name if name in known else "", slot) for name in carried]

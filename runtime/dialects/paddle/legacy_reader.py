@@ -13,8 +13,8 @@ from opstep.runtime.dialects.onnx.origin import source_line
 from opstep.runtime.dialects.onnx.tensors import text
 from opstep.runtime.dialects.paddle.assembly import assemble, check_depth, meaningful, port, signature_of
 from opstep.runtime.dialects.paddle.element_types import ELEMENT_TYPES, declared_shape
+from opstep.runtime.dialects.paddle.messages import message_class
 from opstep.runtime.errors import ModelError
-from opstep.runtime.files.schemas import schema_class
 from opstep.runtime.ir.program import EMPTY, MAX_OPS, Block, Op, Program, Slots, Variable
 
 _DOMAIN = "paddle"
@@ -33,7 +33,7 @@ _FRAMEWORK = re.compile(r"(^|[/\\])paddle[/\\]|[/\\]decorator(\.py|[/\\])|^<")
 
 def read_legacy(path: Path, weights: Path | None) -> Program:
     try:
-        desc = schema_class("paddle", "Program").FromString(path.read_bytes())
+        desc = message_class("Program").FromString(path.read_bytes())
     except DecodeError as error:
         raise ModelError(f'"{path}" is cut short or damaged, or is not a Paddle program.') from error
     if not desc.blocks:
@@ -148,7 +148,7 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, str | bytes):
         return text(value)
-    if isinstance(value, schema_class("paddle", "Scalar")):
+    if isinstance(value, message_class("Scalar")):
         if value.type not in (1, 2, 3):
             raise ModelError("An attribute holds a complex number, which opstep cannot read.")
         return (value.bool, value.long, value.double)[value.type - 1]

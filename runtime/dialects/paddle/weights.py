@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from opstep.runtime.dialects.onnx.file import LARGE_FILE
 from opstep.runtime.dialects.paddle.element_types import ELEMENT_TYPES
+from opstep.runtime.dialects.paddle.messages import message_class
 from opstep.runtime.errors import ModelError, UsageError, listed
-from opstep.runtime.files.schemas import schema_class
 from opstep.runtime.files.weight_file import WeightFile
 from opstep.runtime.ir.program import Variable
 from opstep.runtime.values.device import HostArray
@@ -96,7 +96,7 @@ def _read_record(file: BinaryIO, size: int, variable: Variable, large: WeightFil
         offsets = read(int.from_bytes(read(8), "little"))
         lod.append(np.frombuffer(offsets, "<u8", len(offsets) // 8).tolist())
     version, length = struct.unpack("<II", read(8))
-    header = schema_class("paddle", "Tensor").FromString(read(length))
+    header = message_class("Tensor").FromString(read(length))
     if version or header.element_type not in ELEMENT_TYPES or len(header.sizes) > 32 or min([0, *header.sizes]) < 0:
         raise DecodeError("Its type cannot be read.")
     dtype, shape = ELEMENT_TYPES[header.element_type], tuple(header.sizes)

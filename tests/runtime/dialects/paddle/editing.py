@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 
-from opstep.runtime.files.schemas import schema_class
+from opstep.runtime.dialects.paddle.messages import message_class
 from tests.runtime.dialects.paddle.models import FIXTURES
 
 
@@ -25,7 +25,7 @@ def edited(folder):
         yield program
         path.write_text(json.dumps(program))
     else:
-        program = schema_class("paddle", "Program").FromString(path.read_bytes())
+        program = message_class("Program").FromString(path.read_bytes())
         yield program
         path.write_bytes(program.SerializeToString())
 
