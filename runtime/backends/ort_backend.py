@@ -70,7 +70,7 @@ def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
         return "a random op draws the same numbers on every backend"
     if not all(inputs) and any(name and not value for name, value in zip(op.inputs, inputs, strict=False)):
         return "ONNX Runtime needs the element type of an empty sequence or optional"
-    if op.type in ("Div", "Mod") and len(inputs) == 2 and _may_trap(*inputs):
+    if kernel.semantics.divides and len(inputs) == 2 and _may_trap(*inputs):
         return "this integer division could crash ONNX Runtime"
     return ""
 

@@ -38,9 +38,6 @@ from opstep.runtime.values.tensor import (
 _SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
 _SHAPE_SIZE = 64
 
-_METADATA_OPS = ("Shape", "Size")
-"""Their kernels read only `.shape`, which a Tensor has too, so the data stays where it is."""
-
 # torch has no one exception for a dtype, rank or op that a device lacks.
 _LACKS = re.compile(
     r"not (currently |yet )?(implemented|supported)|(does not|doesn't|only) supports?|unsupported"
@@ -73,7 +70,8 @@ class TorchBackend(Backend):
         if kernel.host_only:
             reason = "a user's kernel takes NumPy arrays" if kernel.user else "its kernel is written for the host alone"
             return self._on_host(op, kernel, inputs, occurrence, reason)
-        if op.type in _METADATA_OPS and len(inputs) == 1 and type(inputs[0]) is Tensor:
+        if kernel.semantics.measures and len(inputs) == 1 and type(inputs[0]) is Tensor:
+            # The kernel reads only `.shape`, which a Tensor has too, so the data stays where it is.
             start = perf_counter()
             return [wrap(call_kernel(op, kernel, inputs, occurrence)[0])], "", perf_counter() - start
         steering = _steering_positions(kernel)

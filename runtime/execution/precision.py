@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from onnx import helper
 
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError, did_you_mean, listed
@@ -19,9 +16,10 @@ from opstep.runtime.ir.program import Block, Op, Program
 from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.primitives.arrays import astype
 from opstep.runtime.values.device import HOST, HostArray
-from opstep.runtime.values.dtypes import DType, limits, onnx_dtype
+from opstep.runtime.values.dtypes import DType, limits
 from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, lod_of, with_lod, wrap
 
 PRECISIONS: dict[str, DType] = {name: np.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")}
@@ -62,8 +60,9 @@ class Precision:
     def operands(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
         """The inputs as the op sees them."""
         dtype = self.dtype_for(op)
-        if op.type == "BitCast":
-            width = onnx_dtype(op.attrs["to"]).itemsize
+        semantics = semantics_of(op)
+        if semantics.reinterprets and semantics.result_dtype is not None:
+            width = semantics.result_dtype(op).itemsize
             dtype = dtype if dtype.itemsize == width else PRECISIONS.get(f"float{8 * width}", dtype)
         fixed = dialect_of(op).float32_inputs(op)
         return [converted(value, _FLOAT32 if i in fixed else dtype) for i, value in enumerate(inputs)]
@@ -74,11 +73,10 @@ class Precision:
         dtype, operands = self.dtype_for(op), self.operands(op, inputs)
         if kernel is None:  # ONNX Runtime has its rarer ops in float32 alone.
             operands = [converted(value, _FLOAT32) for value in operands]
-        retargeted = cast_to(op, dtype) if op.type == "Cast" else op
-        outputs, note, seconds = backend.run(retargeted, kernel, operands, occurrence)
+        outputs, note, seconds = backend.run(cast_to(op, dtype), kernel, operands, occurrence)
         if kernel is None and dtype.itemsize > 4:
             note = f"{note or 'ran on ONNX Runtime'}; computed in float32"
-        if op.type in FILLS:
+        if semantics_of(op, kernel).fills:
             outputs = [_clamped(v, dtype)[0] if isinstance(v, Tensor) and _changes(v, dtype) else v for v in outputs]
         return [converted(value, dtype) for value in outputs], note, seconds
 
@@ -107,8 +105,9 @@ class Precision:
         read = {name for op in ops for name in op.inputs}
         yield from (item for block in blocks for item in block.weights.items() if item[0] in read)
         for op in ops:
-            if op.type in FILLS and op.outputs and isinstance(fill := op.attrs.get("value"), np.ndarray | float):
-                yield op.outputs[0], wrap(np.asarray(fill))
+            semantics = semantics_of(op)
+            if semantics.fills and op.outputs and (fill := semantics.operands(op).array("value")) is not None:
+                yield op.outputs[0], wrap(fill)
 
 
 def choose_precision(program: Program, precision: Any, float32_ops: Iterable[Op | str]) -> Precision | None:
@@ -173,6 +172,10 @@ def _clamped(tensor: Tensor, dtype: DType) -> tuple[Tensor, bool, bool]:
 
 @functools.lru_cache(maxsize=1 << 12)
 def cast_to(op: Op, dtype: DType) -> Op:
-    if "to" not in op.attrs or onnx_dtype(op.attrs["to"]) not in _FOLLOWING:
+    """A cast to a float that follows the precision, as a cast to `dtype`. Any other op stays as it is."""
+    semantics = semantics_of(op)
+    if not semantics.casts or semantics.result_dtype is None or semantics.with_result_dtype is None:
         return op
-    return replace(op, attrs=MappingProxyType({**op.attrs, "to": int(helper.np_dtype_to_tensor_dtype(dtype))}))
+    if semantics.operands(op).array("dtype") is None or semantics.result_dtype(op) not in _FOLLOWING:
+        return op
+    return semantics.with_result_dtype(op, dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Program, Variable
+from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.tensor import Tensor
@@ -15,7 +16,6 @@ from opstep.runtime.values.tensor import Tensor
 _LENGTH = 16
 _IMAGE_SIDE = 224
 _SAMPLES = 512
-_KEEP_VALUES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
 
 
 def example_feed(program: Program, seed: int) -> dict[str, Any]:
@@ -81,9 +81,11 @@ def _table_sizes(name: str, block: Block) -> Iterator[int]:
     names = [name]
     for current in names:
         for op in (block.ops[index] for index in plan.readers.get(current, ())):
-            if op.type == "Gather" and op.inputs[1:] == (current,) and op.inputs[0] in block.variables:
-                shape, axis = block.variables[op.inputs[0]].shape or (), op.attrs.get("axis", 0)
-                if -len(shape) <= axis < len(shape) and isinstance(size := shape[axis], int):
-                    yield size
-            elif op.type in _KEEP_VALUES and op.inputs[0] == current:
+            semantics = semantics_of(op)
+            operands = semantics.operands(op, [block.variables.get(operand) for operand in op.inputs])
+            places = {position for position, operand in enumerate(op.inputs) if operand == current}
+            if semantics.indexes and semantics.axes is not None and operands.position("indices") in places:
+                shape = operands.shape("data") or ()
+                yield from (shape[axis] for axis in semantics.axes(operands) or () if isinstance(shape[axis], int))
+            elif (semantics.copies or semantics.casts) and operands.position("data") in places:
                 names += [output for output in op.outputs if output not in names]

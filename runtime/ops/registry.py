@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,9 +55,6 @@ KERNELS: dict[tuple[str, str], list[Kernel]] = {}
 WITHOUT_KERNEL: dict[tuple[str, str], Semantics] = {}
 """For ops that run as their standard's definition, or on the dialect's fallback."""
 
-_PACKAGES = dict.fromkeys(["paddle", "pd_op", "builtin"], "paddle")
-"""The domains whose kernels are imported only when a model needs them."""
-
 
 def kernel(
     op_type: str, semantics: Semantics = NEUTRAL, *, domain: str = "", since: int = 1, **traits: Any
@@ -77,9 +73,7 @@ def declare(op_type: str, semantics: Semantics, *, domain: str = "") -> None:
     WITHOUT_KERNEL[domain, op_type] = semantics
 
 
-@functools.cache
 def built_in(domain: str, op_type: str, version: int) -> Kernel | None:
-    """The kernel that has the op's meaning at this opset."""
-    importlib.import_module(f"opstep.runtime.dialects.{_PACKAGES.get(domain, 'onnx')}.kernels")
+    """Of the kernels imported so far, the one for this opset. It is for dialects: others ask `dialect.kernel_of`."""
     candidates = [k for k in KERNELS.get((domain, op_type), ()) if k.since <= version]
     return max(candidates, key=lambda k: k.since, default=None)

@@ -8,6 +8,7 @@ import pytest
 
 import opstep
 import opstep.runtime.dialects
+from opstep.runtime.errors import ModelError, OpError
 from opstep.runtime.ops.dialect import dialect_of, dialects, roles_of, writable_as_onnx
 from tests.programs import nested, parse
 
@@ -56,13 +57,13 @@ def toy(tmp_path, monkeypatch):
 
 
 def test_a_new_format_is_one_folder(toy):
-    with pytest.raises(opstep.ModelError, match=r"no \.toy file"):
+    with pytest.raises(ModelError, match=r"no \.toy file"):
         opstep.load(toy.parent)
     toy.write_text("double")
     for backend in ("numpy", "onnxruntime"):
         assert opstep.run(toy.parent, np.float32([1, 2]), backend=backend)["y"].tolist() == [2, 4]
     toy.write_text("halve")
-    with pytest.raises(opstep.OpError, match=r'no kernel for toy.halve. Write one with `@opstep.kernel\("halve"'):
+    with pytest.raises(OpError, match=r'no kernel for toy.halve. Write one with `@opstep.kernel\("halve"'):
         opstep.run(toy, np.float32([1, 2]))
 
 

@@ -77,7 +77,9 @@ DIALECT = Onnx()
 @functools.cache
 def _kernel(domain: str, op_type: str, version: int) -> Kernel | None:
     importlib.import_module("opstep.runtime.dialects.onnx.kernels")
-    return built_in(domain, op_type, version)
+    found = built_in(domain, op_type, version)
+    # An ONNX model may name the domain of another format, whose kernels only that format can call.
+    return None if found is None or found.signature is not None else found
 
 
 def _names(formals: Sequence[Any], count: int) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from opstep.runtime.dialects.onnx.functions import has_definition
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
 from opstep.runtime.ir.program import EMPTY, Block, Op, Variable
+from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.ops.user_kernels import op_libraries
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import dtype_name
@@ -27,9 +28,6 @@ CPU = "CPUExecutionProvider"
 
 # ONNX Runtime's Python API passes these only as raw bytes.
 _RAW_TYPES = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
-
-# Each session has a thread pool of its own, so only the ops that do most of a model's work get one.
-_WORTH_THREADS = re.compile("Conv|MatMul|Gemm|Attention|Einsum|LSTM|GRU|RNN|MoE")
 
 _LACKS = re.compile(r"NOT_IMPLEMENTED|not (yet )?(implemented|supported)|unsupported", re.IGNORECASE)
 _STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |^.*Status Message: ", re.DOTALL)
@@ -140,8 +138,10 @@ def _session(
     for name, kind, rank in zip(slots, types, ranks or [None] * len(slots), strict=True):
         if name:
             model.graph.input.append(helper.make_value_info(name, _write_type(kind, rank)))
+    # Each session has a thread pool of its own, so only the ops that do most of a model's work get one.
+    threads = semantics_of(op).family == "layer"
     try:
-        inference = new_session(model, provider, libraries, threads=bool(_WORTH_THREADS.search(op.type)))
+        inference = new_session(model, provider, libraries, threads=threads)
     except Exception as error:
         if "Could not find an implementation" in str(error) or "fallback to CPU EP" in str(error):
             names = dict.fromkeys(dtype_name(kind) for kind in types if isinstance(kind, np.dtype))

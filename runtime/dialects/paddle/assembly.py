@@ -6,6 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import opstep.runtime.dialects.paddle.kernels  # noqa: F401 (It registers what `built_in` finds.)
 from opstep.runtime.dialects.paddle.slots import Signature
 from opstep.runtime.dialects.paddle.weights import read_weights
 from opstep.runtime.errors import ModelError

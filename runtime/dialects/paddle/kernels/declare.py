@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import opstep.runtime.dialects.onnx.kernels  # noqa: F401 (It registers what `onnx_kernel` finds.)
 from opstep.runtime.dialects.paddle.element_types import element_type
 from opstep.runtime.dialects.paddle.slots import LodRule, Parameter, Signature, first_lod
 from opstep.runtime.ops.declarations import Semantics
