@@ -9,14 +9,19 @@ import numpy as np
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
-from opstep.runtime.ops.calling import QUIET, Occurrence, Result, call_kernel
+from opstep.runtime.ops.calling import QUIET, Caller, Occurrence, Result, call_kernel
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.dtypes import DType
 from opstep.runtime.values.tensor import Tensor, Value, host_copy, host_operands, to_python, wrap
 
 
 class NumpyBackend(Backend):
     name = "numpy"
+
+    def __init__(self) -> None:
+        self._callers: dict[tuple[Kernel, int, tuple[DType | None, ...]], Caller] = {}
+        """What each op's dialect has answered, since asking it again takes as long as a small kernel does."""
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         if kernel is None:
@@ -24,7 +29,11 @@ class NumpyBackend(Backend):
         if kernel.user:
             return _run_for_user(op, kernel, inputs, occurrence)
         arguments, dtypes = host_operands(inputs)
-        call, context = dialect_of(op).caller(op, kernel, dtypes), QUIET.copy()
+        key = kernel, op.version, dtypes
+        call = self._callers.get(key)
+        if call is None:
+            call = self._callers[key] = dialect_of(op).caller(op, kernel, dtypes)
+        context = QUIET.copy()
         start = perf_counter()
         results = context.run(call, op, kernel, arguments, occurrence)
         seconds = perf_counter() - start

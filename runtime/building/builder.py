@@ -10,10 +10,10 @@ from onnx import defs
 from opstep.runtime.building import channels, control
 from opstep.runtime.building.control import BOOL, Function, as_list, single
 from opstep.runtime.building.graph import Graph, checked_name
-from opstep.runtime.building.inference import schema_of
 from opstep.runtime.building.literals import as_dtype, as_int, as_shape, as_tensor
 from opstep.runtime.building.split import split
 from opstep.runtime.building.symbol import Symbol, state_of, variable_of
+from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ir.program import MAX_OPS, OWN_DOMAIN, Program, Variable
 from opstep.runtime.ops.user_kernels import user_kernels

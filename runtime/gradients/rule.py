@@ -130,5 +130,6 @@ class Backward(Graph):
 def value_of(symbol: Any) -> Any:
     """An attribute or a constant input as an array, or None if it is computed at run time."""
     if isinstance(symbol, Symbol):
-        return None if state_of(symbol).constant is None else state_of(symbol).constant.numpy()
+        constant = state_of(symbol).constant
+        return None if constant is None else constant.numpy()
     return np.asarray(symbol)

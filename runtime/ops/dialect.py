@@ -98,7 +98,10 @@ class Dialect:
         return runner(op, kernel, inputs, occurrence)
 
     def caller(self, op: Op, kernel: Kernel, dtypes: tuple[DType | None, ...]) -> Caller:
-        """How a backend calls one of the format's kernels on arrays of these dtypes. Raises for the wrong dtypes."""
+        """How a backend calls one of the format's kernels on arrays of these dtypes. Raises for the wrong dtypes.
+
+        A backend may use the answer again for any op with the same kernel, opset and dtypes.
+        """
         return call_kernel
 
     def run_without_kernel(self, op: Op, inputs: Sequence[Value]) -> Result:
