@@ -65,8 +65,8 @@ def test_paths(tmp_path):
 
 @pytest.mark.parametrize("size", [2048, 5 << 20], ids=["read", "mapped"])
 def test_external_weights_are_touched_on_first_use(tmp_path, monkeypatch, size):
-    touched, original = [], WeightFile._bytes
-    monkeypatch.setattr(WeightFile, "_bytes", lambda self, *args: touched.append(args) or original(self, *args))
+    touched, original = [], WeightFile.read
+    monkeypatch.setattr(WeightFile, "read", lambda self, *args: touched.append(args) or original(self, *args))
     session = opstep.debug(save_external(tmp_path, size), [2])
     session.step()
     assert session.scope["w"].shape == (size,) and not touched
