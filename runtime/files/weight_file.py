@@ -69,23 +69,24 @@ class WeightFile:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def read(self, offset: int, length: int) -> tuple[HostArray, bool]:
-        """These bytes, and whether they are a view of the mapped file rather than a copy."""
-        self.check_unchanged()
-        with self._lock:
-            # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
-            if offset % _ALIGNMENT == 0 and (mapping := self._mapping()) is not None:
-                return np.frombuffer(mapping, np.uint8, length, offset), True
-            check_fits(None, (length,), np.uint8)
-            self._file.seek(offset)
-            return np.fromfile(self._file, np.uint8, length), False
-
-    def _mapping(self) -> mmap.mmap | None:
-        # Copy-on-write, because torch ignores NumPy's read-only flag. Not every file system can do that.
-        if self._map is None and self.size >= _WORTH_MAPPING:
+    def can_map(self, offset: int) -> bool:
+        """Whether the bytes from this offset on can be had as a view of the file. The file is mapped at first need."""
+        # BLAS copies an unaligned operand at every call, so such a weight is read once instead.
+        if offset % _ALIGNMENT or self.size < _WORTH_MAPPING:
+            return False
+        if self._map is None:
+            # Copy-on-write, because torch ignores NumPy's read-only flag. Not every file system can do that.
             with contextlib.suppress(OSError):
                 self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return self._map
+        return self._map is not None
+
+    def read(self, offset: int, length: int, mapped: bool) -> HostArray:
+        if mapped and self._map is not None:
+            return np.frombuffer(self._map, np.uint8, length, offset)
+        check_fits(None, (length,), np.uint8)
+        with self._lock:
+            self._file.seek(offset)
+            return np.fromfile(self._file, np.uint8, length)
 
 
 class Extent:
@@ -98,9 +99,9 @@ class Extent:
         self._mapped = False
 
     def __call__(self) -> HostArray:
-        if self._array is None:
-            raw, self._mapped = self.file.read(self.offset, self.length)
-            self._array = self._decode(raw)
-        elif self._mapped:
+        if self._array is None or self._mapped:
             self.file.check_unchanged()
+        if self._array is None:
+            self._mapped = self.file.can_map(self.offset)
+            self._array = self._decode(self.file.read(self.offset, self.length, self._mapped))
         return self._array
