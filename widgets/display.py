@@ -1,63 +1,77 @@
-"""The debugger that a session displays as, and how long that keeps the session alive.
+"""The debugger that a session displays as, and what becomes of it when its cell is run again.
 
 ipywidgets keeps every widget until it is closed, and nobody has this one to close it. So it holds its session only
-while it is on a page or on its way there, and it closes when the session is freed.
+while it is on a page or on its way there, and it closes when the session is freed or no cell shows it any more.
 """
 
 import weakref
 from typing import Any
 
 from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
-from opstep.inspection.runner import when_idle
+from opstep.inspection.runner import release, when_idle
 from opstep.session import Session
 from opstep.widgets.panels import Debugger
+from opstep.widgets.workspace import workspace_of
 
 
 class _Display(Debugger):
     def __init__(self, session: Session) -> None:
-        self._cells: dict[str, str] = {}
-        """For each cell that shows this, the request that ran it."""
+        self.cells: set[str] = set()
+        """The ids of the cells that show this."""
+        self._closing = weakref.finalize(session, _close_safely, self)
+        self._closing.atexit = False
         super().__init__(session)
+
+    def close(self) -> None:
+        self._closing.detach()
+        super().close()
+
+    def hold(self, held: bool) -> None:
+        self._held = self._presenter() if held else None
 
     def _set_shown(self, shown: bool) -> None:
         super()._set_shown(shown)
-        self._held = self._presenter() if shown else None
+        self.hold(shown)
 
 
 _displays: weakref.WeakKeyDictionary[Session, _Display] = weakref.WeakKeyDictionary()
+_rerun: weakref.WeakSet[Session] = weakref.WeakSet()
+"""The sessions that the cell which is running showed the last time."""
 
 
 def display_of(session: Session) -> Debugger:
     if session not in _displays:
         _displays[session] = _Display(session)
-        weakref.finalize(session, _close_safely, _displays[session]).atexit = False
     display = _displays[session]
-    display._held = display._presenter()
+    display.hold(True)
     shell: Any = get_ipython()
     request = getattr(shell, "parent_header", None) or {}
     if cell := (request.get("metadata") or {}).get("cellId"):
-        run = display._cells[cell] = request["header"]["msg_id"]
-        _forget_earlier_runs(shell, cell, run)
+        display.cells.add(cell)
+        shell.events.register("pre_run_cell", _before_cell)  # IPython registers a function once.
+        shell.events.register("post_run_cell", _after_cell)
     return display
 
 
-def _forget_earlier_runs(shell: Any, cell: str, run: str) -> None:
-    """IPython keeps the value of every run of a cell, as `Out[n]` and `_n`. A session may be gigabytes."""
+def _before_cell(info: ExecutionInfo) -> None:
+    """The cell's output is gone, and with it the Pause button."""
     for session, display in list(_displays.items()):
-        if display._cells.get(cell, run) == run:
-            continue
-        del display._cells[cell]
-        if display._cells:
-            continue
-        if not display._shown:
-            display._held = None
-        results = shell.user_ns.get("_oh", {})
-        for number in [number for number, result in results.items() if result is session]:
-            del results[number]
-            for names in (shell.user_ns, shell.user_ns_hidden):
-                if names.get(f"_{number}") is session:
-                    del names[f"_{number}"]
+        if info.cell_id in display.cells:
+            display.cells.remove(info.cell_id)
+            _rerun.add(session)
+            if not display.cells:
+                workspace_of(session).pause(session)
+
+
+def _after_cell(result: ExecutionResult | None) -> None:
+    """IPython keeps the value of every run of a cell in `Out`, and a session's history may be gigabytes."""
+    while _rerun:
+        session = _rerun.pop()
+        if not _displays[session].cells:
+            _displays.pop(session).close()  # First, since drawing would compute a dropped value again.
+            release(session)
 
 
 def _close_safely(display: _Display) -> None:

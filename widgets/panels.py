@@ -51,7 +51,6 @@ class Panel(anywidget.AnyWidget):
         presenter = Presenter(session, (*self._views, StatusView), self._publish)
         self._presenter = weakref.ref(presenter)
         self._held: Presenter | None = presenter
-        self._shown = False
         traits = {f"_{name}": traitlets.Dict().tag(sync=True, to_json=_as_text) for name in presenter.views}
         traits |= {f"_{name}_stable": traitlets.Dict().tag(sync=True) for name in presenter.views}
         traitlets.HasTraits.add_traits(self, **traits)
@@ -87,7 +86,6 @@ class Panel(anywidget.AnyWidget):
 
     def _set_shown(self, shown: bool) -> None:
         """A page that is closed or reloaded says nothing, so pages are not counted: when one leaves, all are asked."""
-        self._shown = shown
         if presenter := self._presenter():
             presenter.set_watched(shown)
         if not shown:

@@ -1,18 +1,29 @@
 """Names, numbers and shapes as the panels print them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Literal
 
+from opstep.inspection.binding import Binding
 from opstep.runtime.ir.program import Op, Variable
 from opstep.runtime.values.layouts import PLAIN
-from opstep.runtime.values.ref import Ref
 
 
 def shortened(text: str, limit: int, keep: Literal["start", "end"] = "start") -> str:
     if len(text) <= limit:
         return text
     return text[: limit - 1] + "…" if keep == "start" else "…" + text[1 - limit :]
+
+
+def abridged(texts: Iterable[str], limit: int) -> str:
+    """The first few, with commas between them, and "…" if there are more."""
+    first = list(islice(texts, limit + 1))
+    return ", ".join(first if len(first) <= limit else [*first[:limit], "…"])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def op_label(op: Op) -> str:
@@ -37,20 +48,26 @@ def dimensions(shape: Sequence[int | str | None]) -> str:
     return "×".join(sizes) or "scalar"
 
 
-def type_text(declared: Variable | None, ref: Ref | None) -> str:
+def type_text(declared: Variable | None, binding: Binding | None) -> str:
     """The type of a variable's value if it has one, else the declared type. Only that knows tuples and layouts."""
-    if ref is None or (declared and declared.kind == "tuple"):
+    if binding is None or (declared and declared.kind == "tuple"):
         return str(declared or "")
-    laid_out = declared and declared.layout != PLAIN and len(ref.shape or ()) == 4
-    return f"{ref} as {declared.layout}" if declared and laid_out else str(ref)
+    laid_out = declared and declared.layout != PLAIN and len(binding.shape or ()) == 4
+    return f"{binding} as {declared.layout}" if declared and laid_out else str(binding)
 
 
-def stored_bytes(declared: Variable | None, ref: Ref) -> int:
+def stored_bytes(declared: Variable | None, binding: Binding) -> int:
     """With the padding of its layout. NC4HW4 fills the channels up to a multiple of four."""
-    if declared is None or declared.layout != "NC4HW4" or ref.shape is None or len(ref.shape) != 4 or not ref.nbytes:
-        return ref.nbytes
-    channels = ref.shape[1]
-    return ref.nbytes // channels * (channels + -channels % 4)
+    if (
+        declared is None
+        or declared.layout != "NC4HW4"
+        or binding.shape is None
+        or len(binding.shape) != 4
+        or not binding.nbytes
+    ):
+        return binding.nbytes
+    channels = binding.shape[1]
+    return binding.nbytes // channels * (channels + -channels % 4)
 
 
 def byte_size(count: int) -> str:

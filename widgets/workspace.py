@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opstep.analysis.findings import Finding
-from opstep.control.stop import Stop
 from opstep.inspection import Inspector
 from opstep.inspection.marks import Marks
 from opstep.inspection.runner import Runner
+from opstep.inspection.structure import structure_of
 from opstep.runtime.errors import Error
-from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.values.tensor import Tensor
 from opstep.session import Session
@@ -71,7 +70,7 @@ class Workspace:
     """The findings last seen, and the run that they came for."""
     _compared: tuple[object, object] = (None, None)
     """The same for the rows of a comparison."""
-    _stop: Stop | None = None
+    _stop: object = None
 
     def notice(self, seen: Inspector) -> None:
         """Take note of what the next change may hide. Not every change is drawn, and not every panel."""
@@ -90,6 +89,13 @@ class Workspace:
         except Exception as error:
             logging.getLogger("opstep.widgets").debug("A click failed", exc_info=True)
             self.refusal = f"That failed: {error!r}"
+
+    def pause(self, session: Session) -> None:
+        """End the move and the diagnosis that the panels have under way."""
+        if self.runner.busy:
+            self.runner.pause(session)
+        if (twin := self.diagnosing) is not None:
+            self.diagnoser.pause(twin)
 
     def pairs(self, seen: Inspector) -> dict[str, str]:
         """Which output is fed back into which input."""
@@ -120,19 +126,21 @@ class Workspace:
         """The op and the variable to show."""
         chosen = self.chosen(seen) or Selection()
         if chosen.variable is not None:
-            return replace(chosen, task=seen.task_of(chosen.op)) if chosen.op and chosen.task is None else chosen
-        alarming = next(iter(seen.failed_ops()), seen.stop.op) if seen.stop.reason in ALARMS else None
-        op = chosen.op or alarming or seen.last_op() or seen.next_op()
-        if op is None or (block := seen.block_of(op)) is None:
+            return replace(chosen, task=seen.ops.task_of(chosen.op)) if chosen.op and chosen.task is None else chosen
+        alarming = next(iter(seen.ops.failed()), seen.stop.op) if seen.stop.reason in ALARMS else None
+        op = chosen.op or alarming or seen.ops.last() or seen.ops.next()
+        if op is None or (block := seen.blocks.of(op)) is None:
             return Selection()
-        plan = plan_of(block)
+        structure = structure_of(block)
         reads, writes = (
-            [Named(seen.owner(block, name), name) for name in names[plan.indices[op.name]] if name]
-            for names in (plan.reads, plan.writes)
+            [Named(seen.blocks.owner(block, name), name) for name in names[structure.indices[op.name]] if name]
+            for names in (structure.reads, structure.writes)
         )
         reads.sort(key=lambda variable: variable.name in variable.block.weights)
-        with seen.in_task(chosen.task if chosen.op or alarming else seen.last_task):
-            task, status = seen.task_of(op), seen.status(op)
+        last = seen.steps.last()
+        follows_the_run = chosen.op is None and alarming is None
+        ops = seen.in_task(last.task if last and follows_the_run else chosen.task).ops
+        task, status = ops.task_of(op), ops.status(op)
         wants_output = status == "done" or (chosen.op is not None and op is not alarming)
         return Selection(op, next(iter(writes + reads if wants_output else reads + writes), None), task=task)
 

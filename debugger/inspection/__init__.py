@@ -1,8 +1,5 @@
-"""A read-only view of a session, for panels. None of this is public."""
+"""What panels know about a session, as plain data. The executor's frames, plans and refs stay in this folder."""
 
-from opstep.inspection.ops import OpInspector
-from opstep.inspection.values import ValueInspector
+from opstep.inspection.inspector import Inspector
 
-
-class Inspector(OpInspector, ValueInspector):
-    """Use it inside `with inspector.reading():`, so that a running Continue holds still between two ops."""
+__all__ = ["Inspector"]

@@ -1,14 +1,22 @@
-"""Which block an op or a variable is in, and which frame has that block open."""
+"""How a program's blocks nest, and which of them the run is in."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from typing import Literal, NamedTuple
 
-from opstep.control import navigation
-from opstep.inspection.run import RunInspector
+from opstep.control.stepper import Stepper
+from opstep.inspection.frames import Frames
+from opstep.inspection.tally import Tally
 from opstep.runtime.execution.state import DONE, Frame
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.ops.dialect import control_of
+
+
+class OpenBlock(NamedTuple):
+    block: Block
+    opener: Op | None
+    """The op that runs it. The main block has none."""
+    iteration: int | None
+    """None unless that op is a loop."""
 
 
 class _Nesting:
@@ -23,88 +31,109 @@ class _Nesting:
         self.homes = {op.name: block for block in self.parents for op in block.ops}
 
 
-def _nesting(main: Block) -> _Nesting:
-    nesting: _Nesting | None = vars(main).get("nesting")
-    if nesting is None:
-        nesting = vars(main)["nesting"] = _Nesting(main)
-    return nesting
+class Blocks:
+    def __init__(self, stepper: Stepper, frames: Frames) -> None:
+        self._stepper, self._frames = stepper, frames
+        self._main_left = 0
+        self._counted_at: object = None
 
+    def all(self) -> list[Block]:
+        """The main one first."""
+        return [self._stepper.program.block, *self._nesting.parents]
 
-class BlockInspector(RunInspector):
-    _focus: Sequence[Frame] = ()
+    def open(self) -> list[OpenBlock]:
+        """Those around the next op, outermost first."""
+        return list(map(_described, self._stepper.frames))
 
-    @property
-    def has_channels(self) -> bool:
-        return bool(self.frames[0].plan.effects)
+    def standing(self, block: Block) -> Literal["closed", "running", "finished"]:
+        """A block that has "finished" is still open: its op has yet to take the step that leaves it."""
+        frame = self._frames.of_block(block)
+        if frame is None:
+            return "closed"
+        finished = frame.opener is not None and not frame.ready and 0 not in frame.waiting
+        return "finished" if finished else "running"
 
-    def blocks(self) -> list[Block]:
-        """All of the program's, the main one first."""
-        main = self._stepper.program.block
-        return [main, *_nesting(main).parents]
+    def of(self, op: Op) -> Block | None:
+        """None for an op of a standard op's definition, once the run has left that."""
+        place = self._frames.of_op(op)
+        return place[0].block if place else self._nesting.homes.get(op.name)
 
-    def may_enter_blocks(self) -> bool:
-        """Whether the number of steps to come is still open."""
-        main = self.frames[0]
-        return len(self.frames) > 1 or any(main.waiting[index] != DONE for index in _nesting(main.block).openers)
-
-    @contextmanager
-    def in_task(self, task: int | None) -> Iterator[None]:
-        """Several tasks may be in one block. Inside this, its ops and variables are those of `task`."""
-        before, tasks = self._focus, self.tasks
-        self._focus = tasks[task] if task is not None and task < len(tasks) > 1 else ()
-        try:
-            yield
-        finally:
-            self._focus = before
-
-    def _locate(self, op: Op) -> tuple[Frame, int] | None:
-        for frame in reversed(self._focus):
-            if (index := frame.plan.indices.get(op.name)) is not None:
-                return frame, index
-        return navigation.locate(self._stepper, op)
-
-    def task_of(self, op: Op) -> int | None:
-        """The task whose frame `status` and the values of the op come from."""
-        place = self._locate(op)
-        return place and next(task for task, frames in enumerate(self.tasks) if place[0] in frames)
-
-    def depth_of(self, block: Block) -> int | None:
-        """The index of the block's frame, if it is open."""
-        return next((depth for depth, frame in enumerate(self.frames) if frame.block is block), None)
+    def chain(self, block: Block) -> list[tuple[Op | None, Block]]:
+        """The blocks from the main one down to this, each with the op that runs it."""
+        chain: list[tuple[Op | None, Block]] = []
+        for frame in self._stepper.frames:
+            chain.append((frame.opener.op if frame.opener else None, frame.block))
+            if frame.block is block:
+                return chain
+        opener, outer = self._nesting.parents.get(block, (None, None))
+        return [*(self.chain(outer) if outer else ()), (opener, block)]
 
     def index_around(self, op: Op, block: Block) -> int | None:
         """The index in `block` of `op`, or of the op that has it in a block of its own, at any depth."""
         indices = plan_of(block).indices
         if op.name in indices:
             return indices[op.name]
-        openers = [opener for opener, _ in self.chain(home) if opener] if (home := self.block_of(op)) else []
+        home = self.of(op)
+        openers = [opener for opener, _ in self.chain(home) if opener] if home else []
         return next((indices[opener.name] for opener in openers if opener.name in indices), None)
-
-    def block_of(self, op: Op) -> Block | None:
-        """None for an op of a standard op's definition, once the run has left that."""
-        place = self._locate(op)
-        return place[0].block if place else _nesting(self._stepper.program.block).homes.get(op.name)
-
-    def chain(self, block: Block) -> list[tuple[Op | None, Block]]:
-        """The blocks from the main one down to this, each with the op that runs it."""
-        if (depth := self.depth_of(block)) is not None:
-            return [(frame.opener.op if frame.opener else None, frame.block) for frame in self.frames[: depth + 1]]
-        opener, outer = _nesting(self._stepper.program.block).parents.get(block, (None, None))
-        return [*(self.chain(outer) if outer else ()), (opener, block)]
 
     def owner(self, block: Block, name: str) -> Block:
         """The block that a name in `block` belongs to: that one, or one around it. A task owns what it took along."""
         if name in block.variables:
             return block
-        started = {frames[0].block for frames in self.tasks[1:] if name in frames[0].refs}
+        started = {frames[0].block for frames in self._stepper.state.tasks[1:] if name in frames[0].refs}
         outers = (outer for _, outer in reversed(self.chain(block)))
         return next((outer for outer in outers if name in outer.variables or outer in started), block)
 
-    def frame_of(self, block: Block) -> Frame | None:
-        """The block's frame in the task in focus, around the next op, or else in the latest task that has it open."""
-        frames = (*self._focus, *self.frames, *(frame for task in reversed(self.tasks) for frame in task))
-        return next((frame for frame in frames if frame.block is block), None)
-
     def repeats(self, block: Block) -> bool:
         """Whether the block is a loop's body, or inside one."""
-        return any(op and (control := control_of(op)) and control.repeats for op, _ in self.chain(block))
+        return any(op and is_loop(op) for op, _ in self.chain(block))
+
+    def count_into(self, tally: Tally, block: Block) -> bool:
+        """Bring a tally of the block's ops up to date. False if the block is not open."""
+        frame = self._frames.of_block(block)
+        if frame is not None:
+            tally.update(self._stepper, frame)
+        return frame is not None
+
+    def ops_left(self) -> int:
+        """In the open blocks. A step forwards finishes no op of the main block but its own, which saves a count."""
+        stepper, (main, *inner) = self._stepper, self._stepper.frames
+        position = stepper.state.position
+        step = stepper.history.recorded(position - 1)
+        if step is not None and self._counted_at == (main, stepper.revision, position - 1):
+            index = main.plan.indices.get(step.op.name)
+            if index is not None and main.waiting[index] == DONE:
+                self._main_left -= 1
+        elif self._counted_at != (main, stepper.revision, position):
+            self._main_left = _unfinished(main)
+        self._counted_at = main, stepper.revision, position
+        return self._main_left + sum(map(_unfinished, inner))
+
+    def may_add_steps(self) -> bool:
+        """Whether a block may yet be entered, so that the number of steps to come is open."""
+        main, *inner = self._stepper.frames
+        return bool(inner) or any(main.waiting[index] != DONE for index in self._nesting.openers)
+
+    @property
+    def _nesting(self) -> _Nesting:
+        main = self._stepper.program.block
+        nesting: _Nesting | None = vars(main).get("nesting")
+        if nesting is None:
+            nesting = vars(main)["nesting"] = _Nesting(main)
+        return nesting
+
+
+def is_loop(op: Op) -> bool:
+    control = control_of(op) if op.blocks else None
+    return control is not None and control.repeats
+
+
+def _described(frame: Frame) -> OpenBlock:
+    if frame.opener is None:
+        return OpenBlock(frame.block, None, None)
+    return OpenBlock(frame.block, frame.opener.op, frame.iteration if frame.opener.control.repeats else None)
+
+
+def _unfinished(frame: Frame) -> int:
+    return len(frame.waiting) - frame.waiting.count(DONE)

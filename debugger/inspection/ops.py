@@ -1,53 +1,85 @@
-"""How each op stands in the run."""
+"""How each op stands in the run, and the ready queue."""
 
-from typing import Literal
+from collections.abc import Sequence
+from itertools import islice
+from typing import Literal, NamedTuple
 
 from opstep.control import navigation
-from opstep.control.breakpoints import BreakRule
-from opstep.inspection.blocks import BlockInspector
+from opstep.control.stepper import Stepper
+from opstep.inspection.frames import Frames
+from opstep.inspection.steps import StepRecord
 from opstep.runtime.errors import FeedError
-from opstep.runtime.execution.channels import Blocked
-from opstep.runtime.execution.state import DONE, Step
-from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.execution.state import DONE, RESUME
+from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
 
 Status = Literal["done", "running", "next", "ready", "waiting", "failed"]
 
 
-class OpInspector(BlockInspector):
-    def failed_ops(self) -> list[Op]:
+class Ready(NamedTuple):
+    """An entry of the ready queue."""
+
+    op: Op
+    task: int
+    resumes: bool
+    """Whether the op has begun, and its block has finished."""
+    woken: bool
+    """Whether the op waited on a channel, and another task has woken it."""
+
+
+class Ops:
+    def __init__(self, stepper: Stepper, frames: Frames) -> None:
+        self._stepper, self._frames = stepper, frames
+
+    def named(self, name: str) -> Op:
+        return self._stepper.find_op(name)
+
+    def next(self) -> Op | None:
+        return self._stepper.next_op()
+
+    def last(self) -> Op | None:
+        step = self._stepper.history.recorded(self._stepper.state.position - 1)
+        return None if step is None else step.op
+
+    def failed(self) -> list[Op]:
         """The op that the run stopped at with an error, or the feed ops whose values do not fit."""
-        stop = self.stop
+        stop = self._stepper.stop
         if isinstance(stop.error, FeedError):
-            columns = zip(ports(self.frames[0].block, "feed"), self.feed.columns, strict=True)
+            columns = zip(ports(self._stepper.program.block, "feed"), self._stepper.feed.columns, strict=True)
             return [op for op, given in columns if given.problem]
         return [stop.op] if stop.reason == "error" and stop.op else []
 
     def status(self, op: Op) -> Status | None:
         """None for an op whose block is not open. "running" is an op whose own block is."""
         stepper = self._stepper
-        if (place := self._locate(op)) is None:
+        if (place := self._frames.of_op(op)) is None:
             return None
         frame, index = place
-        if any(other.name == op.name for other in self.failed_ops()):
+        if any(other.name == op.name for other in self.failed()):
             return "failed"
         if frame.waiting[index]:
             return "done" if frame.waiting[index] == DONE else "waiting"
-        if self.blocked_at(op):
+        if self.is_blocked(op):
             return "waiting"
         if (following := stepper.next_op()) and following.name == op.name and frame in stepper.frames:
             return "next"
-        inner = (f.opener for task in self.tasks if frame in task for f in task[1:])
-        return "running" if any(opener and opener.op.name == op.name for opener in inner) else "ready"
+        openers = (inner.opener for task in stepper.state.tasks if frame in task for inner in task[1:])
+        return "running" if any(opener and opener.op.name == op.name for opener in openers) else "ready"
 
-    def blocked_at(self, op: Op) -> Blocked | None:
-        """What the op waits for on a channel, if it does."""
-        task = self.task_of(op) if self.traffic.blocked else None
-        blocked = None if task is None else self.traffic.blocked.get(task)
-        return blocked if blocked and blocked.op.name == op.name else None
+    def task_of(self, op: Op) -> int | None:
+        """The task whose frame the op's status and values come from."""
+        if (place := self._frames.of_op(op)) is None:
+            return None
+        return next(task for task, frames in enumerate(self._stepper.state.tasks) if place[0] in frames)
+
+    def is_blocked(self, op: Op) -> bool:
+        """Whether the op waits on a channel."""
+        blocked = self._stepper.state.traffic.blocked
+        task = self.task_of(op) if blocked else None
+        return task is not None and task in blocked and blocked[task].op.name == op.name
 
     def waits_for(self, op: Op) -> list[Op]:
-        place = self._locate(op)
+        place = self._frames.of_op(op)
         return navigation.waits_for(place) if place and place[0].waiting[place[1]] not in (0, DONE) else []
 
     def as_edited(self, op: Op) -> Op:
@@ -61,16 +93,36 @@ class OpInspector(BlockInspector):
             return ""
         return "runs with other attributes" if override.kernel is None else "replaced by a Python function"
 
-    def step_of(self, op: Op) -> Step | None:
-        """The record of a finished op's step, with its time, backend and note, if the journal still has it."""
-        if (place := self._locate(op)) is None:
+    def step_of(self, op: Op) -> StepRecord | None:
+        """The step that finished an op, if history still has its record."""
+        if (place := self._frames.of_op(op)) is None:
             return None
-        refs = (place[0].refs.get(name) for name in place[0].plan.writes[place[1]])
+        frame, index = place
+        refs = (frame.refs.get(name) for name in frame.plan.writes[index])
         steps = (self._stepper.history.recorded(ref.position) for ref in refs if ref and ref.position is not None)
-        return next((step for step in steps if step and step.op.name == op.name), None)
+        return next((StepRecord(self._stepper, step) for step in steps if step and step.op.name == op.name), None)
 
-    def breakpoints_on(self, op: Op) -> list[BreakRule]:
-        return [breakpoint for breakpoint in self._stepper.breakpoints if breakpoint.selects(op)]
+    def queue(self, limit: int) -> Sequence[Ready]:
+        """The first entries of the ready queue."""
+        state = self._stepper.state
+        return [
+            Ready(state.op_of((task, index)), task, index == RESUME, task in state.traffic.woken)
+            for task, index in islice(state.choices(), limit)
+        ]
 
-    def selected_by(self, breakpoint: BreakRule, block: Block) -> list[int]:
-        return [index for index, op in enumerate(block.ops) if breakpoint.selects(op)]
+    def queue_length(self) -> int:
+        """Counted without listing the entries."""
+        state = self._stepper.state
+        if state.done:
+            return 0
+        length = 0
+        for task, frames in enumerate(state.tasks):
+            if task in state.traffic.woken:
+                length += 1
+            elif task not in state.traffic.blocked:
+                length += len(frames[-1].ready) or int(len(frames) > 1)  # A finished block leaves its op ready.
+        return length
+
+    def ready_in(self, task: int, name: str) -> Op | None:
+        """The op to give to `Session.step` so that it runs in this task."""
+        return next((op for op, choice in self._stepper.ready() if choice[0] == task and op.name == name), None)

@@ -7,7 +7,7 @@ from types import FrameType
 
 from IPython.core.getipython import get_ipython
 
-from opstep.session import Session
+from opstep.session import Session, stepper_of
 
 _PATIENCE = 0.1
 _moving: dict[threading.Thread, Callable[[], None]] = {}
@@ -50,6 +50,11 @@ class Runner:
         """A move forgets a pause that came before it began, so the pause is repeated for as long as it runs."""
         if threading.current_thread() in self._pausing:
             session.pause()
+
+
+def release(session: Session) -> None:
+    """Stop the session's run and drop its cached values. It stays usable, and computes again what is asked for."""
+    stepper_of(session).release()
 
 
 def _interrupted(number: int, frame: FrameType | None) -> None:

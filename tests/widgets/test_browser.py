@@ -443,11 +443,12 @@ def test_keys_step_the_focused_debugger_and_leave_the_notebook_alone(notebook):
     expect(cells).to_have_count(2)
 
 
-def test_a_rerun_frees_the_session_that_was_on_the_page(notebook):
-    notebook.show("s = models.diamond(); first = __import__('weakref').ref(s); s")
-    for _ in range(3):  # IPython keeps the last three values as _, __ and ___.
-        notebook.show("s = models.diamond(); s")
-    assert notebook.value("[__import__('gc').collect(), first() is None][1]")
+def test_a_rerun_stops_the_run_that_was_on_the_page(notebook):
+    widget = notebook.show("s = first = models.endless(); s")
+    press(widget, "Continue")
+    wait_for_progress(widget)
+    notebook.show("s = models.diamond(); s")
+    assert notebook.value("first.stop.reason") == "paused"
 
 
 def test_at_900_px_nothing_sticks_out_and_every_control_has_a_name(notebook):

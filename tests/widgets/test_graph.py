@@ -9,8 +9,9 @@ import pygraphviz
 import pytest
 
 import opstep
-from opstep.analysis.diagnose.diagnosis import show as hand_over
+from opstep.analysis.diagnose.diagnosis import Diagnosis
 from opstep.analysis.findings import Finding
+from opstep.inspection.results import store
 from opstep.widgets import Graph
 from opstep.widgets.graph.static import static_svg
 from opstep.widgets.text import duration
@@ -72,7 +73,13 @@ def test_a_finding_marks_its_op_and_the_module_around_it_until_the_run_changes(s
 def test_a_loop_shows_the_worst_finding_in_its_body(show):
     session = models.doubling()
     keep, double = (session.program.op(name) for name in ("keep", "double"))
-    hand_over(session, [Finding("note", "inf", keep, "Harmless."), Finding("warning", "overflow", double, "Near.")])
+    store(
+        session,
+        "diagnose",
+        Diagnosis(
+            None, [Finding("note", "inf", keep, "Harmless."), Finding("warning", "overflow", double, "Near.")], session
+        ),
+    )
     user = show(session, Graph)
     assert named(user, seen(user, "findings")) == {
         "loop": {"severity": "warning", "badge": "▲ overflow +1", "message": "Near."}
@@ -103,7 +110,7 @@ def test_of_several_findings_the_selected_one_is_lit(show):
     session = models.diamond()
     paths = [tuple(map(session.program.op, [first, "join"])) for first in ("left", "right")]
     findings = [Finding("warning", "inf", path[0], "Infinite.", path=path) for path in paths]
-    hand_over(session, findings)
+    store(session, "diagnose", Diagnosis(None, findings, session))
     user = show(session, Graph)
     assert lit(user) is None
     workspace_of(session).finding = findings[1]

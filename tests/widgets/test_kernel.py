@@ -13,10 +13,13 @@ from tests.widgets import lab, models
 
 IDLE = {"execution_state": "idle"}
 SETUP = f"""
-import gc, sys, threading, time, ipywidgets, psutil
+import gc, sys, threading, time, ipywidgets, opstep, psutil
 sys.path.insert(0, {str(lab.ROOT)!r})
+from opstep.inspection import Inspector
 from opstep.runtime.values.tensor import Tensor
+from opstep.widgets.display import display_of
 from tests.widgets import models
+from tests.widgets.user import User, wait_until
 
 def census():
     while any(isinstance(thread, threading.Timer) for thread in threading.enumerate()):
@@ -24,7 +27,6 @@ def census():
     gc.collect()
     kinds = [type(each) for each in gc.get_objects()]
     return {{
-        "sessions": kinds.count(type(s)),
         "tensors": kinds.count(Tensor),
         "widgets": sum(issubclass(kind, ipywidgets.Widget) for kind in kinds),
         "threads": threading.active_count(),
@@ -39,7 +41,9 @@ def run():
     manager, kernel = start_new_kernel()
 
     def run(code, cell):
-        request = kernel.session.msg("execute_request", {"code": code, "silent": False}, metadata={"cellId": cell})
+        request = kernel.session.msg(
+            "execute_request", {"code": code, "silent": False, "stop_on_error": False}, metadata={"cellId": cell}
+        )
         kernel.shell_channel.send(request)
         result = None
         while True:
@@ -56,26 +60,43 @@ def run():
     manager.shutdown_kernel(now=True)
 
 
-def test_rerunning_a_cell_a_hundred_times_leaks_nothing(run):
+def test_rerunning_a_cell_a_hundred_times_piles_up_no_values_widgets_or_threads(run):
     def census_after(reruns):
         for _ in range(reruns):
-            run("s = models.diamond(); s.cont(); s", "debugger")
-        for _ in range(2):  # A freed session's widget is closed after the cell, and freed in the next.
+            run("s = opstep.debug(program, feed); s.cont(); s", "debugger")
+        for _ in range(2):  # A widget is closed after the cell, and freed in the next.
             run("counted = census()", "census")
         return ast.literal_eval(run("counted", "census")["text/plain"])
 
-    assert census_after(5) == census_after(100)
+    run("program, feed = opstep.load(models.graph_of(models.chain_nodes(list('abcdefgh')), 'v7')), [1, 2]", "model")
+    few, many = census_after(5), census_after(100)
+    assert many.pop("tensors") - few.pop("tensors") <= 100  # `Out` has each session, and each session its feed.
+    assert many == few
 
 
-def test_a_rerun_forgets_only_what_no_cell_shows(run):
-    run("s = models.diamond(); s", "first")
+def test_a_rerun_leaves_out_alone_and_releases_only_what_no_cell_shows(run):
+    def holds(expression):
+        return run(expression, "check")["text/plain"] == "True"
+
+    run("s = models.diamond(); s.cont(); s", "first")
+    run("s", "second")
     run("s", "second")
     run("older = s; s = models.diamond(); s", "first")
-    count = "sum(result is older for result in Out.values())"
-    assert run(count, "count")["text/plain"] == "2"
-    run("s", "second")
-    assert run(count, "count")["text/plain"] == "0"
-    assert run("older.cont().reason", "count")["text/plain"] == "'done'"
+    is_kept = "Inspector(older).values.in_scope('a').is_kept"
+    assert holds(is_kept)
+    run("1", "second")
+    assert holds(f"not {is_kept}")
+    assert holds("sum(result is older for result in Out.values()) == 3")
+    assert holds("older.scope['a'].numpy().tolist() == [[1, 3, 5], [4, 6, 8]]")
+    assert "application/vnd.jupyter.widget-view+json" in run("older", "third")
+
+
+def test_a_rerun_stops_the_run_that_the_cell_s_debugger_had_under_way(run):
+    run("s = models.endless(); widget = display_of(s); s", "endless")
+    run("User(widget).send('toolbar', 'command', command='continue')", "click")
+    assert run("Inspector(s).running", "check")["text/plain"] == "True"
+    run("older = s; wait_until(lambda: not Inspector(older).running)", "endless")
+    assert run("older.stop.reason", "check")["text/plain"] == "'paused'"
 
 
 def test_a_saved_notebook_is_small_and_shows_the_graph(run):

@@ -5,26 +5,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
-from opstep.widgets.graph.links import OUTSIDE, Mask, links_of
-
-_MEASURING = frozenset(["shape", "shape64", "size", "numel"])
-_MADE_FROM_SIZES = frozenset(["constantofshape", "range", "arange", "fill_constant", "full", "full_with_tensor"])
-_TAKING_SIZES = (
-    "reshape",
-    "expand",
-    "slice",
-    "tile",
-    "pad",
-    "resize",
-    "upsample",
-    "interp",
-    "split",
-    "squeeze",
-    "topk",
-    "reduce",
-)
+from opstep.inspection.links import OUTSIDE, Mask
+from opstep.inspection.own_ops import is_own
+from opstep.inspection.structure import structure_of
+from opstep.runtime.ir.program import Block, Op
+from opstep.runtime.ops.semantics import semantics_of
 
 
 class Cone(NamedTuple):
@@ -35,12 +20,12 @@ class Cone(NamedTuple):
     side: Literal["feeds", "follows"]
 
 
-class Lens(NamedTuple):
+class Filter(NamedTuple):
     without_shapes: bool = False
     cone: Cone | None = None
 
-    def on(self, block: Block) -> "Lens":
-        return self if self.cone and self.cone.block is block else Lens(self.without_shapes)
+    def on(self, block: Block) -> "Filter":
+        return self if self.cone and self.cone.block is block else Filter(self.without_shapes)
 
     def shown(self, block: Block) -> Mask:
         shown = ~_shape_arithmetic(block) if self.without_shapes else np.ones(len(block.ops), bool)
@@ -52,10 +37,10 @@ class Lens(NamedTuple):
 
 def _neighbours(block: Block, forwards: bool) -> list[list[int]]:
     """Values cross between channel ops without an edge, so their order counts as one."""
-    links = links_of(block)
+    links = structure_of(block).links
     neighbours: list[list[int]] = [[] for _ in block.ops]
     edges = zip(links.sources.tolist(), links.targets.tolist(), strict=True)
-    for source, target in (*edges, *pairwise(plan_of(block).effects)):
+    for source, target in (*edges, *pairwise(structure_of(block).channel_ops)):
         if OUTSIDE not in (source, target):
             neighbours[source if forwards else target].append(target if forwards else source)
     return neighbours
@@ -75,31 +60,28 @@ def _reached(cone: Cone) -> Mask:
 
 def _shape_arithmetic(block: Block) -> Mask:
     """The ops that compute from shapes and constants alone, and whose results serve only as sizes, axes or bounds."""
-    plan = plan_of(block)
+    structure = structure_of(block)
+    measures = [semantics_of(op).measures is not None for op in block.ops]
     found = np.zeros(len(block.ops), bool)
     sizes = set(block.weights)
     for index, op in enumerate(block.ops):
-        derived = op.type.lower() in _MEASURING or all(name in sizes for name in op.inputs if name)
-        found[index] = derived = derived and op.domain != OWN_DOMAIN and not op.blocks
-        (sizes.update if derived else sizes.difference_update)(op.outputs)
+        from_sizes = measures[index] or all(name in sizes for name in op.inputs if name)
+        if from_sizes and not is_own(op) and not op.blocks:
+            found[index] = True
+            sizes.update(op.outputs)
+        else:
+            sizes.difference_update(op.outputs)
     readers = _neighbours(block, forwards=True)
     for index in np.flatnonzero(found)[::-1].tolist():
         op = block.ops[index]
-        found[index] = op.type.lower() in _MEASURING or (
+        found[index] = measures[index] or (
             bool(readers[index])
-            and set(plan.writes[index]).isdisjoint(block.outputs)
+            and set(structure.writes[index]).isdisjoint(block.outputs)
             and all(found[reader] or _takes_as_size(block.ops[reader], op.outputs) for reader in readers[index])
         )
     return found
 
 
 def _takes_as_size(op: Op, names: tuple[str, ...]) -> bool:
-    op_type = op.type.lower()
-    if op_type in _MADE_FROM_SIZES:
-        return True
-    data = (
-        [name for name, slot in zip(op.inputs, op.slots.inputs, strict=True) if slot.lower() in ("x", "input")]
-        if op.slots
-        else []
-    )
-    return any(word in op_type for word in _TAKING_SIZES) and set(names).isdisjoint(data or op.inputs[:1])
+    positions = {position for position, name in enumerate(op.inputs) if name in names}
+    return bool(positions) and positions <= semantics_of(op).operands(op).steering()

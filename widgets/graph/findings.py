@@ -6,7 +6,7 @@ from typing import Any
 
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
-from opstep.runtime.ir.plan import plan_of
+from opstep.inspection.structure import structure_of
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.text import shortened
 
@@ -18,7 +18,7 @@ def marks_of(seen: Inspector, picture: Picture) -> dict[str, dict[str, str]]:
     """For each node, the worst finding in it: a module, a loop and a branch stand for the ops inside."""
     found: dict[str, list[Finding]] = defaultdict(list)
     for finding in seen.findings:
-        index = seen.index_around(finding.op, picture.block) if finding.op else None
+        index = seen.blocks.index_around(finding.op, picture.block) if finding.op else None
         if index is not None and (node := picture.node_of(index)):
             found[node].append(finding)
     marks = {}
@@ -31,14 +31,16 @@ def marks_of(seen: Inspector, picture: Picture) -> dict[str, dict[str, str]]:
 
 def path_of(seen: Inspector, picture: Picture, finding: Finding) -> dict[str, Any] | None:
     """The nodes that a finding travels through, and the edges from each to the next. None if it is elsewhere."""
-    plan = plan_of(picture.block)
-    indices = [index for op in finding.path if (index := seen.index_around(op, picture.block)) is not None]
+    structure = structure_of(picture.block)
+    indices = [index for op in finding.path if (index := seen.blocks.index_around(op, picture.block)) is not None]
     nodes = set(filter(None, map(picture.node_of, indices)))
     if not nodes:
         return None
     carried: dict[tuple[str | None, str | None], set[str]] = defaultdict(set)
     for source, target in pairwise(indices):
-        carried[picture.node_of(source), picture.node_of(target)].update({*plan.writes[source]} & {*plan.uses[target]})
+        carried[picture.node_of(source), picture.node_of(target)].update(
+            {*structure.writes[source]} & {*structure.uses[target]}
+        )
     ports = {node.id for node in picture.nodes if node.kind == "port"}
     edges = []
     for index, edge in enumerate(picture.edges):

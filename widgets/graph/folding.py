@@ -10,11 +10,11 @@ from itertools import chain, compress, count, groupby, pairwise, repeat
 
 import numpy as np
 
-from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block
-from opstep.widgets.graph.filters import Lens
+from opstep.inspection.links import OUTSIDE, Indices, Mask
+from opstep.inspection.structure import structure_of
+from opstep.runtime.ir.program import Block
+from opstep.widgets.graph.filters import Filter
 from opstep.widgets.graph.infer_modules import modules_of
-from opstep.widgets.graph.links import OUTSIDE, Indices, Mask, links_of
 
 MAX_NODES = 130
 """How many ops and folded groups a view holds. The ports at its border bring that to 150 at most."""
@@ -49,16 +49,16 @@ class Group:
 
 
 class Tree:
-    def __init__(self, block: Block, lens: Lens) -> None:
-        self.lens = lens
-        self.shown = lens.shown(block)
+    def __init__(self, block: Block, narrowing: Filter) -> None:
+        self.filter = narrowing
+        self.shown = narrowing.shown(block)
         self.top = _by_module(block, self.shown)
         self.groups: list[Group] = []
         self.home: list[Group] = [self.top] * len(block.ops)
         """For each op, the group that it is a child of."""
         self._block = block
         self._crossings = _crossings(block)
-        self._ports = {index for index, op in plan_of(block).special.items() if op.domain == OWN_DOMAIN}
+        self._ports = set(structure_of(block).own_ops)
         self._types: dict[Group, list[str]] = {}
         self._shape(self.top)
         self._link(self.top)
@@ -126,7 +126,7 @@ class Tree:
 def tree_of(block: Block) -> Tree:
     tree: Tree | None = vars(block).get("tree")
     if tree is None:
-        tree = vars(block)["tree"] = Tree(block, Lens())
+        tree = vars(block)["tree"] = Tree(block, Filter())
     return tree
 
 
@@ -156,7 +156,7 @@ class Folding:
             self.unfolded[largest] = None
 
     def imitate(self, other: Folding) -> None:
-        """Unfold the modules that are unfolded in a tree of the same block with another lens."""
+        """Unfold the modules that are unfolded in a tree of the same block with another filter."""
         modules = {_module_path(group): group for group in self.tree.groups if not group.is_slice}
         for group in other.unfolded:
             if not group.is_slice and (twin := modules.get(_module_path(group))):
@@ -244,7 +244,7 @@ def _simplified(child: Group | int) -> Group | int:
 
 def _crossings(block: Block) -> Indices:
     """For each op, how many ops before it have a reader at or after it."""
-    links, size = links_of(block), len(block.ops)
+    links, size = structure_of(block).links, len(block.ops)
     inner = links.sources != OUTSIDE
     last = np.arange(size)
     np.maximum.at(last, links.sources[inner], links.targets[inner])

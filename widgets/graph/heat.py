@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opstep.inspection import Inspector
-from opstep.runtime.execution.state import Step
-from opstep.runtime.ir.plan import plan_of
+from opstep.inspection.steps import StepRecord
+from opstep.inspection.structure import structure_of
 from opstep.runtime.ir.program import Block
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.widgets.graph.picture import Picture
@@ -51,7 +51,7 @@ class Heat:
         self.block, self.measure = block, measure
         self.unfinished = False
         """Whether measuring ran out of time, and should be asked again."""
-        self._indices = plan_of(block).indices
+        self._indices = structure_of(block).indices
         self._start(None, 0)
 
     def of(self, seen: Inspector, picture: Picture, stale: bool) -> dict[str, Any]:
@@ -60,7 +60,11 @@ class Heat:
         `stale` says that the run has changed since the last comparison.
         """
         measure, compared = MEASURES[self.measure], self.measure in ("error", "introduced")
-        count = self._read_steps(seen) if not compared else 0 if stale else self._read_rows(seen)
+        count = 0
+        if not compared:
+            count = self._read_steps(seen)
+        elif not stale:
+            count = self._read_rows(seen)
         owners, values = picture.owners[np.array(self._ops[:count], int)], np.array(self._values[:count])
         totals = np.zeros(len(picture.members) + 1)
         (np.add if measure.adds_up else np.maximum).at(totals, owners, values)
@@ -83,12 +87,14 @@ class Heat:
             "Run opstep.compare on this session first.": compared and not seen.compared,
             "The run has changed. Compare it again.": compared and stale,
             "No op in sight has a figure yet.": not figures,
-            f"From step {seen.journal_start + 1:,} on.": not compared and seen.journal_start > 0,
+            f"From step {seen.steps.first_kept + 1:,} on.": not compared and seen.steps.first_kept > 0,
         }
+        least_text = f"≤ {measure.spell(low)}" if low > least else measure.spell(low)
+        most_text = f"≥ {measure.spell(high)}" if high < most else measure.spell(high)
         legend = {
             "title": measure.title,
-            "low": "≤ " * (low > least) + measure.spell(low) if scaled else "",
-            "high": "≥ " * (high < most) + measure.spell(high) if scaled else "",
+            "low": least_text if scaled else "",
+            "high": most_text if scaled else "",
             "note": next((note for note, holds in notes.items() if holds), ""),
         }
         return {"heat": {id: [share(x), measure.spell(x)] for id, x in figures.items()}, "legend": legend}
@@ -103,25 +109,25 @@ class Heat:
         if self._key is not seen.compared:
             self._start(seen.compared, 0)
             for row in seen.compared:
-                index, error = seen.index_around(row.op, self.block), getattr(row, self.measure)
+                index, error = seen.blocks.index_around(row.op, self.block), getattr(row, self.measure)
                 if index is not None and error is not None:
                     self._ops.append(index)
                     self._values.append(math.inf if math.isnan(error) else error)
         return len(self._ops)
 
     def _read_steps(self, seen: Inspector) -> int:
-        if self._key != (key := (seen.revision, seen.journal_start)):
-            self._start(key, seen.journal_start)
+        if self._key != (key := (seen.revision, seen.steps.first_kept)):
+            self._start(key, seen.steps.first_kept)
         deadline = time.monotonic() + _PATIENCE
-        while self._next < seen.position and (step := seen.recorded(self._next)) and time.monotonic() < deadline:
+        while self._next < seen.position and (step := seen.steps.at(self._next)) and time.monotonic() < deadline:
             index = own = self._indices.get(step.op.name)
             if own is None:
                 index = self._inside.get(step.task)
-            elif step.entered is None:
+            elif not step.enters:
                 self._inside.pop(step.task, None)
             else:
                 self._inside[step.task] = own
-            if index is not None and (figure := self._figure(seen, step)) is not None:
+            if index is not None and (figure := self._figure(step)) is not None:
                 self._positions.append(step.position)
                 self._ops.append(index)
                 self._values.append(figure)
@@ -129,15 +135,15 @@ class Heat:
         self.unfinished = self._next < seen.position and time.monotonic() >= deadline
         return bisect_left(self._positions, seen.position)
 
-    def _figure(self, seen: Inspector, step: Step) -> float | None:
+    def _figure(self, step: StepRecord) -> float | None:
         if self.measure == "time":
-            return float(step.seconds)
-        outputs = () if step.entered else step.outputs
+            return step.seconds
+        outputs = () if step.enters else step.outputs
         if self.measure == "memory":
-            return sum(stored_bytes(self.block.variables.get(ref.name), ref) for ref in outputs)
-        at_hand = [ref for ref in outputs if ref.dtype in FLOATS and (ref.known("statistics") or seen.is_kept(ref))]
+            return sum(stored_bytes(self.block.variables.get(each.name), each) for each in outputs)
+        at_hand = [each for each in outputs if each.dtype in FLOATS and (each.known_statistics or each.is_kept)]
         magnitudes = [
             max(abs(found.min or 0), abs(found.max or 0)) if found.first_non_finite is None else math.inf
-            for found in filter(None, map(seen.statistics, at_hand))
+            for found in filter(None, (each.statistics() for each in at_hand))
         ]
         return max(magnitudes, default=None)

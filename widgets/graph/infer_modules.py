@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from opstep.runtime.ir.program import OWN_DOMAIN, Block
-from opstep.widgets.graph.links import OUTSIDE, links_of
+from opstep.inspection.links import OUTSIDE
+from opstep.inspection.structure import structure_of
+from opstep.runtime.ir.program import Block
 
 
 def modules_of(block: Block) -> list[tuple[str, ...]]:
@@ -13,27 +14,29 @@ def modules_of(block: Block) -> list[tuple[str, ...]]:
     modules = [op.module for op in block.ops]
     if not any(modules):
         return modules
-    strays = [not (op.module or op.source or "/" in op.name or op.domain == OWN_DOMAIN) for op in block.ops]
-    if not any(strays):
+    homeless = [not (op.module or op.source or "/" in op.name) for op in block.ops]
+    for index in structure_of(block).own_ops:
+        homeless[index] = False
+    if not any(homeless):
         return modules
-    links, is_stray = links_of(block), np.array([*strays, False])  # The last is OUTSIDE.
+    links, is_homeless = structure_of(block).links, np.array([*homeless, False])  # The last is OUTSIDE.
     near, far = np.append(links.sources, links.targets), np.append(links.targets, links.sources)
     neighbours = defaultdict(list)
-    for stray, other in zip(near[is_stray[near]].tolist(), far[is_stray[near]].tolist(), strict=True):
-        neighbours[stray].append(other)
+    for index, other in zip(near[is_homeless[near]].tolist(), far[is_homeless[near]].tolist(), strict=True):
+        neighbours[index].append(other)
     while neighbours:
         cluster, around = [], set()
         pending = [neighbours.popitem()]
-        for stray, others in pending:
-            cluster.append(stray)
+        for index, others in pending:
+            cluster.append(index)
             for other in others:
-                if other == OUTSIDE or not strays[other]:
+                if other == OUTSIDE or not homeless[other]:
                     around.add(() if other == OUTSIDE else modules[other])
                 elif other in neighbours:
                     pending.append((other, neighbours.pop(other)))
         home = _shared_start(min(around, default=()), max(around, default=()))
-        for stray in cluster:
-            modules[stray] = home
+        for index in cluster:
+            modules[index] = home
     return modules
 
 

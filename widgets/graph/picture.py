@@ -8,15 +8,15 @@ from itertools import islice
 
 import numpy as np
 
+from opstep.inspection.own_ops import capacity_of, port_of
+from opstep.inspection.structure import structure_of
 from opstep.runtime.errors import ModelError
-from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.ops.dialect import roles_of
 from opstep.runtime.values.tensor import Tensor
 from opstep.widgets.graph.families import family_of
 from opstep.widgets.graph.folding import Folding, Group, Tree
-from opstep.widgets.graph.links import is_port, links_of
-from opstep.widgets.text import dimensions, number, shortened
+from opstep.widgets.text import counted, dimensions, number, shortened
 
 MAX_PORTS = 10
 MAX_EDGES = 400
@@ -65,7 +65,7 @@ class Picture:
         """`around` are the blocks that this one is in, outermost first. Their weights, too, sit inside the ops."""
         self.block, self.tree = block, folding.tree
         self._weights = dict(block.weights)
-        for name in plan_of(block).captures if around else ():
+        for name in structure_of(block).captures if around else ():
             owner = next((outer for outer in reversed(around) if name in outer.variables), block)
             if name in owner.weights:
                 self._weights[name] = owner.weights[name]
@@ -125,7 +125,7 @@ class Picture:
 
     def _between_nodes(self) -> list[tuple[int, int, str]]:
         """Each variable once for each pair of owners that it passes between. Hidden ops have no edges."""
-        links, size = links_of(self.block), len(self.members) + 1
+        links, size = structure_of(self.block).links, len(self.members) + 1
         owners, shown = np.append(self.owners, size - 1), np.append(self.tree.shown, True)  # The last is OUTSIDE.
         starts, ends = owners[links.sources], owners[links.targets]
         crossing = np.flatnonzero((starts != ends) & shown[links.sources] & shown[links.targets])
@@ -144,22 +144,17 @@ class Picture:
 
 def _op_node(block: Block, index: int, weights: Mapping[str, Tensor]) -> Node:
     op = block.ops[index]
-    if is_port(op, "feed") or is_port(op, "fetch"):
-        variable = (op.outputs if op.type == "feed" else op.inputs)[0]
-        rows = [(shortened(variable, 26), f"col {op.attrs['col']}")]
-        if variable in (layouts := plan_of(block).layouts):
-            rows.append(("layout", layouts[variable]))
-    elif op.domain == OWN_DOMAIN and op.type == "channel":
-        rows = [(shortened(op.name, 18), f"capacity {op.attrs['capacity']:,}")]
+    if port := port_of(op):
+        rows = [(shortened(port.variable, 26), f"col {port.col}")]
+        if layout := structure_of(block).layout(port.variable):
+            rows.append(("layout", layout))
+    elif (capacity := capacity_of(op)) is not None:
+        rows = [(shortened(op.name, 18), f"capacity {capacity:,}")]
     else:
         rows = _weight_rows(op, weights) + [
-            (shortened(role, 20), _count(len(inner.ops))) for role, inner in list(op.blocks.items())[:_MAX_ROWS]
+            (shortened(role, 20), counted(len(inner.ops), "op")) for role, inner in list(op.blocks.items())[:_MAX_ROWS]
         ]
     return Node(f"o{index}", "op", shortened(op.type, 28), op.name, rows, family_of(op))
-
-
-def _count(ops: int) -> str:
-    return "1 op" if ops == 1 else f"{ops:,} ops"
 
 
 def _weight_rows(op: Op, weights: Mapping[str, Tensor]) -> list[tuple[str, str]]:
@@ -171,7 +166,7 @@ def _weight_rows(op: Op, weights: Mapping[str, Tensor]) -> list[tuple[str, str]]
 def _weight_label(op: Op, slot: int) -> str:
     """The last word of a name such as "layer.0.bias", or the weight's role. An exporter's own names say less."""
     role, (path, _, word) = roles_of(op).inputs[slot], op.inputs[slot].rpartition(".")
-    telling = not op.slots and len(word) <= 12 and word.replace("_", "").isalpha() and (path or len(role) < 2)
+    telling = len(word) <= 12 and word.replace("_", "").isalpha() and (path or len(role) < 2)
     return word if telling else shortened(role, 12) or f"in {slot}"
 
 
@@ -188,4 +183,4 @@ def _weight_text(weight: Tensor) -> str:
 def _group_node(tree: Tree, group: Group) -> Node:
     kinds = shortened(", ".join(tree.commonest_types(group)), 20) if group.is_slice else ""
     name = "/".join(member.label for member in group.path()[1:])
-    return Node(f"g{group.id}", "group", shortened(group.label, 28), name, [(_count(len(group.ops)), kinds)])
+    return Node(f"g{group.id}", "group", shortened(group.label, 28), name, [(counted(len(group.ops), "op"), kinds)])

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from opstep.runtime.primitives.statistics import Statistics, histogram, statistics
-from opstep.runtime.values.ref import Ref
+from opstep.inspection.binding import Binding
+from opstep.runtime.primitives.statistics import histogram, statistics
 from opstep.runtime.values.tensor import Tensor
 from opstep.widgets.text import number
 
@@ -15,15 +15,15 @@ _queue = ThreadPoolExecutor(1, "opstep-statistics")
 
 
 class Summary:
-    """`ref` is the tensor's own, if it has one, and keeps the statistics. `ready` is called if they come late."""
+    """`binding` is the tensor's own, if it has one, and keeps the statistics. `ready` is called if they come late."""
 
-    def __init__(self, tensor: Tensor, ref: Ref | None, ready: Callable[[], None]) -> None:
+    def __init__(self, tensor: Tensor, binding: Binding | None, ready: Callable[[], None]) -> None:
         self._size = tensor.size
         self._future: Future[dict[str, Any] | None] = Future()
         if tensor.size <= _MEASURED_AT_ONCE:
-            self._future.set_result(_measure(tensor, ref))
+            self._future.set_result(_measure(tensor, binding))
         else:
-            self._future = _queue.submit(_measure, tensor, ref)
+            self._future = _queue.submit(_measure, tensor, binding)
             self._future.add_done_callback(lambda future: None if future.cancelled() else ready())
 
     def data(self) -> dict[str, Any] | None:
@@ -36,10 +36,8 @@ class Summary:
         self._future.cancel()
 
 
-def _measure(tensor: Tensor, ref: Ref | None) -> dict[str, Any] | None:
-    measured: Statistics = (ref and ref.known("statistics")) or statistics(tensor)
-    if ref is not None:
-        ref.remember("statistics", measured)
+def _measure(tensor: Tensor, binding: Binding | None) -> dict[str, Any] | None:
+    measured = statistics(tensor) if binding is None else binding.measure(tensor)
     if tensor.size == 1 or tensor.dtype == object:
         return None
     infinities = measured.pos_infs + measured.neg_infs

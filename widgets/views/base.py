@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from opstep.inspection import Inspector
+from opstep.inspection.structure import structure_of
 from opstep.runtime.errors import UsageError
-from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.session import Session
 from opstep.widgets.workspace import Named, Selection, Workspace
@@ -36,7 +36,7 @@ class View(ABC):
 
     def on_select_op(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():
-            self.workspace.selection = Selection(self.seen.op(name), reveal=True, task=task)
+            self.workspace.selection = Selection(self.seen.ops.named(name), reveal=True, task=task)
 
     def on_seek(self, position: int) -> None:
         self.in_background(lambda: self.session.seek(position))
@@ -46,14 +46,14 @@ class View(ABC):
 
     def select_variable(self, block: Block, name: str, *, reveal: bool) -> None:
         """Select a variable with the op that writes it or, for a weight or an input, the first that reads it."""
-        owner = self.seen.owner(block, name)
-        ops = [owner.ops[index] for index in plan_of(owner).writers.get(name, ())]
-        ops += [block.ops[index] for index in plan_of(block).readers.get(name, ())[:1]]
+        owner = self.seen.blocks.owner(block, name)
+        ops = [owner.ops[index] for index in structure_of(owner).writers(name)]
+        ops += [block.ops[index] for index in structure_of(block).readers(name)[:1]]
         self.workspace.selection = Selection(next(iter(ops), None), Named(owner, name), reveal=reveal)
 
     def toggle_breakpoint(self, op: Op) -> None:
         pattern = glob.escape(op.name)
-        present = self.seen.breakpoints_on(op)
+        present = self.seen.breakpoints.on(op)
         if own := [each for each in present if str(each) in (f'"{pattern}"', f'"{op.name}"')]:
             for each in own:
                 each.remove()

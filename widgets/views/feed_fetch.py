@@ -7,12 +7,12 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from opstep.inspection.structure import structure_of
 from opstep.runtime.errors import UsageError
-from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.layouts import PLAIN
 from opstep.runtime.values.tensor import Tensor, format_shape
-from opstep.widgets.text import shortened
+from opstep.widgets.text import counted, shortened
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.workspace import Named, Selection
 
@@ -40,7 +40,7 @@ class FeedFetchView(ListView):
             block, op = self.session.program.block, self._op(side, col)
             chosen = self.workspace.chosen(self.seen)
             name = op.outputs[0] if side == "feed" else op.inputs[0]
-            if side == "feed" and self.seen.ref(name, 0) is None:
+            if side == "feed" and self.seen.values.in_scope(name, 0) is None:
                 name = block.inputs[col]
             again = chosen is not None and chosen.port == (side, col)
             self.workspace.selection = None if again else Selection(op, Named(block, name), (side, col), reveal=True)
@@ -61,8 +61,10 @@ class FeedFetchView(ListView):
 
     def _op(self, side: str, col: int) -> Op:
         block = self.session.program.block
-        plan = plan_of(block)
-        return block.ops[(plan.readers[block.inputs[col]] if side == "feed" else plan.writers[block.outputs[col]])[0]]
+        structure = structure_of(block)
+        if side == "feed":
+            return block.ops[structure.readers(block.inputs[col])[0]]
+        return block.ops[structure.writers(block.outputs[col])[0]]
 
     def _conversion(self, side: str, name: str) -> str:
         """From the caller's order to the stored one, or back, with the shapes once they are known."""
@@ -70,27 +72,27 @@ class FeedFetchView(ListView):
         if layout == PLAIN:
             return ""
         ends, padding = [PLAIN, layout], ""
-        ref = self.seen.ref(name, 0)
-        if ref and self.seen.is_kept(ref) and isinstance(value := self.seen.value(ref), Tensor):
+        binding = self.seen.values.in_scope(name, 0)
+        if binding and binding.is_kept and isinstance(value := binding.read(), Tensor):
             stored = value.stored()
             ends = [f"{PLAIN} {format_shape(value.shape)}", f"{value.layout} {format_shape(stored.shape)}"]
             if stored.size > value.size:
                 extra = -value.shape[1] % 4
-                padding = f", {'adding' if side == 'feed' else 'dropping'} {extra} channel{'s' * (extra > 1)} of zeros"
+                padding = f", {'adding' if side == 'feed' else 'dropping'} {counted(extra, 'channel')} of zeros"
         return " → ".join(ends if side == "feed" else ends[::-1]) + padding
 
     def _port(self, port: tuple[str, int]) -> Data:
         side, col = port
         program, op = self.session.program, self._op(side, col)
-        block, plan = program.block, plan_of(program.block)
+        block, structure = program.block, structure_of(program.block)
         if side == "feed":
             given = self.seen.feed.columns[col]
-            variable, holder, indices = given.variable, op.inputs[0], plan.readers.get(given.variable.name, [])
+            variable, holder, indices = given.variable, op.inputs[0], structure.readers(given.variable.name)
             facts = {"given": given.description, "problem": given.problem, "note": given.note}
         else:
             variable, holder = program.fetches[col], op.outputs[0]
-            indices, ref = plan.writers.get(variable.name, []), self.seen.ref(block.outputs[col], 0)
-            facts = {"given": str(ref or "nothing yet"), "problem": "", "note": ""}
+            indices, binding = structure.writers(variable.name), self.seen.values.in_scope(block.outputs[col], 0)
+            facts = {"given": str(binding or "nothing yet"), "problem": "", "note": ""}
         chosen = self.workspace.chosen(self.seen)
         return {
             "side": side,

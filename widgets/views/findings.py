@@ -1,13 +1,11 @@
 """What the last analysis found, and the button that starts one."""
 
-import re
-
 from opstep.analysis.diagnose.diagnosis import examine
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
 from opstep.inspection.results import store
 from opstep.runtime.errors import UsageError
-from opstep.widgets.text import shortened
+from opstep.widgets.text import counted, shortened
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.workspace import Named, Selection
 
@@ -83,8 +81,8 @@ class FindingsView(ListView):
         if not self.seen.analysed:
             return "Diagnose looks at the whole run for failures, NaN, Inf and overflow."
         counts = {severity: sum(each.severity == severity for each in findings) for severity in _SEVERITIES}
-        parts = [f"{count:,} {severity}{'s' * (count > 1)}" for severity, count in counts.items() if count]
-        stale = " The run has changed since." * self.workspace.findings_are_stale(self.seen)
+        parts = [counted(count, severity) for severity, count in counts.items() if count]
+        stale = " The run has changed since." if self.workspace.findings_are_stale(self.seen) else ""
         return f"{', '.join(parts) or 'Nothing was found'}.{stale}"
 
     def _row(self, number: int) -> Data:
@@ -100,15 +98,11 @@ class FindingsView(ListView):
     def _selection(self, finding: Finding) -> Selection:
         """An op that fails has no output to show, so its first input stands in."""
         seen, op, name = self.seen, finding.op, finding.variable
-        if name is None and op and seen.status(op) != "done":
+        if name is None and op and seen.ops.status(op) != "done":
             name = next(filter(None, op.inputs), None)
-        blocks = filter(None, [seen.block_of(op) if op else None, seen.frames[-1].block])
-        variables = [Named(seen.owner(block, name), name) for block in blocks] if name else []
-        variable = next((each for each in variables if each.name in each.block.variables or seen.ref_in(*each)), None)
-        return Selection(op, variable, reveal=True, index=finding.index, item=_item(finding))
-
-
-def _item(finding: Finding) -> int | None:
-    """Of an element in a sequence, only the message says which tensor has it, as in "name"[item][index]."""
-    named = re.search(re.escape(f'"{finding.variable}"') + r"\[(\d+)\]", finding.message)
-    return int(named[1]) if named else None
+        blocks = filter(None, [seen.blocks.of(op) if op else None, seen.blocks.open()[-1].block])
+        variables = [Named(seen.blocks.owner(block, name), name) for block in blocks] if name else []
+        variable = next(
+            (each for each in variables if each.name in each.block.variables or seen.values.in_block(*each)), None
+        )
+        return Selection(op, variable, reveal=True, index=finding.index, item=finding.item)

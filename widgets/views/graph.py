@@ -8,22 +8,22 @@ from typing import Literal
 from weakref import ref
 
 from opstep.analysis.findings import Finding
+from opstep.inspection.structure import structure_of
 from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import UsageError
-from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.session import Session
 from opstep.widgets.graph.dot import to_labelled_dot
 from opstep.widgets.graph.drawing import drawing_of
-from opstep.widgets.graph.filters import Cone, Lens
+from opstep.widgets.graph.filters import Cone, Filter
 from opstep.widgets.graph.folding import Folding, Group, Tree, tree_of
 from opstep.widgets.graph.heat import MEASURES, Heat
 from opstep.widgets.graph.layout import Layout, column_layout, request_layout
+from opstep.widgets.graph.look import Look
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.graph.svg import to_svg
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
-from opstep.widgets.views.look import Look, partners
 from opstep.widgets.workspace import Selection
 
 _PATIENCE = 0.3
@@ -65,7 +65,7 @@ class GraphView(View):
     """Goes up to bring the focus back into sight."""
     _held: int | None = None
     """The attention at the last fold or unfold. Until that goes up, what the user clicked stays under the pointer."""
-    _lens = Lens()
+    _filter = Filter()
     _measure = ""
     _heat: Heat | None = None
     _lit: Finding | None = None
@@ -91,7 +91,7 @@ class GraphView(View):
             "held": self._held == self._attention,
             "offers": self._offers(),
             "filters": self._filters(),
-            "options": {"withoutShapes": self._lens.without_shapes, "measure": self._measure},
+            "options": {"withoutShapes": self._filter.without_shapes, "measure": self._measure},
             "file": self._file,
             "stable": sheet.drawing,
         }
@@ -123,18 +123,18 @@ class GraphView(View):
 
     def on_hide_shapes(self, hidden: bool) -> None:
         with self.seen.reading():
-            self._look_through(self._lens._replace(without_shapes=hidden))
+            self._set_filter(self._filter._replace(without_shapes=hidden))
 
     def on_only(self, side: Literal["feeds", "follows"]) -> None:
         with self.seen.reading():
             op = self.workspace.subject(self.seen).op
-            if op is not None and (block := self.seen.block_of(op)):
+            if op is not None and (block := self.seen.blocks.of(op)):
                 self._go_to(op, insist=True)
-                self._look_through(self._lens._replace(cone=Cone(block, plan_of(block).indices[op.name], side)))
+                self._set_filter(self._filter._replace(cone=Cone(block, structure_of(block).indices[op.name], side)))
 
     def on_show_all(self) -> None:
         with self.seen.reading():
-            self._look_through(self._lens._replace(cone=None))
+            self._set_filter(self._filter._replace(cone=None))
 
     def on_put_out(self) -> None:
         self._dimmed = self._lit
@@ -177,7 +177,7 @@ class GraphView(View):
     def on_go(self, level: int, group: int) -> None:
         """Follow a breadcrumb: to a block around this one, or to one of this block's groups."""
         with self.seen.reading():
-            chain = self.seen.chain(self._block or self.session.program.block)
+            chain = self.seen.blocks.chain(self._block or self.session.program.block)
             if level + 1 < len(chain) and (opener := chain[level + 1][0]):
                 self._go_to(opener)
             elif group < len(groups := self._folding.tree.groups):
@@ -205,15 +205,17 @@ class GraphView(View):
             if len(self._foldings) >= 64:  # The blocks of ops that are defined by functions are made anew each time.
                 self._foldings.clear()
             self._foldings[self._block] = Folding(tree_of(self._block))
-        folding, lens = self._foldings[self._block], self._lens.on(self._block)
-        if folding.tree.lens != lens:
-            self._foldings[self._block] = Folding(tree_of(self._block) if lens == Lens() else Tree(self._block, lens))
+        folding, wanted = self._foldings[self._block], self._filter.on(self._block)
+        if folding.tree.filter != wanted:
+            self._foldings[self._block] = Folding(
+                tree_of(self._block) if wanted == Filter() else Tree(self._block, wanted)
+            )
             self._foldings[self._block].imitate(folding)
         return self._foldings[self._block]
 
-    def _look_through(self, lens: Lens) -> None:
+    def _set_filter(self, wanted: Filter) -> None:
         """Keep the place: the op in focus stays where it is, or else the nearest op that is shown."""
-        self._lens, self._anchors = lens, ()
+        self._filter, self._anchors = wanted, ()
         shown = self._folding.tree.top.indices
         if self._focus is not None and len(shown):
             self._focus = int(shown[abs(shown - self._focus).argmin()])
@@ -223,8 +225,8 @@ class GraphView(View):
 
     def _partners(self) -> list[Op]:
         op = self.workspace.subject(self.seen).op
-        block = op and self.seen.block_of(op)
-        return [block.ops[index] for index in partners(block, op)] if block else []
+        block = op and self.seen.blocks.of(op)
+        return [block.ops[index] for index in structure_of(block).partners(op)] if op and block else []
 
     def _offers(self) -> list[Data]:
         """What can be done with the op that the inspector shows."""
@@ -242,10 +244,10 @@ class GraphView(View):
     def _filters(self) -> list[Data]:
         """What narrows the view, each with the action that ends it."""
         filters: list[Data] = []
-        if cone := self._lens.cone:
+        if cone := self._filter.cone:
             op = cone.block.ops[cone.op]
             filters.append({"label": f"What {cone.side} {shortened(op.name, 24, 'end')}", "action": "show_all"})
-        if self._lens.without_shapes:
+        if self._filter.without_shapes:
             filters.append({"label": "No shape arithmetic", "action": "hide_shapes", "args": {"hidden": False}})
         if self._lit is not None:
             filters.append({"label": f"Path: {self._lit.kind}", "action": "put_out"})
@@ -282,14 +284,16 @@ class GraphView(View):
         seen = self.seen
         if seen.running and self._block is not None:
             return
-        frame, stop = seen.frames[-1], seen.stop
-        op = next(iter(seen.failed_ops()), None) or stop.op or seen.last_op()
-        if (moment := (seen.position, frame.block, op)) != self._moment:
+        block, stop = seen.blocks.open()[-1].block, seen.stop
+        op = next(iter(seen.ops.failed()), None) or stop.op or seen.ops.last()
+        if (moment := (seen.position, block, op)) != self._moment:
             self._moment = moment
-            if op is not None and (op.name in frame.plan.indices or stop.reason in ("watch", "error", "deadlock")):
+            if op is not None and (
+                op.name in structure_of(block).indices or stop.reason in ("watch", "error", "deadlock")
+            ):
                 self._go_to(op)
-            elif frame.block is not self._block:
-                self._block, self._focus = frame.block, None
+            elif block is not self._block:
+                self._block, self._focus = block, None
         before, self._lit = self._lit, self._finding_to_light()
         if self._lit is not None and self._lit is not before:
             self._go_to(self._lit.op or self._lit.path[0], insist=True)
@@ -306,15 +310,15 @@ class GraphView(View):
         return finding if finding and finding.path and self._dimmed is None else None
 
     def _go_to(self, op: Op, insist: bool = False) -> None:
-        """The view stays where it is for an op that the lens hides, unless it insists and so drops the lens."""
-        if (block := self.seen.block_of(op)) is None:
+        """The view stays where it is for an op that the filter hides, unless it insists and so drops the filter."""
+        if (block := self.seen.blocks.of(op)) is None:
             return
         before = [f"o{self._focus}"] if block is self._block else []
         self._block, self._focus = block, self._focus if before else None
-        index = plan_of(block).indices[op.name]
-        for lens in (self._lens._replace(cone=None), Lens()) if insist else ():
+        index = structure_of(block).indices[op.name]
+        for wider in (self._filter._replace(cone=None), Filter()) if insist else ():
             if not self._folding.tree.shown[index]:
-                self._lens = lens
+                self._filter = wider
         if not self._folding.tree.shown[index]:
             return
         self._focus = index
@@ -331,7 +335,7 @@ class GraphView(View):
         if self._wanted is None or self._wanted.key != key:
             if self._wanted is not None:
                 self._wanted.layout.cancel()
-            picture = Picture(self._block, folding, [block for _, block in self.seen.chain(self._block)[:-1]])
+            picture = Picture(self._block, folding, [block for _, block in self.seen.blocks.chain(self._block)[:-1]])
             self._wanted = _Sheet(key, picture, request_layout(picture))
             if wait([self._wanted.layout], _PATIENCE).not_done:
                 self._wanted.layout.add_done_callback(lambda _: self.draw_soon())
@@ -343,7 +347,7 @@ class GraphView(View):
         """The blocks down to this one, then its groups down to the focus."""
         assert self._block is not None
         crumbs = []
-        for level, (opener, block) in enumerate(self.seen.chain(self._block)):
+        for level, (opener, block) in enumerate(self.seen.blocks.chain(self._block)):
             role = next((role for role, inner in opener.blocks.items() if inner is block), "") if opener else ""
             label = f"{opener.type} {role}".strip() if opener else self.session.program.name
             crumbs.append({"label": shortened(label, 60), "to": {"level": level, "group": 0}})
@@ -359,15 +363,12 @@ class GraphView(View):
 
     def _remark(self, sheet: _Sheet) -> str:
         seen, picture = self.seen, sheet.picture
-        frame, following = seen.frame_of(picture.block), seen.next_op()
-        index = plan_of(picture.block).indices.get(following.name) if following else None
+        standing, following = seen.blocks.standing(picture.block), seen.ops.next()
+        index = structure_of(picture.block).indices.get(following.name) if following else None
         remarks = {
             "Laying out…": sheet is not self._wanted,
-            "This block is not running.": frame is None,
-            "This block has finished.": frame is not None
-            and frame.opener is not None
-            and not frame.ready
-            and 0 not in frame.waiting,
+            "This block is not running.": standing == "closed",
+            "This block has finished.": standing == "finished",
             "The next op is hidden.": index is not None and not picture.tree.shown[index],
             "Graphviz gave no layout, so this is a plain column.": "plain" in sheet.layout.result(),
             f"The {sheet.picture.omitted_edges:,} longest edges are not drawn.": sheet.picture.omitted_edges > 0,

@@ -1,4 +1,4 @@
-"""A variable's course through the iterations of a loop, as lines of bounded length."""
+"""How a variable changes over the iterations of a loop, as lines of bounded length."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from opstep.widgets.views.base import Data
 _POINTS = 400
 
 
-def course_of(session: Session, name: str) -> Data | None:
+def loop_plot(session: Session, name: str) -> Data | None:
     """The least, the greatest and the mean element at each write. In a long loop a point covers several writes."""
     writes = session.writes(name, _summary)
     if not writes:

@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.ir.plan import plan_of
+from opstep.inspection import Inspector
+from opstep.inspection.blocks import is_loop
+from opstep.inspection.own_ops import is_own
+from opstep.inspection.structure import structure_of
 from opstep.runtime.ir.program import Block, Op
-from opstep.runtime.ops.dialect import control_of, roles_of
-from opstep.runtime.values.dtypes import dtype_name, onnx_dtype
+from opstep.runtime.ops.dialect import roles_of
+from opstep.runtime.ops.semantics import semantics_of
+from opstep.runtime.values.dtypes import dtype_name
 from opstep.runtime.values.tensor import format_shape
 from opstep.widgets.graph.families import family_of
 from opstep.widgets.text import duration, shortened, type_text
 from opstep.widgets.views.base import Data, View
-from opstep.widgets.views.channels import task_label, waiting_text
+from opstep.widgets.views.channels import task_label
 from opstep.widgets.workspace import Named, Selection
 
 _SHOWN = 24
@@ -33,54 +37,50 @@ class OpView(View):
     def render(self) -> Data:
         subject = self.workspace.subject(self.seen)
         self._shown = subject.op
-        with self.seen.in_task(subject.task):
-            return self._describe(subject)
+        return self._describe(self.seen.in_task(subject.task), subject)
 
-    def _describe(self, subject: Selection) -> Data:
-        seen = self.seen
+    def _describe(self, seen: Inspector, subject: Selection) -> Data:
         chosen = self.workspace.chosen(seen) is not None
-        if subject.op is None or (block := seen.block_of(subject.op)) is None:
+        if subject.op is None or (block := seen.blocks.of(subject.op)) is None:
             return {}
-        op, plan, status = subject.op, plan_of(block), seen.status(subject.op)
-        index = plan.indices[op.name]
-        reads, writes = ([name for name in names[index] if name] for names in (plan.reads, plan.writes))
+        op, structure, status = subject.op, structure_of(block), seen.ops.status(subject.op)
+        index = structure.indices[op.name]
+        reads, writes = ([name for name in names[index] if name] for names in (structure.reads, structure.writes))
         ins, outs = roles_of(op)
-        waits = seen.waits_for(op)
-        blocked, task = seen.blocked_at(op), seen.task_of(op) if len(seen.tasks) > 1 else None
-        control = control_of(op) if op.blocks else None
+        waits = seen.ops.waits_for(op)
         return {
             "name": op.name,
-            "type": shortened(f"{op.domain}.{op.type}" if op.domain not in ("", "opstep") else op.type, 100),
+            "type": shortened(f"{op.domain}.{op.type}" if op.domain and not is_own(op) else op.type, 100),
             "family": family_of(op),
             "state": status,
-            "standing": "just ran" if status == "done" and op is seen.last_op() else _STANDINGS.get(status, status),
-            "task": None if task is None else task_label(seen, task) + (f" {waiting_text(blocked)}" if blocked else ""),
+            "standing": "just ran" if status == "done" and op is seen.ops.last() else _STANDINGS.get(status, status),
+            "task": _task(seen, op),
             "chosen": chosen,
-            "reachable": status in (None, "waiting", "ready") and not blocked,
-            "breakpoint": any(breakpoint.enabled for breakpoint in seen.breakpoints_on(op)),
-            "loop": control is not None and control.repeats,
+            "reachable": status in (None, "waiting", "ready") and not seen.ops.is_blocked(op),
+            "breakpoint": any(breakpoint.enabled for breakpoint in seen.breakpoints.on(op)),
+            "loop": is_loop(op),
             "waits": [{"name": other.name, "type": other.type} for other in waits[:_SHOWN]],
             "moreWaits": len(waits) - _SHOWN,
-            "inputs": self._operands(block, reads, _slots(op.inputs, ins), subject),
+            "inputs": _operands(seen, block, reads, _slots(op.inputs, ins), subject),
             "moreInputs": len(reads) - _SHOWN,
-            "outputs": self._operands(block, writes, _slots(op.outputs, outs), subject),
+            "outputs": _operands(seen, block, writes, _slots(op.outputs, outs), subject),
             "moreOutputs": len(writes) - _SHOWN,
-            "attributes": _attributes(seen.as_edited(op)),
+            "attributes": _attributes(seen.ops.as_edited(op)),
             "blocks": [[role, f"{len(inner.ops):,} ops"] for role, inner in op.blocks.items()],
-            "edited": seen.edit_of(op),
+            "edited": seen.ops.edit_of(op),
             "source": _source(op),
-            **self._record(op),
+            **_record(seen, op),
         }
 
     def on_select_operand(self, op: str, name: str) -> None:
         with self.seen.reading():
-            found, task = self.seen.op(op), self.workspace.subject(self.seen).task
-            if block := self.seen.block_of(found):
-                self.workspace.selection = Selection(found, Named(self.seen.owner(block, name), name), task=task)
+            found, task = self.seen.ops.named(op), self.workspace.subject(self.seen).task
+            if block := self.seen.blocks.of(found):
+                self.workspace.selection = Selection(found, Named(self.seen.blocks.owner(block, name), name), task=task)
 
     def on_show_block(self, name: str, role: str) -> None:
         with self.seen.reading():
-            for first in self.seen.op(name).blocks[role].ops[:1]:
+            for first in self.seen.ops.named(name).blocks[role].ops[:1]:
                 self.workspace.selection = Selection(first, reveal=True)
 
     def on_deselect(self) -> None:
@@ -91,25 +91,37 @@ class OpView(View):
 
     def on_toggle_breakpoint(self, name: str) -> None:
         with self.seen.reading():
-            self.toggle_breakpoint(self.seen.op(name))
+            self.toggle_breakpoint(self.seen.ops.named(name))
 
-    def _operands(self, block: Block, names: Sequence[str], slots: dict[str, str], subject: Selection) -> list[Data]:
-        rows = []
-        for name in names[:_SHOWN]:
-            owner = self.seen.owner(block, name)
-            ref = self.seen.ref_in(owner, name)
-            text = shortened(type_text(owner.variables.get(name), ref), 100)
-            selected = subject.variable == Named(owner, name)
-            slot = shortened(slots.get(name, ""), 30)
-            rows.append({"name": name, "slot": slot, "type": text, "written": ref is not None, "selected": selected})
-        return rows
 
-    def _record(self, op: Op) -> Data:
-        if (step := self.seen.step_of(op)) is None:
-            return {}
-        where = step.note or f"on {step.setup.backend.name}"
-        took = "" if step.opener else f" in {duration(float(step.seconds))}"
-        return {"ran": f"at step {step.position + 1:,}{took}, {where}", "elsewhere": bool(step.note)}
+def _task(seen: Inspector, op: Op) -> str | None:
+    task = seen.ops.task_of(op)
+    if task is None or seen.tasks.count == 1:
+        return None
+    label = task_label(seen, task)
+    return f"{label} {shortened(seen.tasks.waits(task), 400)}" if seen.ops.is_blocked(op) else label
+
+
+def _operands(
+    seen: Inspector, block: Block, names: Sequence[str], slots: dict[str, str], subject: Selection
+) -> list[Data]:
+    rows = []
+    for name in names[:_SHOWN]:
+        owner = seen.blocks.owner(block, name)
+        binding = seen.values.in_block(owner, name)
+        text = shortened(type_text(owner.variables.get(name), binding), 100)
+        selected = subject.variable == Named(owner, name)
+        slot = shortened(slots.get(name, ""), 30)
+        rows.append({"name": name, "slot": slot, "type": text, "written": binding is not None, "selected": selected})
+    return rows
+
+
+def _record(seen: Inspector, op: Op) -> Data:
+    if (step := seen.ops.step_of(op)) is None:
+        return {}
+    where = step.note or f"on {step.backend}"
+    took = "" if step.has_blocks else f" in {duration(step.seconds)}"
+    return {"ran": f"at step {step.position + 1:,}{took}, {where}", "elsewhere": bool(step.note)}
 
 
 def _slots(names: Sequence[str], slots: Sequence[str]) -> dict[str, str]:
@@ -122,9 +134,11 @@ def _slots(names: Sequence[str], slots: Sequence[str]) -> dict[str, str]:
 
 def _attributes(op: Op) -> list[list[str]]:
     texts = {name: _attribute(value) for name, value in list(op.attrs.items())[: 2 * _SHOWN]}
-    if op.type == "Cast" and isinstance(code := op.attrs.get("to"), int):
-        with suppress(ValueError):
-            texts["to"] = f"{code} ({dtype_name(onnx_dtype(code))})"
+    semantics = semantics_of(op)
+    name = semantics.roles.get("dtype", "dtype")
+    if semantics.result_dtype and isinstance(name, str) and name in texts and isinstance(op.attrs[name], int):
+        with suppress(ValueError, LookupError):
+            texts[name] += f" ({dtype_name(semantics.result_dtype(op))})"
     return [[shortened(name, 60), shortened(text, 200)] for name, text in texts.items()]
 
 

@@ -1,7 +1,7 @@
 """The ready queue."""
 
+from opstep.inspection.ops import Ready
 from opstep.runtime.errors import UsageError
-from opstep.runtime.execution.state import RESUME, Choice
 from opstep.runtime.ir.program import Op
 from opstep.widgets.text import op_label
 from opstep.widgets.views.base import Data, ListView
@@ -15,26 +15,27 @@ class QueueView(ListView):
 
     def render(self) -> Data:
         why = "the run has finished" if self.session.done else "every task waits on a channel"
-        choices = self.seen.choices(self._start + self._count)
-        places = range(self.seen.choice_count())
-        notable = {self.seen.next_op(), *self.seen.failed_ops()}
-        return self.window(places, lambda place: self._row(choices[place], notable), f"No op is ready: {why}.")
+        queue = self.seen.ops.queue(self._start + self._count)
+        places = range(self.seen.ops.queue_length())
+        notable = {self.seen.ops.next(), *self.seen.ops.failed()}
+        return self.window(places, lambda place: self._row(queue[place], notable), f"No op is ready: {why}.")
 
     def on_run(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():
-            op = name if task is None else self.seen.ready_in(task, name)
+            op = name if task is None else self.seen.ops.ready_in(task, name)
         if op is None:
             raise UsageError(f'"{name}" is no longer ready in that task.')
         self.workspace.selection = None
         self.session.step(op)
 
-    def _row(self, choice: Choice, notable: set[Op | None]) -> Data:
-        seen, (task, index) = self.seen, choice
-        op = seen.op_of(choice)
-        remark = "its block has finished" if index == RESUME else "woken" if task in seen.traffic.woken else ""
-        state = seen.status(op) if op in notable or len(seen.tasks) > 1 else "ready"
+    def _row(self, entry: Ready, notable: set[Op | None]) -> Data:
+        seen, op, task = self.seen, entry.op, entry.task
+        remark = "woken" if entry.woken else ""
+        if entry.resumes:
+            remark = "its block has finished"
+        state = seen.ops.status(op) if op in notable or seen.tasks.count > 1 else "ready"
         row = {"name": op.name, "label": op_label(op), "type": op.type, "state": state, "remark": remark}
-        if len(seen.tasks) == 1:
+        if seen.tasks.count == 1:
             return row
-        state = state if task == seen.task else "ready"
+        state = state if task == seen.tasks.current else "ready"
         return {**row, "state": state, "task": task, "taskName": task_label(seen, task)}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opstep.control.scope import ROOT
-from opstep.runtime.values.ref import Ref
+from opstep.inspection.binding import Binding
+from opstep.inspection.values import WEIGHTS
 from opstep.widgets.text import byte_size, number, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.views.channels import task_label
@@ -22,7 +22,9 @@ class ScopeView(ListView):
         seen, wanted = self.seen, self._filter.lower()
         moment = seen.position, seen.run_mark, wanted
         if moment != self._listed_at:
-            scopes = ((depth, seen.names(depth)) for depth in range(len(seen.frames) - 1, ROOT - 1, -1))
+            scopes = (
+                (depth, seen.values.names(depth)) for depth in range(len(seen.blocks.open()) - 1, WEIGHTS - 1, -1)
+            )
             if wanted:
                 scopes = ((depth, [name for name in names if wanted in name.lower()]) for depth, names in scopes)
             self._scopes, self._listed_at = [scope for scope in scopes if scope[1]], moment
@@ -34,17 +36,17 @@ class ScopeView(ListView):
 
     def on_select_variable(self, name: str, depth: int) -> None:
         with self.seen.reading():
-            if depth < len(self.seen.frames):
-                self.select_variable(self.seen.frames[max(depth, 0)].block, name, reveal=True)
+            if depth < len(self.seen.blocks.open()):
+                self.select_variable(self.seen.blocks.open()[max(depth, 0)].block, name, reveal=True)
 
     def _title(self, depth: int) -> str:
-        frame = self.seen.frames[max(depth, 0)]
-        if frame.opener is None:
-            return "Weights" if depth == ROOT else "This run"
-        if depth == 1 and self.seen.task:
-            return f"Task {task_label(self.seen, self.seen.task)}"
-        iteration = f", iteration {frame.iteration:,}" if frame.opener.control.repeats else ""
-        return shortened(str(frame.opener.op), 80) + iteration
+        block = self.seen.blocks.open()[max(depth, 0)]
+        if block.opener is None:
+            return "Weights" if depth == WEIGHTS else "This run"
+        if depth == 1 and self.seen.tasks.current:
+            return f"Task {task_label(self.seen, self.seen.tasks.current)}"
+        iteration = f", iteration {block.iteration:,}" if block.iteration is not None else ""
+        return shortened(str(block.opener), 80) + iteration
 
     def _row(self, place: int) -> Data:
         for depth, names in self._scopes:
@@ -55,23 +57,27 @@ class ScopeView(ListView):
         raise IndexError(place)
 
     def _variable(self, depth: int, name: str) -> Data:
-        block, ref = self.seen.frames[max(depth, 0)].block, self.seen.ref(name, depth)
+        block, binding = self.seen.blocks.open()[max(depth, 0)].block, self.seen.values.in_scope(name, depth)
         chosen = self.workspace.chosen(self.seen)
         row = {"name": name, "depth": depth, "selected": bool(chosen and chosen.variable == Named(block, name))}
-        if ref is None:
+        if binding is None:
             return {**row, "written": False, "type": str(block.variables[name]), "range": "not written yet"}
         declared = block.variables.get(name)
-        facts = {"type": type_text(declared, ref), "place": ref.place, "bytes": byte_size(stored_bytes(declared, ref))}
-        return {**row, "written": True, **facts, **self._range(ref)}
+        facts = {
+            "type": type_text(declared, binding),
+            "place": binding.place,
+            "bytes": byte_size(stored_bytes(declared, binding)),
+        }
+        return {**row, "written": True, **facts, **self._range(binding)}
 
-    def _range(self, ref: Ref) -> Data:
+    def _range(self, binding: Binding) -> Data:
         """Scrolling past a value neither computes it again nor reads a huge one."""
-        cheap = self.seen.is_kept(ref) and ref.nbytes <= _MEASURED_UNASKED and not self.seen.running
-        if not (cheap or ref.known("statistics")):
+        cheap = binding.is_kept and binding.nbytes <= _MEASURED_UNASKED and not self.seen.running
+        if not (cheap or binding.known_statistics):
             return {"range": "…" if self.seen.running else "select to measure"}
-        if (summary := self.seen.statistics(ref)) is None:
+        if (summary := binding.statistics()) is None:
             return {"range": ""}
-        parts = ["NaN"] * bool(summary.nans) + ["Inf"] * bool(summary.pos_infs + summary.neg_infs)
+        parts = [word for word, count in [("NaN", summary.nans), ("Inf", summary.pos_infs + summary.neg_infs)] if count]
         if summary.min is not None:
             low, high = number(summary.min, 3), number(summary.max, 3)
             parts.append(low if summary.min == summary.max else f"{low} … {high}")

@@ -90,4 +90,4 @@ class SearchView(View):
 
     @cached_property
     def _indexes(self) -> list[_Index]:
-        return list(map(_Index, self.seen.blocks()))
+        return list(map(_Index, self.seen.blocks.all()))

@@ -1,7 +1,6 @@
 """Breakpoints and watches."""
 
-from opstep.control.breakpoints import Breakpoint
-from opstep.control.traps import Trap
+from opstep import Breakpoint, Watch
 from opstep.runtime.errors import UsageError
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, ListView
@@ -55,15 +54,15 @@ class StopsView(ListView):
             if _key(trap) == key:
                 trap.remove()
 
-    def _traps(self) -> list[Trap]:
+    def _traps(self) -> list[Breakpoint | Watch]:
         return [*self.session.breakpoints, *self.session.watches]
 
 
-def _key(trap: Trap) -> str:
+def _key(trap: Breakpoint | Watch) -> str:
     return str(id(trap))
 
 
-def _row(trap: Trap) -> Data:
+def _row(trap: Breakpoint | Watch) -> Data:
     kind = "break" if isinstance(trap, Breakpoint) else "watch"
     return {"key": _key(trap), "kind": kind, "text": shortened(str(trap), 300), "enabled": trap.enabled}
 

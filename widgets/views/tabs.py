@@ -1,5 +1,6 @@
 """Which of the debugger's lists is open. The others cost nothing."""
 
+from opstep.inspection.structure import structure_of
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import ChannelsView
 from opstep.widgets.views.feed_fetch import FeedFetchView
@@ -24,7 +25,8 @@ class TabsView(View):
             if now and now is not before:
                 self._open = page.name
         self._news = news
-        return {"open": self._open, "absent": [] if seen.has_channels else [ChannelsView.name]}
+        has_channels = bool(structure_of(self.session.program.block).channel_ops)
+        return {"open": self._open, "absent": [] if has_channels else [ChannelsView.name]}
 
     def hides(self, view: View) -> bool:
         return isinstance(view, self.pages) and view.name != self._open

@@ -4,21 +4,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from opstep.inspection import Inspector
+from opstep.inspection.binding import Binding
+from opstep.inspection.structure import structure_of
 from opstep.runtime.errors import UsageError
-from opstep.runtime.execution.channels import Channel
-from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.primitives import statistics
 from opstep.runtime.values.layouts import PLAIN
-from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, describe
-from opstep.widgets.tensor import export as takeout
+from opstep.widgets.tensor import export
 from opstep.widgets.tensor.difference import Difference, difference
 from opstep.widgets.tensor.slicing import Slicing, heatmap, page, parse, sequence_text
 from opstep.widgets.tensor.summary import Summary
 from opstep.widgets.text import byte_size, shortened, stored_bytes, type_text
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import message_text
-from opstep.widgets.views.loop_plot import course_of
+from opstep.widgets.views.loop_plot import loop_plot
 from opstep.widgets.workspace import Named, Pin, Selection
 
 _REPLOTTED_UNASKED = 20_000
@@ -30,7 +30,7 @@ _MAX_PINS = 8
 class _Drawn:
     """What has been worked out for the value on show. It holds none of the session's tensors."""
 
-    source: Ref | Pin | None = None
+    source: Binding | Pin | None = None
     item: int = 0
     base: Pin | None = None
     summary: Summary | None = None
@@ -46,7 +46,7 @@ class TensorView(View):
     _slicing = Slicing.of(())
     _item = 0
     _drawn = _Drawn()
-    _subject: Ref | None = None
+    _subject: Binding | None = None
     """The value that the last drawing followed, even if that showed a pin."""
     _plotted: Named | None = None
     _course: Data | None = None
@@ -68,29 +68,31 @@ class TensorView(View):
             return {"empty": "Values show when the run stops."}
         subject = self.workspace.subject(self.seen)
         self._follow(subject)
-        with self.seen.in_task(subject.task):
-            self._subject = subject.variable and self.seen.ref_in(*subject.variable)
-            return self._describe(subject.variable)
+        self._subject = self._binding(subject)
+        return self._describe(self.seen.in_task(subject.task), subject.variable)
 
     def is_slow(self) -> bool:
         """Another value has to be read, and perhaps computed again."""
-        subject = self.workspace.subject(self.seen)
-        with self.seen.in_task(subject.task):
-            ref = subject.variable and self.seen.ref_in(*subject.variable)
-        return ref is not None and ref is not self._subject and not self.seen.running
+        binding = self._binding(self.workspace.subject(self.seen))
+        return binding is not None and binding != self._subject and not self.seen.running
 
-    def _describe(self, variable: Named | None) -> Data:
+    def _binding(self, subject: Selection) -> Binding | None:
+        if subject.variable is None:
+            return None
+        return self.seen.in_task(subject.task).values.in_block(*subject.variable)
+
+    def _describe(self, seen: Inspector, variable: Named | None) -> Data:
         data: Data = {"pins": [self._chip(pin) for pin in self.workspace.pins]}
         if pin := self._viewed:
             heading = {"name": pin.name, "type": describe(pin.tensor), "about": f"pinned: {pin.origin}"}
             return data | {"heading": heading} | self._value(pin.name, pin, pin.tensor, 0, ())
         if variable is None:
             return data | {"empty": "Select an op or a variable."}
-        ref = self.seen.ref_in(*variable)
-        data |= {"heading": self._heading(variable, ref), "course": self._plot(variable)}
-        if ref is None:
+        binding = seen.values.in_block(*variable)
+        data |= {"heading": self._heading(variable, binding), "course": self._plot(variable)}
+        if binding is None:
             return data
-        leaves = list(_leaves(self.seen.value(ref)))
+        leaves = list(_leaves(binding.read()))
         if self._target_item is not None:
             tensors = [place for place, (_, leaf) in enumerate(leaves) if isinstance(leaf, Tensor)]
             self._item = next(iter(tensors[self._target_item :]), 0)
@@ -99,7 +101,7 @@ class TensorView(View):
         if path:
             kind = "".join(f"[{i}]" for i in path) * (len(path) > 1) + f" {shortened(describe(value), 60)}"
             data["heading"] |= {"items": len(leaves), "item": item, "itemType": kind.strip()}
-        return data | self._value(variable.name, ref, value, item, path)
+        return data | self._value(variable.name, binding, value, item, path)
 
     def on_move(self, cursor: list[int]) -> None:
         if len(cursor) == len(self._slicing.shape):
@@ -117,9 +119,9 @@ class TensorView(View):
             raise UsageError(f"At most {_MAX_PINS} tensors can be pinned. Unpin one first.")
         with self.seen.reading():
             name, tensor = self._on_show()
-            ref = self._drawn.source
-            wrote = ref.position if isinstance(ref, Ref) else None
-            origin = f"step {self.seen.position if wrote is None else wrote + 1:,}"
+            binding = self._drawn.source
+            wrote = binding.written_at if isinstance(binding, Binding) else None
+            origin = f"step {self.seen.position if wrote is None else wrote:,}"
         if not any(pin.tensor is tensor for pin in pins):
             pins.append(Pin(name, origin, tensor))
 
@@ -136,7 +138,7 @@ class TensorView(View):
     def on_save(self) -> None:
         with self.seen.reading():
             name, tensor = self._on_show()
-        self._saved = self._drawn, takeout.save(tensor.stored() if self._stored else tensor, name)
+        self._saved = self._drawn, export.save(tensor.stored() if self._stored else tensor, name)
 
     def on_use_axis(self, axis: int, role: str) -> None:
         if axis < len(self._slicing.shape):
@@ -147,18 +149,17 @@ class TensorView(View):
 
     def on_edit(self, name: str, index: list[int], text: str) -> None:
         with self.seen.reading():
-            ref = self._drawn.source
-            if not isinstance(ref, Ref) or ref.dtype is None or not self.seen.can_set(name, ref):
+            binding = self._drawn.source
+            if not isinstance(binding, Binding) or binding.dtype is None or not self.seen.values.can_set(name, binding):
                 raise UsageError(f'The run has moved on since "{name}" was drawn, so it was not edited.')
-        self.session.set(name, parse(text, ref.dtype), index=tuple(index))
+        self.session.set(name, parse(text, binding.dtype), index=tuple(index))
 
     def on_go_to_writer(self) -> None:
         with self.seen.reading():
             subject = self.workspace.selection = self.workspace.subject(self.seen)
-            with self.seen.in_task(subject.task):
-                ref = subject.variable and self.seen.ref_in(*subject.variable)
-        if ref and ref.position is not None:
-            self.on_seek(ref.position + 1)
+            binding = self._binding(subject)
+        if binding and binding.written_at is not None:
+            self.on_seek(binding.written_at)
 
     def on_run_until_written(self) -> None:
         with self.seen.reading():
@@ -166,10 +167,10 @@ class TensorView(View):
         if subject.variable is None:
             return
         block, name = subject.variable
-        writer = block.ops[plan_of(block).writers[name][0]]
+        writer = block.ops[structure_of(block).writers(name)[0]]
 
         def move() -> None:
-            is_next = self.seen.next_op() is writer
+            is_next = self.seen.ops.next() is writer
             if is_next or self.session.run_to(writer).reason == "step":
                 self.session.step_over()
 
@@ -208,23 +209,27 @@ class TensorView(View):
             return f"{source.name} diff", drawn.difference.tensor
         if isinstance(source, Pin):
             return source.name, source.tensor
-        path, tensor = list(_leaves(self.seen.value(source)))[drawn.item]
+        path, tensor = list(_leaves(source.read()))[drawn.item]
         assert isinstance(tensor, Tensor)
         return source.name + "".join(f"[{i}]" for i in path), tensor
 
-    def _heading(self, variable: Named, ref: Ref | None) -> Data:
+    def _heading(self, variable: Named, binding: Binding | None) -> Data:
         block, name = variable
-        heading = {"name": name, "iterable": self.seen.repeats(block), "plotted": variable == self._plotted}
-        if ref is None:
+        heading = {"name": name, "iterable": self.seen.blocks.repeats(block), "plotted": variable == self._plotted}
+        if binding is None:
             declared = shortened(str(block.variables.get(name, "")), 100)
-            awaited = name in plan_of(block).writers and not self.session.done
-            about = "Not written yet" if self.seen.frame_of(block) else "Its block is not running"
+            awaited = bool(structure_of(block).writers(name)) and not self.session.done
+            about = "Its block is not running" if self.seen.blocks.standing(block) == "closed" else "Not written yet"
             return heading | {"type": declared, "about": about, "awaited": awaited}
-        origin = "edited" if self.seen.is_edit(ref) else "weight" if name in block.weights else ""
-        about = " · ".join(filter(None, [ref.place, byte_size(stored_bytes(block.variables.get(name), ref)), origin]))
-        wrote = None if ref.position in (None, self.seen.position - 1) else (ref.position or 0) + 1
+        origin = "weight" if name in block.weights else ""
+        if any(edit.value == binding for edit in self.seen.steps.edits()):
+            origin = "edited"
+        about = " · ".join(
+            filter(None, [binding.place, byte_size(stored_bytes(block.variables.get(name), binding)), origin])
+        )
+        wrote = None if binding.written_at == self.seen.position else binding.written_at
         return heading | {
-            "type": shortened(type_text(block.variables.get(name), ref), 100),
+            "type": shortened(type_text(block.variables.get(name), binding), 100),
             "about": about,
             "wrote": wrote,
         }
@@ -232,12 +237,12 @@ class TensorView(View):
     def _plot(self, variable: Named) -> Data | None:
         if variable != self._plotted:
             return None
-        moment = self.seen.revision, min(self.seen.horizon, _REPLOTTED_UNASKED)
+        moment = self.seen.revision, min(self.seen.steps.horizon, _REPLOTTED_UNASKED)
         if moment != self._course_at:
-            self._course, self._course_at = course_of(self.session, variable.name), moment
+            self._course, self._course_at = loop_plot(self.session, variable.name), moment
         return self._course
 
-    def _value(self, name: str, source: Ref | Pin, value: Value, item: int, path: tuple[int, ...]) -> Data:
+    def _value(self, name: str, source: Binding | Pin, value: Value, item: int, path: tuple[int, ...]) -> Data:
         if not isinstance(value, Tensor) or not value.size:
             return {"text": self._words(value)}
         drawn = self._measure(source, item, value)
@@ -255,19 +260,22 @@ class TensorView(View):
         fixed = [place for place, role in zip(slicing.cursor, roles, strict=True) if role == "index"]
         if (key := (slicing.heat_parts(), fixed, roles, stored)) != drawn.heat_key:
             drawn.heat_key, drawn.stable = key, {"heat": heatmap(tensor, slicing, finite=drawn.finite)}
-        own = source if isinstance(source, Ref) and not drawn.difference else None
-        in_scope = own is not None and self.seen.ref(name) is own
+        own = source if isinstance(source, Binding) and not drawn.difference else None
+        in_scope = own is not None and self.seen.values.in_scope(name) == own
         part = {
             "name": name,
             "shape": list(tensor.shape),
             "cursor": list(slicing.cursor),
             "roles": roles,
             "page": page(tensor, slicing),
-            "editable": own is not None and own.shape is not None and not stored and self.seen.can_set(name, own),
+            "editable": own is not None
+            and own.shape is not None
+            and not stored
+            and self.seen.values.can_set(name, own),
             "layout": layout,
             "sequences": sequence_text(tensor, slicing.cursor[0]) if tensor.shape else "",
-            "expression": takeout.expression(self.session, name, path, stored, slicing) if in_scope else "",
-            "pinnable": isinstance(source, Ref) or drawn.difference is not None,
+            "expression": export.expression(self.session, name, path, stored, slicing) if in_scope else "",
+            "pinnable": isinstance(source, Binding) or drawn.difference is not None,
         }
         saved = self._saved[1] if self._saved and self._saved[0] is drawn else ""
         remarks = list(filter(None, [drawn.remark, saved]))
@@ -278,7 +286,7 @@ class TensorView(View):
             "stable": drawn.stable,
         }
 
-    def _measure(self, source: Ref | Pin, item: int, tensor: Tensor) -> _Drawn:
+    def _measure(self, source: Binding | Pin, item: int, tensor: Tensor) -> _Drawn:
         base = None if self._base is source else self._base
         if (self._drawn.source, self._drawn.item, self._drawn.base) == (source, item, base):
             return self._drawn
@@ -290,8 +298,8 @@ class TensorView(View):
                 drawn.remark = f"Showing this minus {pinned}. {drawn.difference.remark}."
             except UsageError as error:
                 drawn.remark = str(error)
-        own = source if isinstance(source, Ref) and source.shape is not None and not drawn.difference else None
-        drawn.finite = bool(own and own.known("finite")) or statistics.all_finite(tensor)
+        own = source if isinstance(source, Binding) and source.shape is not None and not drawn.difference else None
+        drawn.finite = bool(own and own.is_finite()) or statistics.all_finite(tensor)
         drawn.summary = Summary(tensor, own, self.draw_soon)
         before, self._drawn = self._drawn, drawn
         if before.summary is not None:
@@ -301,11 +309,13 @@ class TensorView(View):
     def _words(self, value: Value) -> str:
         if isinstance(value, Mapping):
             return "\n".join(shortened(f"{key}: {each}", 200) for key, each in islice(value.items(), 100))
-        if isinstance(value, Channel) and (held := self.seen.traffic.buffers.get(value)) is not None:
-            state = "Closed." if value in self.seen.traffic.closed else "Open."
-            fill = f"It holds {len(held):,} of {value.capacity:,}" + (", oldest first:" if held else ".")
-            lines = [message_text(self.seen, ref) for ref in held[:100]]
-            return "\n".join([f"{state} {fill if value.capacity else 'It is unbuffered.'}", *lines])
+        if channel := self.seen.tasks.channel(value):
+            state = "Closed." if channel.closed else "Open."
+            fill = f"It holds {len(channel.held):,} of {channel.capacity:,}" + (
+                ", oldest first:" if channel.held else "."
+            )
+            lines = map(message_text, channel.held[:100])
+            return "\n".join([f"{state} {fill if channel.capacity else 'It is unbuffered.'}", *lines])
         return "It has no value." if value is None else "It has no elements."
 
 

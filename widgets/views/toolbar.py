@@ -4,7 +4,6 @@ import threading
 from typing import ClassVar
 
 from opstep.runtime.backends import available_backends
-from opstep.runtime.execution.state import DONE
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
 
@@ -16,31 +15,25 @@ class ToolbarView(View):
     name = "toolbar"
     _backends: ClassVar[list[str] | None] = None
     """Found when the menu is first opened, since that imports torch."""
-    _left = 0
-    _counted_at: object = None
 
     def render(self) -> Data:
         seen = self.seen
-        extent = max(seen.position + self._ops_left(), seen.horizon)
+        extent = max(seen.position + seen.blocks.ops_left(), seen.steps.horizon)
         pairs = ", ".join(f"{output} → {feed}" for output, feed in self.workspace.pairs(self.seen).items())
         return {
             "position": seen.position,
-            "recorded": seen.horizon,
+            "recorded": seen.steps.horizon,
             "extent": extent,
-            "open": extent > seen.horizon and seen.may_enter_blocks(),
+            "open": extent > seen.steps.horizon and seen.blocks.may_add_steps(),
             "marks": self._marks(extent),
             "enabled": self._enabled(),
             "feedBack": shortened(f"Start call {seen.call + 1} with outputs as inputs: {pairs}", 400),
             "backend": self.session.backend,
             "backends": self._backends,
             "loops": [
-                {
-                    "name": frame.opener.op.name,
-                    "label": shortened(str(frame.opener.op), 80),
-                    "iteration": frame.iteration,
-                }
-                for frame in seen.frames
-                if frame.opener and frame.opener.control.repeats
+                {"name": block.opener.name, "label": shortened(str(block.opener), 80), "iteration": block.iteration}
+                for block in seen.blocks.open()
+                if block.opener and block.iteration is not None
             ],
         }
 
@@ -70,18 +63,6 @@ class ToolbarView(View):
     def on_switch_backend(self, name: str) -> None:
         self.session.backend = name
 
-    def _ops_left(self) -> int:
-        """In the open blocks. A step forwards finishes no op of the main block but its own, which saves a count."""
-        seen, (main, *inner) = self.seen, self.seen.frames
-        op = seen.last_op()
-        if op is not None and self._counted_at == (main, seen.revision, seen.position - 1):
-            index = main.plan.indices.get(op.name)
-            self._left -= index is not None and main.waiting[index] == DONE
-        elif self._counted_at != (main, seen.revision, seen.position):
-            self._left = len(main.waiting) - main.waiting.count(DONE)
-        self._counted_at = main, seen.revision, seen.position
-        return self._left + sum(len(frame.waiting) - frame.waiting.count(DONE) for frame in inner)
-
     def _enabled(self) -> list[str]:
         seen, done = self.seen, self.session.done
         if seen.running:
@@ -89,10 +70,10 @@ class ToolbarView(View):
         conditions = {
             "reverse back": seen.position > 0,
             "step over continue": not done,
-            "out": len(seen.frames) > 1,
+            "out": len(seen.blocks.open()) > 1,
             "restart": True,
             "feed_back": done and bool(self.workspace.pairs(self.seen)),
-            "undo": bool(seen.edits),
+            "undo": bool(seen.steps.edits()),
         }
         return [command for commands, holds in conditions.items() if holds for command in commands.split()]
 

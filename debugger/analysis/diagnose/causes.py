@@ -52,7 +52,9 @@ def birth(run: RecordedRun, element: Element) -> Finding:
         kind, text = "overflow", f"{op} overflows, even in float64: {element} is {spelled(value)}{sources}."
     else:
         kind, text = "nan" if math.isnan(value) else "inf", f"{op} makes {spelled(value)} at {element}{sources}."
-    return Finding("fault", kind, op, text, record.step.position + 1, element.ref.name, element.index, (op,))
+    return Finding(
+        "fault", kind, op, text, record.step.position + 1, element.ref.name, element.index, (op,), item=element.item
+    )
 
 
 def verdict(run: RecordedRun, links: Sequence[Link]) -> Finding:

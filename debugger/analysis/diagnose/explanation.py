@@ -104,4 +104,4 @@ def _finding(run: RecordedRun, links: Sequence[Link]) -> Finding:
         sources = " and ".join(f"{operand} = {spelled(number)}" for operand, number in operands[:4])
         text = f"{step.op} computes it" + (f", from {sources}." if sources else ".")
     op, position = (step.op, step.position + 1) if step else (None, None)
-    return Finding("note", "origin", op, text, position, element.ref.name, element.index, path)
+    return Finding("note", "origin", op, text, position, element.ref.name, element.index, path, item=element.item)

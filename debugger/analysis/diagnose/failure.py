@@ -90,7 +90,17 @@ class Failure:
         link = links[1] if len(links) > 1 and links[1].step and is_port(links[1].step.op, "feed") else links[0]
         op, position = (link.step.op, link.step.position + 1) if link.step else (path[0], None)
         text = f"{subject} comes from {self._named(link)}."
-        return Finding("fault", "origin", op, text, position, link.element.ref.name, link.element.index, path)
+        return Finding(
+            "fault",
+            "origin",
+            op,
+            text,
+            position,
+            link.element.ref.name,
+            link.element.index,
+            path,
+            item=link.element.item,
+        )
 
     def _named(self, link: Link) -> str:
         number = f"{link.element} = {spelled(link.value)}"

@@ -153,7 +153,9 @@ class Judge:
             kind, text = "overflow", f"{text}, which overflows {self._dtype(origin)}."
         else:
             kind, text = "nan" if value == "NaN" else "inf", f"{text}."
-        return Finding("fault", kind, origin.op, text, origin.position + 1, name, element.index, path)
+        return Finding(
+            "fault", kind, origin.op, text, origin.position + 1, name, element.index, path, item=element.item
+        )
 
 
 def _hiding(origin: Origin) -> str:

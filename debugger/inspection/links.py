@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opstep.inspection.own_ops import port_of
 from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op
+from opstep.runtime.ir.program import Block, Op
 
 Indices: TypeAlias = np.ndarray[tuple[int, ...], np.dtype[np.intp]]
 Mask: TypeAlias = np.ndarray[tuple[int, ...], np.dtype[np.bool]]
@@ -45,14 +46,14 @@ class Links:
             earlier = bisect_left(own, index)
             inner = earlier or (own and name not in given)  # In an unsorted file the writer may come later.
             sources[link] = own[max(earlier - 1, 0)] if inner else OUTSIDE
-            wanted[link] = not is_port(block.ops[index], "feed") and (inner or name not in block.weights)
+            wanted[link] = not _is_port(block.ops[index], "feed") and (inner or name not in block.weights)
             if name not in numbers:
                 numbers[name] = len(self.names)
                 self.names.append(name)
             variables[link] = numbers[name]
 
         results = [numbers[name] for name in block.outputs if numbers.get(name, len(writers)) < len(writers)]
-        leaving = np.array([n for n in results if not is_port(block.ops[writers[n]], "fetch")], np.intp)
+        leaving = np.array([n for n in results if not _is_port(block.ops[writers[n]], "fetch")], np.intp)
         self.sources = np.append(sources[wanted], writers[leaving])
         self.targets = np.append(targets[wanted], np.full(len(leaving), OUTSIDE))
         self.variables = np.append(variables[wanted], leaving)
@@ -64,12 +65,6 @@ def _flat(names_by_op: Sequence[tuple[str, ...]]) -> tuple[list[str], Indices]:
     return list(chain.from_iterable(names_by_op)), np.repeat(np.arange(len(counts)), counts)
 
 
-def links_of(block: Block) -> Links:
-    links: Links | None = vars(block).get("links")
-    if links is None:
-        links = vars(block)["links"] = Links(block)
-    return links
-
-
-def is_port(op: Op, op_type: str) -> bool:
-    return op.type == op_type and op.domain == OWN_DOMAIN
+def _is_port(op: Op, side: str) -> bool:
+    port = port_of(op)
+    return port is not None and port.side == side

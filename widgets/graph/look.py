@@ -1,22 +1,19 @@
 """What the run has made of each node and edge of a picture. This is all that a step changes in the graph."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from opstep import Breakpoint
 from opstep.analysis.findings import Finding
-from opstep.control.breakpoints import BreakRule
-from opstep.history.edits import Edit, OpEdit
 from opstep.inspection import Inspector
-from opstep.runtime.execution.state import Frame
-from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import Block, Op
-from opstep.runtime.values.ref import Ref
+from opstep.inspection.binding import Binding
+from opstep.inspection.links import Indices
+from opstep.inspection.steps import EditRecord
+from opstep.inspection.structure import structure_of
+from opstep.inspection.tally import Tally
 from opstep.widgets.graph.findings import marks_of, path_of
-from opstep.widgets.graph.links import Indices
 from opstep.widgets.graph.picture import Edge, Picture
-from opstep.widgets.graph.tally import Tally
 from opstep.widgets.text import dimensions, shortened
 from opstep.widgets.views.base import Data
 from opstep.widgets.workspace import Selection, Workspace
@@ -24,35 +21,34 @@ from opstep.widgets.workspace import Selection, Workspace
 
 class Look:
     def __init__(self, picture: Picture) -> None:
-        self._picture, self._block, self._plan = picture, picture.block, plan_of(picture.block)
+        self._picture, self._block, self._structure = picture, picture.block, structure_of(picture.block)
         size = len(picture.members)
         self._sizes: list[int] = np.bincount(picture.owners, minlength=size)[:size].tolist()
-        self._tally = Tally(picture)
+        self._tally = Tally(picture.owners, size + 1)
         self._names = [next(iter(edge.variables)) for edge in picture.edges]
         self._foreign = [name not in self._block.variables or name in self._block.weights for name in self._names]
-        self._refs: list[Ref | None] | None = None
+        self._bindings: list[Binding | None] | None = None
         self._labels, self._written = [""] * len(self._names), [False] * len(self._names)
-        self._breakpoint_nodes: dict[BreakRule, list[str]] = {}
+        self._breakpoint_nodes: dict[Breakpoint, list[str]] = {}
         self._marks: tuple[Sequence[Finding], Data] = (), {}
         self._trail: tuple[Finding | None, Data | None] = None, None
 
     def of(self, seen: Inspector, workspace: Workspace, finding: Finding | None) -> Data:
         """`finding` is the one whose path is lit."""
         subject, chosen = workspace.subject(seen), workspace.chosen(seen)
-        frame = seen.frame_of(self._block)
-        self._relabel(seen, frame)
+        self._relabel(seen)
         if self._marks[0] is not seen.findings:
             self._marks = seen.findings, marks_of(seen, self._picture)
         if self._trail[0] is not finding:
             self._trail = finding, path_of(seen, self._picture, finding) if finding else None
         marks = {} if workspace.findings_are_stale(seen) else self._marks[1]
         return {
-            **self._states(seen, frame),
+            **self._states(seen),
             "labels": self._labels.copy(),
             "written": self._written.copy(),
             "selected": next(self._nodes_of([subject.op.name]), None) if chosen and subject.op else None,
             "selectedEdges": self._carrying(subject.variable.name) if subject.variable else [],
-            "paired": sorted(set(self._nodes(partners(self._block, subject.op)))),
+            "paired": sorted(set(self._nodes(self._structure.partners(subject.op)))) if subject.op else [],
             "lit": self._path(chosen) or self._trail[1],
             "findings": marks,
             "breakpoints": self._breakpoints(seen),
@@ -63,21 +59,20 @@ class Look:
         return filter(None, map(self._picture.node_of, indices))
 
     def _nodes_of(self, names: Iterable[str]) -> Iterator[str]:
-        return self._nodes(self._plan.indices[name] for name in names if name in self._plan.indices)
+        return self._nodes(self._structure.indices[name] for name in names if name in self._structure.indices)
 
-    def _states(self, seen: Inspector, frame: Frame | None) -> Data:
+    def _states(self, seen: Inspector) -> Data:
         nodes = self._picture.nodes[: len(self._sizes)]
-        if frame is None:
+        if not seen.blocks.count_into(self._tally, self._block):
             return {"states": ["waiting"] * len(nodes), "progress": {}}
-        self._tally.update(seen, frame)
         done, ready = self._tally.done[:-1].tolist(), self._tally.ready[:-1].tolist()
-        notable = [seen.next_op(), *(frame.opener.op for frame in seen.frames if frame.opener), *seen.failed_ops()]
+        notable = [seen.ops.next(), *(block.opener for block in seen.blocks.open()), *seen.ops.failed()]
         special = {
             node: status
             for status in ("running", "next", "failed")
-            for node in self._nodes_of(op.name for op in notable if op and seen.status(op) == status)
+            for node in self._nodes_of(op.name for op in notable if op and seen.ops.status(op) == status)
         }
-        around = (seen.index_around(blocked.op, self._block) for blocked in seen.traffic.blocked.values())
+        around = (seen.blocks.index_around(op, self._block) for op in seen.tasks.blocked_ops())
         blocked = self._nodes(index for index in around if index is not None)
         special = dict.fromkeys(blocked, "blocked") | special
         states = [
@@ -87,37 +82,37 @@ class Look:
         progress = {node.id: round(done[i] / self._sizes[i], 3) for i, node in enumerate(nodes) if node.kind == "group"}
         return {"states": states, "progress": progress}
 
-    def _relabel(self, seen: Inspector, frame: Frame | None) -> None:
-        """Only the edges whose value has changed, and those whose value the frame does not hold."""
-        before, self._refs = self._refs, list(map((frame.refs if frame else {}).get, self._names))
-        for index, ref in enumerate(self._refs):
-            if before is None or ref is not before[index] or self._foreign[index]:
+    def _relabel(self, seen: Inspector) -> None:
+        """Only the edges whose value has changed, and those whose value comes from outside the block."""
+        before, self._bindings = self._bindings, seen.values.written_in(self._block, self._names)
+        for index, binding in enumerate(self._bindings):
+            if before is None or binding != before[index] or self._foreign[index]:
                 self._labels[index], self._written[index] = self._label(seen, self._picture.edges[index])
 
     def _label(self, seen: Inspector, edge: Edge) -> tuple[str, bool]:
         name = next(iter(edge.variables))
-        owner = seen.owner(self._block, name)
-        ref, declared = seen.ref_in(owner, name), owner.variables.get(name)
+        owner = seen.blocks.owner(self._block, name)
+        binding, declared = seen.values.in_block(owner, name), owner.variables.get(name)
         if len(edge.variables) > 1:
             text = f"{len(edge.variables):,} values"
         elif declared is not None and declared.kind == "channel":
             text = name
         elif declared is not None and declared.kind == "tuple":
             text = f"tuple of {len(declared.items):,}"
-        elif ref is not None:
-            text = str(ref) if ref.shape is None else dimensions(ref.shape)
+        elif binding is not None:
+            text = str(binding) if binding.shape is None else dimensions(binding.shape)
         else:
             known = declared is not None and declared.kind == "tensor" and declared.shape is not None
             text = dimensions(declared.shape or ()) if declared and known else ""
             text = text if text.strip("?×") else ""
-        return shortened(text, 28), ref is not None
+        return shortened(text, 28), binding is not None
 
     def _carrying(self, name: str) -> list[int]:
         return [index for index, edge in enumerate(self._picture.edges) if name in edge.variables]
 
     def _path(self, chosen: Selection | None) -> Data | None:
         """From a feed op to the ops that read its variable, or to a fetch op from the op that writes it."""
-        if chosen is None or chosen.port is None or chosen.op is None or chosen.op.name not in self._plan.indices:
+        if chosen is None or chosen.port is None or chosen.op is None or chosen.op.name not in self._structure.indices:
             return None
         (own,) = [*self._nodes_of([chosen.op.name])] or [""]
         name = chosen.op.outputs[0] if chosen.port[0] == "feed" else chosen.op.inputs[0]
@@ -129,53 +124,35 @@ class Look:
     def _breakpoints(self, seen: Inspector) -> dict[str, str]:
         known, marked = self._breakpoint_nodes, {}
         self._breakpoint_nodes = {
-            each: known[each] if each in known else self._nodes_selected(seen, each) for each in seen.breakpoints
+            each: known[each] if each in known else self._nodes_holding(ops)
+            for each, ops in seen.breakpoints.in_block(self._block)
         }
         for each in sorted(self._breakpoint_nodes, key=lambda each: each.enabled):
             marked.update(dict.fromkeys(self._breakpoint_nodes[each], "on" if each.enabled else "off"))
         return marked
 
-    def _nodes_selected(self, seen: Inspector, breakpoint: BreakRule) -> list[str]:
-        selected: WeakKeyDictionary[BreakRule, Indices] = vars(self._block).setdefault("selected", WeakKeyDictionary())
-        if breakpoint not in selected:
-            selected[breakpoint] = np.array(seen.selected_by(breakpoint, self._block), np.intp)
-        owners = np.unique(self._picture.owners[selected[breakpoint]]).tolist()
+    def _nodes_holding(self, ops: Indices) -> list[str]:
+        owners = np.unique(self._picture.owners[ops]).tolist()
         return [self._picture.nodes[owner].id for owner in owners if owner < len(self._sizes)]
 
     def _badges(self, seen: Inspector, workspace: Workspace, marks: Data) -> dict[str, str]:
         origins = self._nodes_of(op.name for op in workspace.marks.non_finite_origins(seen))
         badges = {node: "NaN/Inf" for node in origins if node not in marks}
-        for edit in seen.edits:
+        for edit in seen.steps.edits():
             if edit.position > seen.position:
                 continue
             for node in self._edited_nodes(seen, edit):
                 badges[node] = "NaN/Inf, edited" if badges.get(node, "").startswith("NaN") else "edited"
         return badges
 
-    def _edited_nodes(self, seen: Inspector, edit: Edit) -> Iterable[str]:
+    def _edited_nodes(self, seen: Inspector, edit: EditRecord) -> Iterable[str]:
         """An edited variable shows where it comes from, and an edited weight on the ops that hold it."""
-        if isinstance(edit, OpEdit):
+        if edit.value is None:
             return self._nodes_of([edit.name])
-        name = edit.after.name
-        if seen.ref_in(seen.owner(self._block, name), name) is not edit.after:  # As in a later iteration.
+        name = edit.value.name
+        if seen.values.in_block(seen.blocks.owner(self._block, name), name) != edit.value:  # As in a later iteration.
             return ()
-        if writers := self._plan.writers.get(edit.name):
+        if writers := self._structure.writers(edit.name):
             return self._nodes(writers)
         ports = [node.id for node in self._picture.nodes if node.kind == "port" and node.name == name]
-        return ports or self._nodes(self._plan.readers.get(name, ()))
-
-
-def partners(block: Block, op: Op | None) -> list[int]:
-    """A gradient op's forward op, or a forward op's gradient ops."""
-    if op is None:
-        return []
-    if op.forward is not None:
-        index = plan_of(block).indices.get(op.forward)
-        return [] if index is None else [index]
-    gradients: dict[str, list[int]] | None = vars(block).get("gradients")
-    if gradients is None:
-        gradients = vars(block)["gradients"] = {}
-        for index, other in enumerate(block.ops):
-            if other.forward is not None:
-                gradients.setdefault(other.forward, []).append(index)
-    return gradients.get(op.name, [])
+        return ports or self._nodes(self._structure.readers(name))

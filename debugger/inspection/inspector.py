@@ -1,0 +1,118 @@
+"""The way in: where a run stands, and the parts that answer all other questions about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from opstep.analysis.compare.result import Row
+from opstep.analysis.findings import Finding
+from opstep.control.carry import guess_carry
+from opstep.control.stop import Stop
+from opstep.inspection.blocks import Blocks
+from opstep.inspection.breakpoints import Breakpoints
+from opstep.inspection.frames import Frames
+from opstep.inspection.ops import Ops
+from opstep.inspection.results import Stored, results_of
+from opstep.inspection.steps import Steps
+from opstep.inspection.tasks import Tasks
+from opstep.inspection.values import Values
+from opstep.runtime.feeds.checking import Feed
+from opstep.session import Session, stepper_of
+
+
+class Inspector:
+    """A read-only view of a session. Use it inside `with inspector.reading():`, so that a run holds still.
+
+    Several tasks may be in one block. With `task`, the ops and variables of that block are those of that task.
+    """
+
+    def __init__(self, session: Session, task: int | None = None) -> None:
+        stepper = stepper_of(session)
+        frames = Frames(stepper, task)
+        self._session, self._stepper = session, stepper
+        self.blocks = Blocks(stepper, frames)
+        self.ops = Ops(stepper, frames)
+        self.values = Values(stepper, frames)
+        self.breakpoints = Breakpoints(stepper)
+        self.steps = Steps(stepper)
+        self.tasks = Tasks(stepper)
+
+    def in_task(self, task: int | None) -> Inspector:
+        return Inspector(self._session, task)
+
+    def reading(self) -> AbstractContextManager[None]:
+        return self._stepper.reading()
+
+    def subscribe(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call back after every change, and 20 times a second during a run. Returns the function that ends this.
+
+        The call comes on the thread that made the change, with the session locked.
+        """
+        self._stepper.subscribers.append(callback)
+        return lambda: self._stepper.subscribers.remove(callback)
+
+    def announce(self) -> None:
+        """Call the subscribers, when something that panels share has changed."""
+        with self._stepper.gate:
+            self._stepper.notify()
+
+    @property
+    def position(self) -> int:
+        return self._stepper.state.position
+
+    @property
+    def stop(self) -> Stop:
+        return self._stepper.stop
+
+    @property
+    def running(self) -> bool:
+        return self._stepper.running
+
+    @property
+    def revision(self) -> int:
+        """Goes up whenever recorded steps are thrown away."""
+        return self._stepper.revision
+
+    @property
+    def run_mark(self) -> object:
+        """Changes when the run does: by a restart, an edit or another order of steps."""
+        return self._stepper.run_mark
+
+    @property
+    def call(self) -> int:
+        """Which call of a stateful model this is, from 1."""
+        return self._stepper.call
+
+    @property
+    def feed(self) -> Feed:
+        return self._stepper.feed
+
+    def guess_carry(self) -> dict[str, str]:
+        return guess_carry(self._stepper.program)
+
+    @property
+    def results(self) -> dict[str, Stored]:
+        """What each analysis last found, the latest last."""
+        return results_of(self._session)
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """Those of the latest analysis."""
+        return next(reversed(self.results.values())).findings if self.results else ()
+
+    @property
+    def analysed(self) -> bool:
+        """Whether an analysis has given this run its findings, even if they are none."""
+        return bool(self.results)
+
+    @property
+    def explained(self) -> Finding | None:
+        """The answer of `explain`, until another analysis replaces it."""
+        return self.findings[0] if next(reversed(self.results), None) == "explain" else None
+
+    @property
+    def compared(self) -> Sequence[Row]:
+        """The rows of the latest comparison."""
+        results = (stored.result for stored in reversed(self.results.values()))
+        return next((result.rows for result in results if hasattr(result, "rows")), ())
