@@ -21,7 +21,7 @@ from torch import nn
 import opstep
 from opstep.runtime.backends import available_backends, get_backend
 from opstep.runtime.backends.torch_backend import TorchBackend
-from opstep.runtime.backends.torch_settings import own_settings
+from opstep.runtime.primitives.on_torch.settings import own_settings
 
 
 class OnlyOn:

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstep.runtime.backends.torch_backend import TorchBackend
-from opstep.runtime.backends.torch_device import TorchDevice
 from opstep.runtime.primitives import arrays
+from opstep.runtime.primitives.on_torch.device import TorchDevice
 
 aten = torch.ops.aten
 

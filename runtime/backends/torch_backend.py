@@ -13,13 +13,13 @@ import torch
 
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.backends.torch_device import CudaDevice, MpsDevice, TorchDevice
-from opstep.runtime.backends.torch_settings import own_settings
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import QUIET, Occurrence, Result, call_kernel
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.primitives.on_torch.device import TorchDevice, torch_device
+from opstep.runtime.primitives.on_torch.settings import own_settings
 from opstep.runtime.values.device import HOST, HostArray
 from opstep.runtime.values.dtypes import DType, dtype_name
 from opstep.runtime.values.tensor import (
@@ -163,11 +163,11 @@ def _steering_positions(kernel: Kernel) -> frozenset[int]:
 def torch_backend(name: str) -> TorchBackend:
     """The backend for "torch:cpu", "mps", "cuda" or "cuda:N". The last two may end in "+tf32"."""
     if name == "torch:cpu":
-        return TorchBackend(_device("cpu"))
+        return TorchBackend(torch_device("cpu"))
     if name == "mps":
         if not torch.backends.mps.is_available():
             raise UsageError('The backend "mps" needs a Mac with Apple silicon, and a build of torch for it.')
-        return TorchBackend(_device("mps"))
+        return TorchBackend(torch_device("mps"))
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise UsageError(
@@ -182,21 +182,9 @@ def torch_backend(name: str) -> TorchBackend:
     index = int(number) if number else torch.cuda.current_device()
     if index >= count:
         raise UsageError(f'There is no "cuda:{index}": the last GPU of this machine is "cuda:{count - 1}".')
-    return TorchBackend(_device(f"cuda:{index}"), tf32=name.endswith("+tf32"))
+    return TorchBackend(torch_device(f"cuda:{index}"), tf32=name.endswith("+tf32"))
 
 
 def torch_backend_names() -> list[str]:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     return [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "torch:cpu"]
-
-
-@functools.cache
-def _device(name: str) -> TorchDevice:
-    """There is one of each, so that all sessions share the weights on it."""
-    where = torch.device(name)
-    if where.type == "cuda":
-        return CudaDevice(name, where)
-    if where.type == "mps":
-        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
-        return MpsDevice(name, where, lacks=("float64",) if has_bfloat16 else ("float64", "bfloat16"))
-    return TorchDevice("torch:cpu", where)

@@ -10,10 +10,10 @@ import torch
 
 import opstep
 from opstep.runtime.backends import get_backend
-from opstep.runtime.backends.torch_device import CudaDevice
-from opstep.runtime.backends.torch_settings import own_settings
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.primitives.on_torch.device import CudaDevice
+from opstep.runtime.primitives.on_torch.settings import own_settings
 from opstep.runtime.values.tensor import array_of, wrap
 from tests.backends import BACKENDS, DEVICE_BACKENDS, STAND_IN, STAND_IN_MPS
 from tests.runtime.backends.models import model, normal, run_noting, run_whole, two_layers

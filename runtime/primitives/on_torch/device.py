@@ -1,5 +1,6 @@
 """A device that torch drives: its dtypes, transfers, memory and clock."""
 
+import functools
 import re
 import traceback
 from collections import deque
@@ -12,7 +13,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-import opstep.runtime.primitives.on_torch  # noqa: F401
 from opstep.runtime.primitives.arrays import dtype_of, to_host
 from opstep.runtime.values.device import Array, Device, HostArray, flat_pieces
 from opstep.runtime.values.dtypes import DType
@@ -179,3 +179,15 @@ class _Interval:
             stop.synchronize()
             self._seconds, self._events = start.elapsed_time(stop) / 1000, None
         return self._seconds
+
+
+@functools.cache
+def torch_device(name: str) -> TorchDevice:
+    """There is one of each, so that all sessions share the weights on it."""
+    where = torch.device(name)
+    if where.type == "cuda":
+        return CudaDevice(name, where)
+    if where.type == "mps":
+        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+        return MpsDevice(name, where, lacks=("float64",) if has_bfloat16 else ("float64", "bfloat16"))
+    return TorchDevice("torch:cpu", where)
