@@ -19,7 +19,7 @@ test-slow: $(VENV)/.dev
 bench: $(VENV)/.dev
 	set -e; for name in $(BENCHMARKS); do echo "## $$name"; $(BIN)/python -m benchmarks.$$name; done
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 

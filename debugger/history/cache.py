@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from opstep.runtime.values.device import HOST
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, tensors_in
+from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, held_array, tensors_in
 
 ENTRY_BYTES = 400
 """What Python needs to hold a tensor in the cache, beside its data."""
@@ -64,14 +64,14 @@ class ValueCache:
         """Note one holder more or less for the value's memory. Returns the bytes that this takes or frees."""
         if type(value) is not Tensor:
             return ENTRY_BYTES + sum(self._count(tensor, change) for tensor in tensors_in(value))
-        array = value._array
+        array, device = held_array(value), device_of(value)
         if array is None:  # A weight that an op passed on as it was. Its program holds it anyway.
             return ENTRY_BYTES
-        if value._device is HOST:
+        if device is HOST:
             owner = array if array.base is None else array.base
             if type(owner) is ndarray and owner.base is None and (size := owner.nbytes) < _SMALL:
                 return ENTRY_BYTES + size
-        allocation, size = value._device.allocation(array)
+        allocation, size = device.allocation(array)
         before = self._holders.pop(allocation, 0)
         if after := before + change:
             self._holders[allocation] = after

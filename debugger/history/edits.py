@@ -11,7 +11,7 @@ from opstep.runtime.errors import FeedError, UsageError, did_you_mean
 from opstep.runtime.execution.state import Override, State
 from opstep.runtime.feeds.checking import Given, converted_to, fit, mismatch
 from opstep.runtime.ir.program import OWN_DOMAIN, Op, Variable
-from opstep.runtime.ops.registry import built_in
+from opstep.runtime.ops.dialect import kernel_of
 from opstep.runtime.ops.user_kernels import from_user, user_kernels
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
@@ -116,7 +116,7 @@ def override(
         raise UsageError(f"{op} has no attributes to change. Edit the values or the ops that it runs.")
     op, kernel = before or (op, None)
     kernel = kernel if function is None else from_user(function)
-    runner = kernel or user_kernels().get((op.domain, op.type)) or built_in(op.domain, op.type, op.version)
+    runner = kernel or user_kernels().get((op.domain, op.type)) or kernel_of(op)
     accepted = None if runner is None else runner.keywords
     for name in attrs:
         if accepted is not None and name not in accepted and name not in op.attrs:

@@ -33,7 +33,7 @@ from opstep.analysis.progress import Progress
 from opstep.analysis.report import ranked
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.ir.program import Op
+from opstep.runtime.ir.program import Op, ops_by_name
 from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.dtypes import DType
 from opstep.session import Session, record_run
@@ -202,7 +202,7 @@ class _Search:
 
     def _own(self, op: Op) -> Op:
         """The op as the program has it, though it may have run with edits."""
-        return self._trace.program._ops_by_name.get(op.name, op)
+        return ops_by_name(self._trace.program).get(op.name, op)
 
     def _measure_effects(self) -> None:
         suspects = [entry for entry in self._ranked() if entry.row.verdict in ("differs", "precision")]

@@ -12,7 +12,7 @@ from opstep.recording.record import is_port
 from opstep.recording.rerun import site
 from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.state import Step
-from opstep.runtime.ir.program import Op
+from opstep.runtime.ir.program import Op, ops_by_name
 from opstep.runtime.values.dtypes import FLOATS, DType
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, wrap
@@ -72,7 +72,7 @@ def from_run(trace: RecordedRun, other: RecordedRun) -> Reference:
         step = trace.writer(ref)
         if (item := by_site.get((site(step), ref.name))) and are_twins(step, item.step):
             reference.hints[ref.key] = Hint(item, "name", certain=True)
-        elif _is_same_op(step.op, other.program._ops_by_name.get(step.op.name)) and (site(step)[1] or step.entered):
+        elif _is_same_op(step.op, ops_by_name(other.program).get(step.op.name)) and (site(step)[1] or step.entered):
             reference.astray.add(ref.key)
         elif (item := by_name.get(name)) and is_like(ref, item):
             reference.hints[ref.key] = Hint(item, "name")
