@@ -1,14 +1,16 @@
 """What every analysis reports, and what the Findings panel and the graph's colours show."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from opstep.runtime.ir.program import Op
+
+Severity: TypeAlias = Literal["fault", "warning", "note"]
 
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    severity: Literal["fault", "warning", "note"]
+    severity: Severity
     """A fault breaks the result, a warning could, and a note is harmless."""
     kind: str
     """A short, stable word for the sort of finding, such as "nan" or "overflow"."""

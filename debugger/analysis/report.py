@@ -96,4 +96,4 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -28,6 +28,7 @@ from opstep.runtime.errors import Error, OpError, UsageError
 from opstep.runtime.extras import require
 from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load, model_file
+from opstep.runtime.ops.dialect import writable_as_onnx
 from opstep.runtime.values.tensor import to_python
 from opstep.session import Session, debug, feed_of, recorded_so_far
 
@@ -74,7 +75,7 @@ def check_optimized(
     if not str(backend).startswith("onnxruntime"):
         raise UsageError(f'backend must be "onnxruntime" or "onnxruntime:PROVIDER", not {backend!r}.')
     program = load(source)
-    if any(op.slots for op in program.ops):
+    if not all(is_port(op) or writable_as_onnx(op) for op in program.ops):
         raise UsageError("ONNX Runtime runs only ONNX models. Convert this one, and check the conversion.")
     session = debug(program, feed, backend=backend)
     result = OptimizedCheck(**vars(interrupted(session, tolerance)))

@@ -43,7 +43,7 @@ def effect(run: RecordedRun, damage: Sequence[Damage], precision: Precision) -> 
                 if a.dtype.kind in "biuO" or non_finite(b).any():
                     return np.inf
                 a, b = a.astype(np.complex128), b.astype(np.complex128)
-                worst = max(worst, float(np.abs(a - b).max() / max(np.abs(a).max(), np.abs(b).max(), 1e-30)))
+                worst = max(worst, float(np.abs(a - b).max() / max(np.abs(a).max(), np.abs(b).max())))
     return worst
 
 

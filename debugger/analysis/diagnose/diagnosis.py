@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from opstep.analysis.diagnose.failure import Failure
+from opstep.analysis.diagnose.failure import failure_findings
 from opstep.analysis.diagnose.forecast import Forecast
 from opstep.analysis.diagnose.nonfinite import Spread
 from opstep.analysis.diagnose.scan import scanning
@@ -15,7 +14,6 @@ from opstep.analysis.diagnose.severity import Judge
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, ranked
-from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
@@ -40,7 +38,7 @@ class Diagnosis(Report):
 
     @property
     def summary(self) -> str:
-        lead = "Interrupted, so this is incomplete. " * self.interrupted
+        lead = "Interrupted, so this is incomplete. " if self.interrupted else ""
         if (op := self.culprit) is None:
             return lead + ("No fault was found." if self.ok else "No op is to blame.")
         module = f" in {'.'.join(op.module)}" if op.module and op.module[-1] not in op.name else ""
@@ -76,7 +74,7 @@ def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
         except FeedError as error:
             failure.append(_feed_fault(session, error))
         else:
-            failure.extend(_failure(run))
+            failure.extend(failure_findings(run))
             numeric.extend(Judge(run, spread, progress).findings())
     numeric.sort(key=lambda finding: math.inf if finding.position is None else finding.position)
     findings = ranked([*failure, *numeric, *forecast.findings()])
@@ -90,10 +88,3 @@ def _feed_fault(session: Session, error: FeedError) -> Finding:
     col, given = next((col, given) for col, given in enumerate(feed_of(session).columns) if given.problem)
     op = ports(session.program.block, "feed")[col]
     return Finding("fault", "feed", op, str(error).replace("\n-", ""), 0, given.variable.name)
-
-
-def _failure(run: RecordedRun) -> Iterator[Finding]:
-    if (stop := run.failure) is not None:
-        yield Finding("fault", stop.reason, stop.op, stop.message, len(run), path=(stop.op,) if stop.op else ())
-        if stop.op is not None and stop.error is not None:
-            yield from Failure(run, stop.op, stop.error.__cause__ or stop.error).origins()

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opstep.analysis.diagnose.causes import verdict
-from opstep.analysis.diagnose.lineage import Link, lineage, operands_at, path_of
+from opstep.analysis.diagnose.lineage import Link, lineage, operands_at, path_of, start_of
+from opstep.analysis.diagnose.meaning import is_feed
+from opstep.analysis.diagnose.wording import finding_at, from_operands
 from opstep.analysis.elements import Element, arrays, first_element, is_inf, is_nan, spelled
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
-from opstep.recording.record import is_port
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
@@ -57,8 +58,10 @@ def explain(session: Session, name: str, index: Any) -> Explanation:
     ref = run.find_value(name)
     links = lineage(run, _element(ref, run.value(ref), index))
     finding = _finding(run, links)
-    born = next((link for link in links if link.is_nan and link.step), None) if links[-1].is_nan else None
-    return Explanation(born.step.op if born and born.step else finding.op, finding.path, [finding], session, links)
+    origin = finding.op
+    if links[-1].is_nan:
+        origin = next((link.step.op for link in links if link.is_nan and link.step), origin)
+    return Explanation(origin, finding.path, [finding], session, links)
 
 
 def _element(ref: Ref, value: Value, index: Any) -> Element:
@@ -93,15 +96,14 @@ def _finding(run: RecordedRun, links: Sequence[Link]) -> Finding:
             text = f"{found.message} {after.step.op} makes {spelled(after.value)} of that."
             return replace(found, severity="warning", message=text)
         return found
-    link = links[1] if len(links) > 1 and links[1].step and is_port(links[1].step.op, "feed") else links[0]
+    link = start_of(links)
     element, step = link.element, link.step
+    advice = ""
     if step is None:
         text = f"It comes from {element}, which no op wrote."
-    elif is_port(step.op, "feed"):
+    elif is_feed(step):
         text = f"It comes from the feed {element}."
     else:
-        operands = operands_at(run.at(step.position), element) or []
-        sources = " and ".join(f"{operand} = {spelled(number)}" for operand, number in operands[:4])
-        text = f"{step.op} computes it" + (f", from {sources}." if sources else ".")
-    op, position = (step.op, step.position + 1) if step else (None, None)
-    return Finding("note", "origin", op, text, position, element.ref.name, element.index, path, item=element.item)
+        text = f"{step.op} computes it{from_operands(operands_at(run.at(step.position), element))}."
+        advice = "To go further back, explain an element of one of that op's inputs."
+    return finding_at(element, step, "note", "origin", text, advice, path)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opstep.analysis.diagnose.health import FLOAT16_LIMIT, Health, health, pinned_health
+from opstep.analysis.diagnose.meaning import meaning
 from opstep.analysis.elements import Element, arrays, first_element
 from opstep.analysis.findings import Finding
 from opstep.recording.record import Record
-from opstep.runtime.execution.precision import FILLS, PRECISIONS, Precision
+from opstep.runtime.execution.precision import PRECISIONS, Precision
 from opstep.runtime.ir.program import Op
 
 
@@ -40,7 +41,7 @@ class Forecast:
                 continue
             if inherited:
                 self._large[ref.key] = next(filter(None, inherited), None)
-            elif op.type in FILLS or step.opener or not self._overflows(record, slot):
+            elif meaning(step).fills or step.opener or not self._overflows(record, slot):
                 self._large[ref.key] = None
             else:
                 if op.name not in self._excesses:

@@ -13,7 +13,9 @@ from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, ten
 FLOAT16_LIMIT = 65520.0
 """The least number that rounds to infinity."""
 
-_LIMIT_BITS = {"float16": 0x7C00, "bfloat16": 0x4780}
+_SIGN_BIT, _FLOAT16_INFINITY_BITS = 0x8000, 0x7C00
+_LIMIT_BITS = {"float16": _FLOAT16_INFINITY_BITS, "bfloat16": 0x4780}
+"""The bits of each type's least number that is beyond float16."""
 
 
 class Health(NamedTuple):
@@ -28,12 +30,13 @@ def health(value: Value) -> Health | None:
     if type(value) is Tensor and _is_ordinary(value):
         return None
     if type(value) is Tensor and value.dtype == np.float16 and device_of(value) is HOST:
-        magnitudes = array_of(value).view(np.uint16) & 0x7FFF
-        return Health(bool(magnitudes.max() > 0x7C00), bool((magnitudes == 0x7C00).any()), np.inf)
+        magnitudes = array_of(value).view(np.uint16) & (_SIGN_BIT - 1)
+        nan, inf = magnitudes.max() > _FLOAT16_INFINITY_BITS, (magnitudes == _FLOAT16_INFINITY_BITS).any()
+        return Health(bool(nan), bool(inf), np.inf)
     odd = [tensor for tensor in tensors_in(value) if not _is_ordinary(tensor)]
     peak = max((abs(end) for tensor in odd for end in statistics.value_range(tensor) or ()), default=0.0)
-    nan = any(map(statistics.has_nan, odd))
-    return Health(nan, peak == np.inf, peak) if nan or peak >= FLOAT16_LIMIT else None
+    has_nan = any(map(statistics.has_nan, odd))
+    return Health(has_nan, peak == np.inf, peak) if has_nan or peak >= FLOAT16_LIMIT else None
 
 
 def pinned_health(ref: Ref) -> Health | None:
@@ -52,7 +55,8 @@ def _is_ordinary(tensor: Tensor) -> bool:
         return float(device_of(tensor).download(abs(array).max())) < FLOAT16_LIMIT
     if width == 2:  # NumPy has no arithmetic of this width, but the bits are in the order of the numbers.
         limit = _LIMIT_BITS[tensor.dtype.name]
-        return bool(array.view(np.int16).max() < limit and array.view(np.uint16).max() < 0x8000 + limit)
+        return bool(array.view(np.int16).max() < limit and array.view(np.uint16).max() < _SIGN_BIT + limit)
+    # The sum of squares is one pass where the least and the greatest are two, and it nearly always settles it.
     if array.flags.c_contiguous and np.vdot(array, array) < FLOAT16_LIMIT**2:
         return True
     return bool(array.max() < FLOAT16_LIMIT and array.min() > -FLOAT16_LIMIT)

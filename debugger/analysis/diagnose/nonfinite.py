@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opstep.analysis.diagnose.health import Health, pinned_health
+from opstep.analysis.diagnose.meaning import meaning, operands_of
 from opstep.analysis.elements import Element, arrays, first_element, is_inf, is_nan, mapped, non_finite
 from opstep.history.cache import ValueCache
 from opstep.recording.record import Record
-from opstep.runtime.execution.precision import FILLS
 from opstep.runtime.execution.state import Step
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.device import HostArray
@@ -26,13 +26,18 @@ from opstep.runtime.values.tensor import Tensor, Value, wrap
 _BUDGET = 256 << 20
 """In bytes, for the shadows and again for the damage."""
 
+_DAMAGE_OVERHEAD = 1000
+"""The bytes that one `Damage` takes beside its tensors, so that a long loop of small ones meets the budget too."""
 _MAX_ORIGINS = 8
+"""A value remembers only its earliest origins, which keeps the work for each step bounded."""
 _HUGE = 1e16
 """From about here, a sum of squares can overflow float32."""
+_RUINED_NORM = 0.1
+"""A norm that overflows inside gives zeros. Rounding never moves it by this share of its greatest element."""
 _PROBES = (1, 1e4, -1e4)
 """What is tried in place of NaN. A small number comes first, since it may go on to set the size of a tensor."""
-_TESTS = ("isnan", "isinf", "isfinite", "shape", "size")
-"""Asking whether a number is NaN is no way of being misled by it."""
+_NEARLY_INFINITE_FLOAT16, _NEARLY_INFINITE = 6e4, 1e30
+"""What is tried in place of an infinity: close to the end of the range, with room for a little arithmetic."""
 
 
 @dataclass(eq=False)
@@ -63,7 +68,7 @@ class Origin:
     path: dict[str, Op] = field(default_factory=dict)
     end: Op | None = None
     """The first op that read them and wrote none."""
-    divides: bool = False
+    needs_size: bool = False
     """That op's result would differ for any finite number, however large, and there is no shadow to say which."""
     damage: list[Damage] = field(default_factory=list)
     unchecked: bool = False
@@ -72,11 +77,15 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Taint:
+    """Where the NaN and the infinities of one value may have come from."""
+
     nans: tuple[Origin, ...]
     infs: tuple[Origin, ...]
 
 
 class Spread:
+    """Is shown each step of a run in turn, and gathers the origins."""
+
     def __init__(self) -> None:
         self.origins: dict[tuple[str, str], Origin] = {}
         self.taints: dict[int, Taint] = {}
@@ -96,17 +105,19 @@ class Spread:
         ):
             with np.errstate(all="ignore"):
                 self._follow(record, healths)
-        if step.inputs and self._large.get(step.inputs[0].key, 0) > _HUGE and "norm" in step.op.type.lower():
+        if self._large and any(self._large.get(ref.key, 0) > _HUGE for ref in step.inputs) and meaning(step).normalizes:
             self._inside_norm(record)
 
     @np.errstate(all="ignore")
     def _inside_norm(self, record: Record) -> None:
         """A norm that is one op squares its input and divides by the result, so its infinity never shows."""
-        actual, exact = record.outputs[0], record.in_float64(record.operands)
-        if record.step.inputs[0].key in self.taints or not isinstance(actual, Tensor) or exact is None:
+        data, actual = operands_of(record.step).input("data"), record.outputs[0]
+        if data is None or data.key in self.taints or not isinstance(actual, Tensor):
+            return
+        if (exact := record.in_float64(record.operands)) is None:
             return
         true = np.asarray(exact[0])
-        wrong = np.abs(actual.numpy().astype(np.float64) - true) > 0.1 * np.abs(true).max()
+        wrong = np.abs(actual.numpy().astype(np.float64) - true) > _RUINED_NORM * np.abs(true).max()
         if element := first_element(record.step.outputs[0], [wrong & ~non_finite(actual.numpy())]):
             self._compare(self._origin("overflow", record, element), record, 0, actual.numpy(), true)
 
@@ -122,7 +133,9 @@ class Spread:
                 infs = self._born("inf", record, ref, value, is_inf)
             if found and (found.nan or found.inf):
                 self.taints[ref.key] = Taint(nans if found.nan else (), infs if found.inf else ())
-        if op.type.lower().removesuffix("_v2") in _TESTS or not any(ref.name for ref in step.outputs):
+        semantics = meaning(step)
+        # Asking whether a number is NaN, or how many there are, is no way of being misled by it.
+        if semantics.tests_finite or semantics.measures or not any(ref.name for ref in step.outputs):
             return
         for origin in (*nans, *infs):
             origin.path.setdefault(op.name, op)
@@ -131,12 +144,12 @@ class Spread:
         if nans and not any(found and found.nan for found in healths):
             self._end(record, nans, is_nan)
         if infs and not any(found and (found.inf or found.nan) for found in healths):
-            garbled = op.type.lower() == "cast" and step.outputs[0].dtype in INTS
+            garbled = semantics.casts and step.outputs[0].dtype in INTS  # An infinity becomes an arbitrary integer.
             fresh = [origin for origin in infs if origin.end is None]
             self._end(record, infs, is_inf if garbled else None)
             if fresh and truths is None and not _saturates(record):
                 for origin in fresh:
-                    origin.divides = True
+                    origin.needs_size = True
 
     def _incoming(self, record: Record) -> tuple[tuple[Origin, ...], tuple[Origin, ...], list[Value] | None]:
         """The origins of the inputs' NaN and infinities and, if any input has overflowed, the inputs without that."""
@@ -149,8 +162,10 @@ class Spread:
                 nans += taint.nans
                 infs += taint.infs
             elif ref.key < 0 and (found := pinned_health(ref)):
-                nans += self._born("given", record, ref, given, is_nan) if found.nan else ()
-                infs += self._born("given", record, ref, given, is_inf) if found.inf else ()
+                if found.nan:
+                    nans += self._born("given", record, ref, given, is_nan)
+                if found.inf:
+                    infs += self._born("given", record, ref, given, is_inf)
             if ref.key in self._shadows:
                 truths[position], overflowed = self._shadows[ref.key], True
             if seen is not given and (ref.key in self._large or (ref.key < 0 and pinned_health(ref))):
@@ -162,7 +177,7 @@ class Spread:
 
     def _overflows(self, record: Record, truths: list[Value] | None, infs: Sequence[Origin]) -> list[Origin]:
         """Give the step's infinities their shadows, and note what the shadows of its inputs would have changed."""
-        if record.op.type in FILLS or all(non_finite(x).all() and not is_inf(x).any() for x in _all(record.outputs)):
+        if meaning(record.step).fills or all(is_nan(array).all() for array in _all(record.outputs)):
             return []
         plain = record.in_float64(record.operands)
         exact = plain if truths is None else record.in_float64(truths)
@@ -220,7 +235,7 @@ class Spread:
             mask = np.asarray(differ & ~non_finite(actual.numpy()) & ~is_nan(second))
             if not mask.any():
                 return False
-        self._damage_bytes += actual.nbytes + second.nbytes + 1000
+        self._damage_bytes += actual.nbytes + second.nbytes + _DAMAGE_OVERHEAD
         if self._damage_bytes > _BUDGET and origin.damage:
             origin.unchecked = True
         else:
@@ -242,7 +257,7 @@ def _saturates(record: Record) -> bool:
     """Whether the op gives the same for very large numbers as for infinities, as Softmax does and division does not."""
 
     def finite(item: int, x: HostArray) -> HostArray:
-        large = 6e4 if x.dtype == np.float16 else 1e30
+        large = _NEARLY_INFINITE_FLOAT16 if x.dtype == np.float16 else _NEARLY_INFINITE
         return np.where(mask, np.sign(x) * x.dtype.type(large), x) if (mask := is_inf(x)).any() else x
 
     others = record.again([mapped(value, finite) for value in record.operands])

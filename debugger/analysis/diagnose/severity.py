@@ -1,8 +1,9 @@
 """Judging each NaN and infinity of a run by what came of it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from functools import cached_property
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from opstep.analysis.diagnose.causes import birth, verdict
 from opstep.analysis.diagnose.damage import effect, fades
 from opstep.analysis.diagnose.lineage import Link, lineage
 from opstep.analysis.diagnose.nonfinite import Origin, Spread
+from opstep.analysis.diagnose.wording import finding_at, keep_in_float32
 from opstep.analysis.elements import Element, arrays, is_inf, is_nan, spelled
-from opstep.analysis.findings import Finding
+from opstep.analysis.findings import Finding, Severity
 from opstep.analysis.progress import Progress
 from opstep.recording.record import is_port
 from opstep.recording.run import RecordedRun
@@ -20,17 +22,30 @@ from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Value
 
-_FAULT, _WARNING = 1e-2, 1e-3
-"""How far a hidden NaN or overflow must move an output, as a share of its greatest element."""
+_FAULT = 1e-2
+"""A hidden NaN or overflow is a fault if it moves an output by this share of its greatest element.
 
+That is about ten times what rounding to float16 does to a healthy model.
+"""
+_WARNING = 1e-3
+"""Below this share, it does no more than that rounding."""
 _SAMPLES = 8
+"""So many bad elements of one output are traced at most, in the search for its several origins."""
+_WORTH_TRYING_TOGETHER = 3
+"""Weighing overflows together takes the same two runs as weighing one, which are lost if any of them matters."""
+
+_NO_HARM = "Nothing needs to change for this feed."
 
 
 class Judge:
+    """Turns the origins that a `Spread` has gathered into findings."""
+
     def __init__(self, run: RecordedRun, spread: Spread, progress: Progress) -> None:
         self._run, self._spread, self._progress = run, spread, progress
         self._settled: set[Origin] = set()
+        """The origins that lie on the way to some traced element of an output."""
         self._reaching: dict[Origin, str] = {}
+        """For an origin whose NaN or infinities may be in an output, that output's name."""
         self._outputs = [(name, ref, run.value(ref)) for name, ref in run.fetched]
 
     def findings(self) -> Iterator[Finding]:
@@ -41,12 +56,11 @@ class Judge:
                     seen.add((finding.kind, finding.op))
                     yield finding
         rest = [origin for origin in self._spread.origins.values() if origin not in self._settled]
-        hidden = [origin for origin in rest if origin.damage]
-        yield from self._hidden(hidden)
-        yield from (self._other(origin) for origin in rest if not origin.damage)
+        yield from self._hidden([origin for origin in rest if origin.damage])
+        yield from (self._without_damage(origin) for origin in rest if not origin.damage)
 
     def _in_output(self, name: str, ref: Ref, value: Value) -> Iterator[Finding]:
-        """RecordedRun the first NaN and the first infinity, and a few more while some origin is not accounted for."""
+        """Trace the first NaN and the first infinity, and a few more while some origin is not accounted for."""
         if (taint := self._spread.taints.get(ref.key)) is None:
             return
         for test, origins, word in [(is_nan, taint.nans, "NaN"), (is_inf, taint.infs, "infinite")]:
@@ -64,81 +78,94 @@ class Judge:
                 yield replace(found, message=f"{found.message} {result}")
 
     def _settle(self, links: Sequence[Link]) -> None:
-        ops = {link.step.op.name for link in links if link.step}
-        variables = {link.element.ref.name for link in links}
-        for (kind, name), origin in self._spread.origins.items():
-            if name in (variables if kind == "given" else ops):
-                self._settled.add(origin)
+        for link in links:
+            keys = [("given", link.element.ref.name)]
+            if link.step is not None:
+                keys += [(kind, link.step.op.name) for kind in ("overflow", "nan", "inf")]
+            self._settled.update(filter(None, map(self._spread.origins.get, keys)))
 
     def _hidden(self, origins: Sequence[Origin]) -> Iterator[Finding]:
-        """Those that decided finite numbers. They are faults if the outputs depend on that.
+        """Judge the NaNs and infinities that an op turned into finite numbers, by how far that moves the outputs.
 
         Weighing one takes two runs. So the first that is a fault ends the weighing, and once one overflow has proved
         harmless, the others are tried together.
         """
+        overflows = [origin for origin in origins if origin.kind == "overflow"]
         shares: dict[Origin, float | None] = {}
-        faulty = tried_together = False
-        for number, origin in enumerate(origins):
+        has_fault = False
+        for origin in origins:
             self._progress.advance(f"weighing {origin.op}", 0)
-            overflows = [other for other in origins[number:] if other.kind == "overflow"]
-            if (
-                len(overflows) > 2
-                and any(o.kind == "overflow" for o in origins[:number])
-                and not (faulty or tried_together)
-            ):
-                tried_together, together = True, self._effect(overflows)
-                if together is not None and together <= _WARNING:
-                    shares |= dict.fromkeys(overflows, together)
             # What an overflow changed may seem to fade only because a later one wipes out the difference.
             if self._outputs and origin.kind != "overflow" and fades(self._run, origin.damage):
                 shares[origin] = 0.0
-            share = shares[origin] if origin in shares else None if faulty else self._effect([origin])
-            severity: Literal["fault", "warning", "note"] = "warning"
-            if share is None:
-                result = "What that does to the outputs was not measured."
-            elif share > _FAULT:
-                amount = f" by {share:.0%} of its scale" if share < np.inf else ""
-                severity, result, faulty = "fault", f"That alone changes an output{amount}.{self._zeros()}", True
-            else:
-                severity = "warning" if share > _WARNING or origin.unchecked else "note"
-                result = f"No output moves by more than {share:.2g} of its scale." if share else "No output changes."
-            found = self._described(origin)
-            kind = found.kind if severity != "note" else "harmless"
-            yield replace(found, severity=severity, kind=kind, message=f"{found.message} {_hiding(origin)} {result}")
+            elif origin not in shares and not has_fault:
+                shares[origin] = self._effect([origin])
+            finding = self._weighed(origin, shares.get(origin))
+            yield finding
+            has_fault = has_fault or finding.severity == "fault"
+            if not has_fault and len(overflows) > _WORTH_TRYING_TOGETHER and origin is overflows[0]:
+                together = self._effect(overflows[1:])
+                if together is not None and together <= _WARNING:
+                    shares |= dict.fromkeys(overflows[1:], together)
+
+    def _weighed(self, origin: Origin, share: float | None) -> Finding:
+        """`share` is how far the origin's damage moves an output, if that was measured."""
+        found = self._described(origin)
+        severity: Severity
+        if share is None:
+            severity, result = "warning", "What that does to the outputs was not measured."
+        elif share > _FAULT:
+            amount = f" by {share:.0%} of its scale" if share < math.inf else ""
+            severity, result = "fault", f"That alone changes an output{amount}.{self._zero_output}"
+        else:
+            severity = "warning" if share > _WARNING or origin.unchecked else "note"
+            result = f"No output moves by more than {share:.2g} of its scale." if share else "No output changes."
+        found = replace(found, severity=severity, message=f"{found.message} {_hiding(origin)} {result}")
+        return replace(found, kind="harmless", advice=_NO_HARM) if severity == "note" else found
 
     def _effect(self, origins: Sequence[Origin]) -> float | None:
         damage = [one for origin in origins for one in origin.damage]
-        dtypes = [(origin.kind, self._dtype(origin)) for origin in origins]
-        enough = all(dtype == "float16" if kind == "overflow" else dtype != "float64" for kind, dtype in dtypes)
-        return effect(self._run, damage, Precision(PRECISIONS["float32" if enough else "float64"]))
+        wide = "float32" if all(map(self._fits_float32, origins)) else "float64"
+        return effect(self._run, damage, Precision(PRECISIONS[wide]))
+
+    def _fits_float32(self, origin: Origin) -> bool:
+        """Whether float32 holds the numbers that the origin's elements should have been."""
+        if origin.kind == "overflow":
+            return self._dtype(origin) == "float16"
+        return self._dtype(origin) != "float64"
 
     def _dtype(self, origin: Origin) -> str:
         precision = self._run.precision
         return str(origin.element.ref.dtype if precision is None else precision.dtype_for(origin.op))
 
-    def _zeros(self) -> str:
+    @cached_property
+    def _zero_output(self) -> str:
+        """A sentence to append, if an output is all zeros."""
         for name, _, value in self._outputs:
             if (parts := arrays(value)) and all(x.size > 1 and x.dtype != object and not x.any() for x in parts):
                 return f' The output "{name}" is all zeros.'
         return ""
 
-    def _other(self, origin: Origin) -> Finding:
+    def _without_damage(self, origin: Origin) -> Finding:
+        """Judge an origin that was traced to no output, and that decided no finite number."""
         found = self._described(origin)
         if origin in self._reaching and origin.kind != "given":
             result = f'That may reach the output "{self._reaching[origin]}" too.'
-        elif origin.divides:
+        elif origin.needs_size and self._zero_output:
+            return replace(found, message=f"{found.message} {origin.end} hides that.{self._zero_output}")
+        elif origin.needs_size:
             result = f"{origin.end} makes finite numbers of that, which may be wrong."
-            if zeros := self._zeros():
-                return replace(found, message=f"{found.message} {origin.end} hides that.{zeros}")
         elif origin.unchecked or (origin.end is None and not self._outputs):
             result = "What comes of that is not known."
         else:
             verb = "discards" if origin.kind == "nan" else "absorbs"
             result = f"{origin.end} {verb} that, so it does no harm." if origin.end else "No harm was traced to that."
-            return replace(found, severity="note", kind="harmless", message=f"{found.message} {result}")
+            message = f"{found.message} {result}"
+            return replace(found, severity="note", kind="harmless", message=message, advice=_NO_HARM)
         return replace(found, severity="warning", message=f"{found.message} {result}")
 
     def _described(self, origin: Origin) -> Finding:
+        """What happens at the origin itself, as if it were a fault."""
         element, path = origin.element, tuple(origin.path.values())
         if element.ref.position == origin.position:
             return replace(birth(self._run, element), path=path)
@@ -151,14 +178,16 @@ class Judge:
             text = f"{origin.op} reads {element} = {value}"
         if origin.kind == "overflow":
             kind, text = "overflow", f"{text}, which overflows {self._dtype(origin)}."
+            advice = keep_in_float32(origin.op)
         else:
             kind, text = "nan" if value == "NaN" else "inf", f"{text}."
-        return Finding(
-            "fault", kind, origin.op, text, origin.position + 1, name, element.index, path, item=element.item
-        )
+            advice = f'Check that "{name}" is meant to hold {value}.'
+        found = finding_at(element, self._run.step(origin.position), "fault", kind, text, advice, path)
+        return replace(found, variable=name)
 
 
 def _hiding(origin: Origin) -> str:
+    """A sentence on the first op that made finite numbers of the origin's."""
     one = origin.damage[0]
     op, ref = one.step.op, one.ref
     if origin.element.ref is ref:

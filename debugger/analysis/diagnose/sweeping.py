@@ -61,7 +61,7 @@ class Sweep(Report):
 
     @property
     def summary(self) -> str:
-        lead = "Interrupted. " * self.interrupted
+        lead = "Interrupted. " if self.interrupted else ""
         return f"{lead}{len(self.failures):,} of {counted(self.count, 'feed')} failed."
 
     def to_dict(self) -> dict[str, Any]:

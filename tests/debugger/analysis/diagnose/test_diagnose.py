@@ -375,3 +375,45 @@ def test_the_command(tmp_path, capsys):
     assert (printed["ok"], printed["culprit"], printed["findings"][0]["index"]) == (False, "square", [0])
     assert main([*command, "--precision", "float16", "--float32-op", "square", "--float32-op", "mean"]) == 0
     assert main(["diagnose", str(tmp_path / "none.onnx")]) == 2
+
+
+def test_an_op_that_declares_nothing_gets_neutral_wording():
+    model = model_of("[grow] y = Exp(x)", "(double[n] x) => (double[n] y)")
+    session = opstep.debug(model, [np.array([1e3])])
+    assert "overflows, even in float64" in opstep.diagnose(session).findings[0].message
+    session.set_op("grow", function=lambda x: x / 0)
+    (finding,) = opstep.diagnose(session).findings
+    assert finding.kind == "inf" and "overflow" not in finding.message
+
+
+def test_an_untyped_failure_gets_no_guess():
+    def refuse(x):
+        raise ValueError("the dtype must hold 2 zero")
+
+    session = opstep.debug(model_of(NORM), {"x": F32([1, 2])})
+    session.set_op("root", function=refuse)
+    assert [finding.kind for finding in opstep.diagnose(session).findings] == ["error"]
+
+
+@pytest.mark.parametrize(
+    "passing",
+    [
+        "h = Unsqueeze(x, first) t = Flatten<axis = 1>(h)",
+        "t = Concat<axis = 2>(x, x)",
+        "t = Pad(x, pads)",
+        "t = Einsum<equation = 'abc->ac'>(x)".replace("'", '"'),
+    ],
+)
+def test_a_size_is_followed_through_ops_with_no_rule_for_it(passing):
+    body = f"{passing} u = Transpose(t) [add] y = Add(u, w)"
+    model = model_of(body, "(float[batch, 2, 3] x) => (float[] y)", BAKED + ", int64[6] pads = {0, 0, 0, 0, 0, 1}")
+    origin = opstep.diagnose(model, [np.ones((4, 2, 3), F32)]).findings[1]
+    assert 'axis 0 of the feed "x"' in origin.message
+
+
+def test_a_finding_in_a_sequence_names_its_item():
+    model = model_of("[split] q = SplitToSequence(x) y = SequenceAt(q, last)", constants="int64 last = {-1}")
+    session = opstep.debug(model, [F32([1, 2])])
+    session.set_op("split", function=lambda x: [x[:1], x[1:] * np.nan])
+    (finding,) = opstep.diagnose(session).findings
+    assert (finding.variable, finding.item, finding.index) == ("q", 1, (0,))
