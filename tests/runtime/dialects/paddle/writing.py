@@ -3,7 +3,7 @@
 import json
 
 from opstep.runtime.dialects.paddle.element_types import element_code
-from opstep.runtime.files.schemas import schema_class
+from opstep.runtime.dialects.paddle.messages import message_class
 
 TENSOR, FEED_HOLDER, FETCH_HOLDER = 7, 9, 10
 SINGLE = {int: (0, "int"), float: (1, "float"), str: (2, "string"), bool: (6, "bool")}
@@ -13,7 +13,7 @@ PIR_TYPES = {"bool": "bool", "int32": "i32", "int64": "i64", "float32": "f32", "
 
 def legacy_model(folder, feed, ops, outputs=("y",)):
     """Each op is (type, {slot: variable}, {slot: variable}, attributes). A name alone stands for {"Out": name}."""
-    program = schema_class("paddle", "Program")()
+    program = message_class("Program")()
     block = program.blocks.add()
     for name, kind in [("feed", FEED_HOLDER), ("fetch", FETCH_HOLDER)]:
         block.variables.add(name=name, type={"kind": kind}, persistable=True)
@@ -38,7 +38,7 @@ def legacy_model(folder, feed, ops, outputs=("y",)):
 
 
 def _slots(slots):
-    return [schema_class("paddle", "Slot")(name=slot, variables=[name]) for slot, name in slots.items()]
+    return [message_class("Slot")(name=slot, variables=[name]) for slot, name in slots.items()]
 
 
 def pir_model(folder, feed, ops, outputs=("y",)):
