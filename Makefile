@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 
 BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: bench paddle-check gpu-check lab test test-slow lint lint-js links layers types descriptors
+.PHONY: bench paddle-check gpu-check software-gpu lab test test-slow lint lint-js links layers types descriptors
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
@@ -48,6 +48,10 @@ gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.dev)
 	@rm -rf build/gpu-check && mkdir -p build/gpu-check/opstep
 	@ln -s $(abspath $(wildcard debugger/*) runtime widgets) build/gpu-check/opstep/
 	PYTHONPATH=build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) -m tests.gpu_check $(BACKEND)
+
+# Installs a software Vulkan device in the cache, with micromamba. The WebGPU tests are skipped without one.
+software-gpu:
+	$(PYTHON) -m tests.software_gpu
 
 # Installs Paddle 2 and 3 in the cache, each in an environment of its own. MODELS picks some, by glob.
 paddle-check: $(VENV)/.dev

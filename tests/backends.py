@@ -7,6 +7,9 @@
 
 import os
 
+import pytest
+
+import opstep
 from opstep.runtime.backends import get_backend
 from opstep.runtime.backends.base import Backend
 from tests.stand_in import StandInBackend
@@ -38,3 +41,11 @@ class Recording(Backend):
         if note:
             self.fallbacks.append((op, note))
         return outputs, note, seconds
+
+
+def webgpu_or_skip():
+    """The name of the WebGPU backend. Without a device, the test is skipped and the summary says why."""
+    try:
+        return get_backend("onnxruntime:webgpu").name
+    except opstep.Error as error:
+        pytest.skip(f"No WebGPU device; `make software-gpu` installs one. {error}")

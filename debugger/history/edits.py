@@ -10,12 +10,13 @@ import numpy as np
 from opstep.runtime.errors import FeedError, UsageError, did_you_mean
 from opstep.runtime.execution.state import Override, State
 from opstep.runtime.feeds.checking import Given, converted_to, fit, mismatch
+from opstep.runtime.ir.plan import STAND_INS
 from opstep.runtime.ir.program import OWN_DOMAIN, Op, Variable
 from opstep.runtime.ops.dialect import kernel_of
 from opstep.runtime.ops.user_kernels import from_user, user_kernels
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Tensor, Value, host_copy, lod_of, with_lod, wrap
+from opstep.runtime.values.tensor import Tensor, Value, host_copy, lod_of, tensors_in, with_lod, wrap
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class WeightEdit:
     after: Ref
 
     def apply(self, state: State) -> None:
+        STAND_INS.update(tensors_in(self.after.pinned))
         state.weights = {**self.before, self.weight: self.after}
 
     def revert(self, state: State) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-import onnxruntime
-
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.dialects.onnx.ort_session import CPU, Unsupported, identity_model, new_session, run_op, session_for
+from opstep.runtime.backends.ort_device import ort_device
+from opstep.runtime.backends.shapes import is_about_shapes, measure
+from opstep.runtime.dialects.onnx.ort_providers import CPU, available_providers, new_session, plug_ins
+from opstep.runtime.dialects.onnx.ort_session import Unsupported, identity_model, run_op, session_for
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import Occurrence, Result
@@ -24,13 +25,19 @@ _PACKAGES = {
 
 
 class OrtBackend(Backend):
-    """Tensors are on the host between steps, whichever provider computes them."""
+    """Tensors stay on the device of CUDA's and WebGPU's providers. With any other they are on the host."""
 
     def __init__(self, provider: str = CPU) -> None:
         self.name, self.provider = _backend_name(provider), provider
         self.repeatable = provider == CPU
         self._providers = tuple(dict.fromkeys([provider, CPU]))
         self._host = NumpyBackend()
+        self._device = ort_device(provider)
+
+    def place(self, value: Value) -> Value:
+        if self._device is None or not isinstance(value, Tensor) or is_about_shapes(value):
+            return value
+        return self._device.place(value)
 
     def runs_whole(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value]) -> bool:
         if kernel is not None:
@@ -43,9 +50,18 @@ class OrtBackend(Backend):
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         reason = "" if kernel is None else _needs_own_kernel(op, kernel, inputs)
-        for provider in () if reason else self._providers:
+        providers = () if reason else self._providers
+        if len(providers) > 1 and kernel is not None:
+            if measured := measure(op, kernel, inputs, occurrence):
+                return measured
+            if all(value is None or is_about_shapes(value) for value in inputs):
+                providers = (CPU,)
+        for provider in providers:
             try:
-                outputs, seconds = run_op(op, inputs, provider)
+                if provider != CPU and self._device is not None:
+                    outputs, seconds = self._device.run_op(op, inputs)
+                else:
+                    outputs, seconds = run_op(op, inputs, provider)
             except Unsupported as error:
                 reason = f"{_backend_name(provider)} cannot run it: {error}"
             except ValueError as error:
@@ -88,23 +104,35 @@ def _may_trap(dividend: Value, divisor: Value) -> bool:
 def ort_backend(name: str) -> OrtBackend:
     """The backend for "onnxruntime" or "onnxruntime:PROVIDER"."""
     wanted = _short(name.partition(":")[2] or CPU)
-    provider = {_short(provider): provider for provider in onnxruntime.get_available_providers()}.get(wanted)
+    if wanted == _short(CPU):
+        return OrtBackend()
+    provider = {_short(provider): provider for provider in available_providers()}.get(wanted)
     if provider is None:
-        advice = f" Install {_PACKAGES[wanted]} in place of onnxruntime." if wanted in _PACKAGES else ""
-        raise UsageError(f'This onnxruntime has no backend "{name}", only {listed(ort_backend_names())}.{advice}')
-    if provider != CPU:
-        try:
-            started = provider in new_session(identity_model(13), provider, strict=False).get_providers()
-        except Exception as error:
-            raise UsageError(f"ONNX Runtime could not start {provider}: {error}") from error
-        if not started:
-            raise UsageError(f"ONNX Runtime could not start {provider}. Check its driver and libraries.")
+        only = listed(ort_backend_names())
+        raise UsageError(f'This onnxruntime has no backend "{name}", only {only}.{_advice(wanted)}')
+    try:
+        started = provider in new_session(identity_model(13), provider).get_providers()
+    except Exception as error:
+        raise UsageError(f"ONNX Runtime could not start {provider}: {error}") from error
+    if not started:
+        raise UsageError(f"ONNX Runtime could not start {provider}. Check its driver and libraries.")
     return OrtBackend(provider)
+
+
+def _advice(wanted: str) -> str:
+    """How to get a provider that is missing."""
+    if problem := plug_ins().get(wanted):
+        return f" Its plug-in cannot be loaded: {problem}"
+    if wanted in plug_ins():
+        return " Its plug-in is installed, but finds no device. Check the GPU's driver, and on Linux libvulkan."
+    if wanted == "webgpu":
+        return ' Install its plug-in with: pip install "opstep[webgpu]"'
+    return f" Install {_PACKAGES[wanted]} in place of onnxruntime." if wanted in _PACKAGES else ""
 
 
 def ort_backend_names() -> list[str]:
     # Azure's provider is in every build, and has no kernel for a standard op.
-    return sorted(_backend_name(p) for p in onnxruntime.get_available_providers() if _short(p) != "azure")
+    return sorted(_backend_name(p) for p in available_providers() if _short(p) != "azure")
 
 
 def _backend_name(provider: str) -> str:

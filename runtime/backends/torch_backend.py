@@ -2,10 +2,8 @@
 
 import functools
 import inspect
-import math
 import re
 from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,14 +11,15 @@ import torch
 
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.backends.host import NumpyBackend
+from opstep.runtime.backends.shapes import is_about_shapes, measure
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
-from opstep.runtime.ops.calling import QUIET, Occurrence, Result, call_kernel
+from opstep.runtime.ops.calling import QUIET, Occurrence, Result
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.primitives.on_torch.device import TorchDevice, torch_device
 from opstep.runtime.primitives.on_torch.settings import own_settings
-from opstep.runtime.values.device import HOST, HostArray
+from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import DType, dtype_name
 from opstep.runtime.values.tensor import (
     Tensor,
@@ -33,10 +32,6 @@ from opstep.runtime.values.tensor import (
     with_lod,
     wrap,
 )
-
-# A tensor on the host is taken to be about shapes if it has one of these dtypes and few elements.
-_SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
-_SHAPE_SIZE = 64
 
 # torch has no one exception for a dtype, rank or op that a device lacks.
 _LACKS = re.compile(
@@ -70,17 +65,15 @@ class TorchBackend(Backend):
         if kernel.host_only:
             reason = "a user's kernel takes NumPy arrays" if kernel.user else "its kernel is written for the host alone"
             return self._on_host(op, kernel, inputs, occurrence, reason)
-        if kernel.semantics.measures and len(inputs) == 1 and type(inputs[0]) is Tensor:
-            # The kernel reads only `.shape`, which a Tensor has too, so the data stays where it is.
-            start = perf_counter()
-            return [wrap(call_kernel(op, kernel, inputs, occurrence)[0])], "", perf_counter() - start
+        if measured := measure(op, kernel, inputs, occurrence):
+            return measured
         steering = _steering_positions(kernel)
         dtypes: tuple[DType | None, ...] = ()
         only_shapes, lacking = True, None
         for value in inputs:
             if len(dtypes) not in steering and value is not None:
                 for operand in (value,) if type(value) is Tensor else tensors_in(value):
-                    if not _is_about_shapes(operand):
+                    if not is_about_shapes(operand):
                         only_shapes = False
                         lacking = lacking if self.device.holds(operand.dtype) else operand.dtype
             dtypes += (value.dtype if type(value) is Tensor else None,)
@@ -126,8 +119,8 @@ class TorchBackend(Backend):
         self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence, reason: str
     ) -> Result:
         outputs, note, seconds = self._host.run(op, kernel, inputs, occurrence)
-        if not all(map(_is_about_shapes, outputs)):
-            outputs = [value if _is_about_shapes(value) else self.place(value) for value in outputs]
+        if not all(map(is_about_shapes, outputs)):
+            outputs = [value if is_about_shapes(value) else self.place(value) for value in outputs]
         return outputs, note or (reason and f"ran on the host: {reason}"), seconds
 
     def _value(self, result: Any) -> Value:
@@ -138,20 +131,11 @@ class TorchBackend(Backend):
         if result is None or isinstance(result, dict):
             return result
         tensor = wrap(np.asarray(result))
-        return tensor if _is_about_shapes(tensor) else self.place(tensor)
+        return tensor if is_about_shapes(tensor) else self.place(tensor)
 
 
 def _host_array(tensor: Tensor) -> HostArray:
     return device_of(tensor).download(array_of(tensor))
-
-
-def _is_about_shapes(value: Value) -> bool:
-    return (
-        type(value) is Tensor
-        and device_of(value) is HOST
-        and value.dtype in _SHAPE_DTYPES
-        and math.prod(value.shape) <= _SHAPE_SIZE
-    )
 
 
 @functools.cache

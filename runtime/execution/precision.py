@@ -11,7 +11,7 @@ import numpy as np
 
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError, did_you_mean, listed
-from opstep.runtime.ir.plan import STORED
+from opstep.runtime.ir.plan import STAND_INS, STORED
 from opstep.runtime.ir.program import Block, Op, Program
 from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.dialect import dialect_of
@@ -150,6 +150,7 @@ def _copy(tensor: Tensor, dtype: DType) -> tuple[Tensor, bool, bool]:
     copies = _COPIES.setdefault(tensor, {})
     if dtype not in copies:
         copies[dtype] = _clamped(tensor, dtype)
+        STAND_INS.add(copies[dtype][0])
     return copies[dtype]
 
 

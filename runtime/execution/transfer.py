@@ -7,7 +7,7 @@ from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import Result
 from opstep.runtime.values.device import HOST
 from opstep.runtime.values.layouts import PLAIN
-from opstep.runtime.values.tensor import Tensor, Value, device_of, lod_of, with_lod, wrap
+from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod, wrap
 
 
 def transfer(op: Op, value: Value, backend: Backend) -> Result:
@@ -19,6 +19,6 @@ def transfer(op: Op, value: Value, backend: Backend) -> Result:
 def _to_host(value: Value) -> Value:
     if isinstance(value, tuple):
         return tuple(map(_to_host, value))
-    if isinstance(value, Tensor) and (device_of(value) is not HOST or value.layout != PLAIN):
+    if isinstance(value, Tensor) and (value.place != HOST.name or value.layout != PLAIN):
         return with_lod(wrap(value.numpy()), lod_of(value))
     return value

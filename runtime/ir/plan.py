@@ -17,6 +17,13 @@ from opstep.runtime.values.tensor import Tensor
 STORED: WeakSet[Tensor] = WeakSet()
 """Every block's weights. They are known by identity, since a block may get one as an input, under another name."""
 
+STAND_INS: WeakSet[Tensor] = WeakSet()
+"""The tensors that take a weight's place: a user's edit of it, or its copy in another precision."""
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return tensor in STORED or tensor in STAND_INS
+
 
 _EFFECTS = frozenset({"channel", "send", "recv", "close", "select", "go"})
 """The ops on channels and tasks, which keep their order within a block."""

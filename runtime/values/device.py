@@ -58,6 +58,21 @@ class Device:
 HOST = Device()
 
 
+class Resident:
+    """Data that another runtime keeps on its device, where opstep cannot compute. Calling it gives a copy on the host.
+
+    A tensor that holds one counts as a tensor of the host whose storage is deferred, except in its `place`.
+    """
+
+    place: str
+    nbytes: int
+    base = None
+    """With `nbytes`, this lets `Device.allocation` count it as an array that owns its memory."""
+
+    def __call__(self) -> HostArray:
+        raise NotImplementedError
+
+
 def flat_pieces(array: Array, limit: int) -> Iterator[Array]:
     """The elements in row-major order, at most `limit` at a time. Flattening a view whole might copy it all."""
     size = math.prod(array.shape)

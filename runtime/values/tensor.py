@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opstep.runtime.errors import UsageError
-from opstep.runtime.values.device import HOST, Array, Device, HostArray
+from opstep.runtime.values.device import HOST, Array, Device, HostArray, Resident
 from opstep.runtime.values.dtypes import dtype_name
 from opstep.runtime.values.layouts import PLAIN, Unpacker, pack
 from opstep.runtime.values.lod import Lod, checked_lod
@@ -114,6 +114,8 @@ class Tensor:
     @property
     def place(self) -> str:
         """The device that holds the data, such as "cpu" or "cuda:0"."""
+        if self._load is not None and isinstance(self._load, Resident):
+            return self._load.place
         return self._device.name
 
     @property
@@ -169,6 +171,13 @@ def deferred(dtype: np.dtype[Any], shape: tuple[int, ...], load: Callable[[], Ho
     """A host tensor whose storage is asked of `load` at every use, and never before the first."""
     tensor = object.__new__(Tensor)
     tensor.dtype, tensor.shape, tensor._array, tensor._device, tensor._load = dtype, shape, None, HOST, load
+    return tensor
+
+
+def resident(dtype: np.dtype[Any], shape: tuple[int, ...], data: Resident) -> Tensor:
+    """A tensor on another runtime's device, which is copied to the host whenever its storage is asked for."""
+    tensor = deferred(dtype, shape, data)
+    tensor._array = data
     return tensor
 
 

@@ -15,7 +15,8 @@ def run_without_kernel(op: Op, inputs: Sequence[Value]) -> Result:
             f"opstep has no kernel for {_full_type(op)}, and onnxruntime, which may have one, {problem}. "
             f"Install it with `{install_command('onnxruntime')}`, or write a kernel with `{kernel_decorator(op)}`"
         )
-    from opstep.runtime.dialects.onnx.ort_session import CPU, Unsupported, run_op
+    from opstep.runtime.dialects.onnx.ort_providers import CPU
+    from opstep.runtime.dialects.onnx.ort_session import Unsupported, run_op
 
     try:
         outputs, seconds = run_op(op, inputs, CPU)

@@ -1,13 +1,17 @@
-"""Running one op on ONNX Runtime. Ops of the same type, attributes and input types share an inference session."""
+"""Running one op on ONNX Runtime.
+
+Ops of the same type, attributes and input types share an inference session. An op whose kernel may pack its weights
+has a session of its own, in which they are constants as they are in the whole model, and which dies with them.
+"""
 
 import ctypes
 import functools
-import os
 import re
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,8 +19,10 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from opstep.runtime.dialects.onnx.functions import has_definition
+from opstep.runtime.dialects.onnx.ort_providers import CPU, drop, lock_of, new_session, plain_options, traits_of
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
+from opstep.runtime.ir.plan import is_weight
 from opstep.runtime.ir.program import EMPTY, Block, Op, Variable
 from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.ops.user_kernels import op_libraries
@@ -24,18 +30,36 @@ from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import dtype_name
 from opstep.runtime.values.tensor import Tensor, Value, host_operands, wrap
 
-CPU = "CPUExecutionProvider"
+_SESSIONS_PER_WEIGHT = 8
+"""A provider that needs exact shapes would otherwise get one more session for each token of a decoder."""
 
 # ONNX Runtime's Python API passes these only as raw bytes.
 _RAW_TYPES = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 
 _LACKS = re.compile(r"NOT_IMPLEMENTED|not (yet )?(implemented|supported)|unsupported", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile("bad.alloc|Failed to allocate|out of memory", re.IGNORECASE)
 _STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |^.*Status Message: ", re.DOTALL)
 _CPP_SOURCE = re.compile(r"\S+\.(?:cc|h|cpp|cu):\d+ (?:[^()]*::[^(]*\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?")
 
 
 class Unsupported(NotImplementedError):
     """ONNX Runtime has no kernel for this op with these types, or does not take it for a valid op."""
+
+
+class Session:
+    def __init__(self, inference: Any, provider: str, inputs: Sequence[tuple[int, str]]) -> None:
+        self.inference, self.provider = inference, provider
+        self.inputs = inputs
+        """The position and name of each input that is neither omitted nor a constant."""
+        self.outputs = [output.name for output in inference.get_outputs()]
+        types = [end.type for end in (*inference.get_inputs(), *inference.get_outputs())]
+        self.raw = any(map(_RAW_TYPES.search, types))
+        self.only_numbers = all(kind.startswith("tensor(") and kind != "tensor(string)" for kind in types)
+        # The Python wrapper checks the feed again, which takes as long as a small op.
+        self.run: Callable[..., list[Any]] = getattr(inference, "_sess", inference).run
+
+    def __del__(self, drop: Callable[[object, str], None] = drop) -> None:  # At exit, the module's names are gone.
+        drop(self, self.provider)
 
 
 def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value], float]:
@@ -45,12 +69,13 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
     feed = {name: arguments[index] for index, name in session.inputs}
     start = perf_counter()
     try:
-        results = _run_raw(session, feed) if session.raw else session.run(session.outputs, feed, None)
+        if session.raw or provider != CPU:
+            with lock_of(provider):
+                results = _run_raw(session, feed) if session.raw else session.run(session.outputs, feed, None)
+        else:
+            results = session.run(session.outputs, feed, None)
     except Exception as error:  # ONNX Runtime's exceptions share no other base.
-        text = str(error)
-        if re.search("bad.alloc|Failed to allocate|out of memory", text):
-            raise MemoryError("ONNX Runtime is out of memory") from error
-        raise (Unsupported(_reason(text)) if _LACKS.search(text) else ValueError(_reason(text))) from error
+        raise failure(error) from error
     seconds = perf_counter() - start
     if len(op.outputs) == 1 == len(results) and type(results[0]) is np.ndarray:
         return [wrap(results[0])], seconds
@@ -58,38 +83,78 @@ def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value],
     return [next(values) if name else None for name in op.outputs], seconds
 
 
-@dataclass(frozen=True, slots=True)
-class Session:
-    inference: Any
-    run: Callable[..., list[Any]]
-    inputs: list[tuple[int, str]]
-    """The position and name of each input that is not omitted."""
-    outputs: list[str]
-    raw: bool
+def failure(error: Exception) -> Exception:
+    """What to raise in place of an exception from a session's run."""
+    text = str(error)
+    if _OUT_OF_MEMORY.search(text):
+        return MemoryError("ONNX Runtime is out of memory")
+    return Unsupported(_reason(text)) if _LACKS.search(text) else ValueError(_reason(text))
+
+
+class _Signature(NamedTuple):
+    """What a session depends on, apart from its constants."""
+
+    op: Op
+    types: tuple[Any, ...]
+    shapes: tuple[tuple[int | None, ...] | None, ...] | None
+    provider: str
+    libraries: tuple[str, ...]
 
 
 def session_for(op: Op, inputs: Sequence[Value], provider: str) -> Session:
+    example, takes_constants, needs_ranks = _example(op)
+    compiles = provider != CPU and traits_of(provider).compiles
     types: tuple[Hashable, ...] = ()
     for value in inputs:
         types += (value.dtype if type(value) is Tensor else _type_of(value),)
-    # Where ONNX Runtime inlines an op's definition, it may need ranks to infer the types inside.
-    ranks = None
-    if has_definition(op.domain, op.type, op.version):
-        ranks = tuple([len(value.shape) if type(value) is Tensor else None for value in inputs])
-    session = _session(_example(op), types, ranks, provider, op_libraries())
+    shapes: tuple[tuple[int | None, ...] | None, ...] | None = None
+    if compiles:
+        shapes = tuple([value.shape if type(value) is Tensor else None for value in inputs])
+    elif needs_ranks or provider != CPU:  # A GPU's provider picks a convolution's layout by its rank.
+        shapes = tuple([(None,) * len(value.shape) if type(value) is Tensor else None for value in inputs])
+    signature = example, types, shapes, provider, op_libraries()
+    constants = None
+    if takes_constants or compiles:
+        constants = {index: value for index, value in enumerate(inputs) if type(value) is Tensor and is_weight(value)}
+    session = _session_with(signature, constants) if constants else _session(signature)
     if isinstance(session, str):
         raise Unsupported(session)
     return session
 
 
+@functools.lru_cache(maxsize=512)
+def _session(signature: tuple[Any, ...]) -> Session | str:
+    return _make_session(_Signature(*signature), {})
+
+
+_BY_WEIGHT: weakref.WeakKeyDictionary[Tensor, dict[Hashable, Session | str]] = weakref.WeakKeyDictionary()
+"""The sessions that have constants, under the largest of those."""
+
+
+def _session_with(signature: tuple[Any, ...], constants: Mapping[int, Tensor]) -> Session | str:
+    sessions = _BY_WEIGHT.setdefault(max(constants.values(), key=lambda weight: weight.size), {})
+    key = signature, *constants, *map(weakref.ref, constants.values())
+    session = sessions.get(key)
+    if session is None:
+        for oldest in list(sessions)[: 1 - _SESSIONS_PER_WEIGHT]:
+            sessions.pop(oldest, None)
+        session = sessions[key] = _make_session(_Signature(*signature), constants)
+    return session
+
+
 @functools.lru_cache(maxsize=1 << 15)
-def _example(op: Op) -> Op:
-    """The op that stands for all those with the same type and attributes."""
+def _example(op: Op) -> tuple[Op, bool, bool]:
+    """The op that stands for all those with the same type and attributes, and two facts about them.
+
+    The first is whether weights are constants: a layer's kernel may pack them, and some of ONNX Runtime's own ops
+    build tables from them. The second is whether inputs need ranks, to infer the types inside an inlined definition.
+    """
     key = (op.type, op.domain, op.version, _frozen(op.attrs), *op.blocks.values(), *map(bool, op.outputs))
     place = _example_place(key)
     if not place:
         place.append(op)
-    return place[0]
+    takes_constants = bool(op.domain) or semantics_of(op).family == "layer"
+    return place[0], takes_constants, has_definition(op.domain, op.type, op.version)
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -123,34 +188,34 @@ def _scalar_code(item: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-@functools.lru_cache(maxsize=512)
-def _session(
-    op: Op, types: tuple[Any, ...], ranks: tuple[int | None, ...] | None, provider: str, libraries: tuple[str, ...]
-) -> Session | str:
+def _make_session(signature: _Signature, constants: Mapping[int, Tensor]) -> Session | str:
     """A session, or why there can be none."""
+    op, types, shapes, provider, _ = signature
     slots = tuple("" if kind is None else f"input {index}" for index, kind in enumerate(types))
     results = tuple(name and f"output {index}" for index, name in enumerate(op.outputs))
-    outputs = tuple(filter(None, results))
     node = replace(op, name=op.type, inputs=slots, outputs=results, version=_oldest_equal_opset(op))
-    model = write_model(Block("op", (node,), (), outputs, EMPTY, EMPTY))
     if not op.domain and node.version > _newest_opset():
         return f"it knows the opsets up to {_newest_opset()}"
-    for name, kind, rank in zip(slots, types, ranks or [None] * len(slots), strict=True):
-        if name:
-            model.graph.input.append(helper.make_value_info(name, _write_type(kind, rank)))
+    model = write_model(Block("op", (node,), (), tuple(filter(None, results)), EMPTY, EMPTY))
+    inputs = [(index, name) for index, name in enumerate(slots) if name and index not in constants]
+    for index, name in inputs:
+        shape = shapes[index] if shapes else None
+        model.graph.input.append(helper.make_value_info(name, _write_type(types[index], shape)))
+    weights = {slots[index]: weight.numpy() for index, weight in constants.items()}
     # Each session has a thread pool of its own, so only the ops that do most of a model's work get one.
-    threads = semantics_of(op).family == "layer"
+    options = plain_options(threads=provider == CPU and semantics_of(op).family == "layer")
+    if provider != CPU:  # ONNX Runtime would run an op that the provider lacks on the CPU, in silence.
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     try:
-        inference = new_session(model, provider, libraries, threads=threads)
+        return Session(new_session(model, provider, options, weights=weights), provider, inputs)
     except Exception as error:
-        if "Could not find an implementation" in str(error) or "fallback to CPU EP" in str(error):
-            names = dict.fromkeys(dtype_name(kind) for kind in types if isinstance(kind, np.dtype))
-            return f"it has no {op.type} for {' and '.join(names) or 'these inputs'}"
-        return "it does not know the op" if "is not a registered function/op" in str(error) else _reason(str(error))
-    raw = any(_RAW_TYPES.search(end.type) for end in (*inference.get_inputs(), *inference.get_outputs()))
-    # The Python wrapper checks the feed again, which takes as long as a small op.
-    run = getattr(inference, "_sess", inference).run
-    return Session(inference, run, [(index, name) for index, name in enumerate(slots) if name], list(outputs), raw)
+        text = str(error)
+        if _OUT_OF_MEMORY.search(text):
+            raise failure(error) from error
+    if "Could not find an implementation" in text or "fallback to CPU EP" in text:
+        names = dict.fromkeys(dtype_name(kind) for kind in types if isinstance(kind, np.dtype))
+        return f"it has no {op.type} for {' and '.join(names) or 'these inputs'}"
+    return "it does not know the op" if "is not a registered function/op" in text else _reason(text)
 
 
 def _oldest_equal_opset(op: Op) -> int:
@@ -166,7 +231,7 @@ def _oldest_equal_opset(op: Op) -> int:
 def _newest_opset() -> int:
     for version in range(onnx.defs.onnx_opset_version(), 7, -1):
         try:
-            new_session(identity_model(version), CPU)
+            new_session(identity_model(version), CPU, plain_options(threads=False))
         except Exception:
             continue
         return version
@@ -178,32 +243,13 @@ def identity_model(opset: int) -> onnx.ModelProto:
     return write_model(Block("op", (op,), ("x",), ("y",), {"x": Variable("x", np.dtype(np.float32))}, EMPTY))
 
 
-def _write_type(kind: Any, rank: int | None = None) -> onnx.TypeProto:
+def _write_type(kind: Any, shape: Sequence[int | None] | None = None) -> onnx.TypeProto:
     match kind:
         case ("sequence", dtype):
             return helper.make_sequence_type_proto(_write_type(dtype))
         case ("map", key, item):
             return helper.make_map_type_proto(key, helper.make_tensor_type_proto(item, []))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind), None if rank is None else [None] * rank)
-
-
-def new_session(
-    model: onnx.ModelProto, provider: str, libraries: Sequence[str] = (), *, threads: bool = False, strict: bool = True
-) -> Any:
-    """With `strict`, an op that the provider lacks is an error. ONNX Runtime would run it on the CPU in silence."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # Each session would keep its peak for good.
-    wanted = os.environ.get("OMP_NUM_THREADS", "") if threads else "1"
-    options.intra_op_num_threads = int(wanted) if wanted.isdecimal() else 0  # 0 lets ONNX Runtime choose.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if strict and provider != CPU:
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    for library in libraries:
-        options.register_custom_ops_library(library)
-    settings = {"use_tf32": "0"} if provider == "CUDAExecutionProvider" else {}
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, [(provider, settings)], enable_fallback=0)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind), shape)
 
 
 def _value(result: Any) -> Value:
@@ -213,8 +259,7 @@ def _value(result: Any) -> Value:
 
 
 def _run_raw(session: Session, feed: Mapping[str, Any]) -> list[HostArray]:
-    ends = (*session.inference.get_inputs(), *session.inference.get_outputs())
-    if any(not end.type.startswith("tensor(") or end.type == "tensor(string)" for end in ends):
+    if not session.only_numbers:
         raise Unsupported("narrow types together with strings or sequences are not supported in Python")
     values = {name: _to_ort(array) for name, array in feed.items()}
     return [_from_ort(value) for value in session.inference.run_with_ort_values(session.outputs, values)]

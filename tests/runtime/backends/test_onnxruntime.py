@@ -30,6 +30,7 @@ def sessions(monkeypatch):
 
     ort_session._newest_opset()
     ort_session._session.cache_clear()
+    ort_session._BY_WEIGHT.clear()
     monkeypatch.setattr(ort_session, "new_session", recording)
     return made
 

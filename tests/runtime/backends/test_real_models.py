@@ -14,7 +14,8 @@ from tests.stand_in import transfers
 OTHERS = ["torch:cpu", STAND_IN, "onnxruntime"]
 
 
-@pytest.mark.parametrize("backend", OTHERS, ids=str)
+# test_deployed_kernels.py holds "onnxruntime" to the very bits.
+@pytest.mark.parametrize("backend", ["torch:cpu", STAND_IN], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_model_matches(name, backend):
     recording = Recording(backend)
