@@ -72,7 +72,7 @@ class Semantics:
     slices: bool = False
     """The op takes from "starts" to "ends" on "axes", by default the first ones, and clamps an end that is too far."""
     indexes: bool = False
-    """The op reads or writes "data" at "indices", which run along `axes`."""
+    """The op reads or writes "table" at "indices", which run along `axes`."""
     source_axis: Callable[[Operands, int], InputAxis | None] | None = None
     """Given an axis of the result: the input's axis that it has its size from, if one does."""
 

@@ -47,7 +47,7 @@ class IndexOutOfRange(BadElement, IndexError):
     bound: int
     """The size of what it indexes."""
     axis: int | None = None
-    """Of "data". None if the index is into a sequence, or counts through all axes."""
+    """Of "table". None if the index is into a sequence, or counts through all axes."""
 
 
 @dataclass(eq=False)

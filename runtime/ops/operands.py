@@ -12,7 +12,8 @@ from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.tensor import Tensor, tensors_in
 
 Role: TypeAlias = Literal[
-    "data",  # What the op works on. It is the table of a lookup, and the left factor of a product.
+    "data",  # What the op works on. It is the left factor of a product.
+    "table",  # What "indices" point into. Unless an op says otherwise, that is "data".
     "weights",  # The right factor of a product, the filter of a convolution, the scale of a norm.
     "bias",
     "like",  # The op reads only its shape or its dtype.
@@ -126,5 +127,7 @@ class Operands:
         return tuple(0 if axis is None else index[axis] for axis in self.broadcast_axes(position, len(index)))
 
     def _places(self, role: Role) -> tuple[Place, ...]:
+        if role == "table" and role not in self.roles:
+            role = "data"
         places = self.roles.get(role, 0 if role == "data" and self.op.slots is None else role)
         return places if isinstance(places, tuple) else (places,)

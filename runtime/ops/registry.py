@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.declarations import NEUTRAL, Semantics
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +36,8 @@ class Kernel:
     signature: Any = None
     """What the op's dialect needs in order to call the function, such as the slot that each parameter takes."""
     semantics: Semantics = NEUTRAL
+    covers: Callable[[Op], bool] | None = None
+    """For a kernel that implements only some forms of its op: whether this is one. The others go to the fallback."""
 
     @functools.cached_property
     def keywords(self) -> frozenset[str] | None:

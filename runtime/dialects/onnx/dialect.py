@@ -43,7 +43,8 @@ class Onnx(Dialect):
         return writer.write_model(block)
 
     def kernel(self, op: Op) -> Kernel | None:
-        return _kernel(op.domain, op.type, op.version)
+        kernel = _kernel(op.domain, op.type, op.version)
+        return kernel if kernel is None or kernel.covers is None or kernel.covers(op) else None
 
     def control(self, op: Op) -> Control | None:
         return control.control_for(op)

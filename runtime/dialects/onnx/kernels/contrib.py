@@ -14,19 +14,10 @@ from opstep.runtime.dialects.onnx.kernels.normalization import (
     layer_norm,
     rms_norm_with_scale,
 )
-from opstep.runtime.ops.declarations import (
-    ACTIVATION,
-    NORM,
-    PRODUCT,
-    Axes,
-    Semantics,
-    one_axis,
-    squared_deviations,
-    squares,
-)
+from opstep.runtime.ops.declarations import ACTIVATION, NORM, Axes, Semantics, one_axis, squared_deviations, squares
 from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, namespace, normal_axis, size, to_host
+from opstep.runtime.primitives.arrays import astype, dtype_of, full, namespace, normal_axis
 from opstep.runtime.primitives.conversion import widened
 from opstep.runtime.values.device import Array, HostArray
 
@@ -113,60 +104,3 @@ def skip_simplified_layer_norm(
     total = _skip_sum(x, skip, bias)
     y, inverse = simplified_layer_norm(total, gamma, epsilon=epsilon)
     return y, full(inverse, inverse.shape, 0), inverse, astype(total, dtype_of(x))
-
-
-def _unpacked(packed: Array, rows: int, bits: int, like: Array) -> Array:
-    """Rows of bytes to rows of the numbers in them, lowest bits first."""
-    packed = packed.reshape(rows, -1)
-    fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return astype(namespace(packed).stack(fields, axis=-1).reshape(rows, -1), dtype_of(like))
-
-
-@contrib("MatMulNBits", PRODUCT.but(roles={"weights": 1, "bias": 5}))
-def matmul_nbits(
-    a: Array,
-    b: Array,
-    scales: Array,
-    zero_points: Array | None = None,
-    g_idx: Array | None = None,
-    bias: Array | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Array:
-    # accuracy_level only permits a runtime to lose precision.
-    choose("bits", bits, (2, 4, 8))
-    choose("weight_prepacked", weight_prepacked, (0,))
-    if size(b):
-        y = matmul(a, _dequantized(b, scales, zero_points, g_idx, (N, K), block_size, bits).mT)
-    else:
-        y = full(a, (*a.shape[:-1], N), 0)
-    return y if bias is None else y + bias
-
-
-def _dequantized(
-    b: Array, scales: Array, zeros: Array | None, groups: Array | None, shape: tuple[int, int], block: int, bits: int
-) -> Array:
-    xp, (rows, depth) = namespace(b), shape
-    blocks = -(-depth // block)
-    if size(b) * 8 != rows * blocks * block * bits or size(scales) != rows * blocks:
-        raise ValueError(f"N, K and block_size call for {rows * blocks} blocks of {block} weights, each with a scale")
-    weights, scales = _unpacked(b, rows, bits, scales), scales.reshape(rows, blocks)
-    if zeros is None:
-        zeros = full(scales, scales.shape, 2 ** (bits - 1))
-    elif dtype_of(zeros) == np.uint8:
-        zeros = _unpacked(zeros, rows, bits, scales)[:, :blocks]
-    zeros = zeros.reshape(rows, blocks)
-    if groups is not None:
-        if not to_host(xp.all((groups >= 0) & (groups < blocks))):
-            raise ValueError(f"g_idx must be from 0 to {blocks - 1}")
-        groups = astype(groups[:depth], np.int64)
-        return (weights[:, :depth] - zeros[:, groups]) * scales[:, groups]
-    weights = weights.reshape(rows, blocks, block)
-    weights -= zeros[..., None]
-    weights *= scales[..., None]
-    return weights.reshape(rows, -1)[:, :depth]
