@@ -10,7 +10,7 @@ from opstep.runtime.ops.registry import KERNELS, built_in
 
 PAGE = Path(__file__).with_name("ops.md")
 MARKER = "<!-- The rest is written by generate_ops.py. -->\n"
-OLDEST = 7
+OLDEST = 6
 STRUCTURAL = {"Constant": "weight", "If": "block", "Loop": "block", "Scan": "block", "SequenceMap": "block"}
 
 

@@ -61,6 +61,6 @@ def log_softmax(x: Array, axis: int) -> Array:
     y = x - xp.max(x, axis=axis, keepdims=True)
     # The largest term is 1. Leaving it out of the sum keeps the digits of a logarithm near 0.
     largest = y == 0
-    others = xp.sum(xp.where(largest, full(x, (), 0), xp.exp(y)), axis=axis, keepdims=True)
-    y -= xp.log1p(others + (xp.sum(xp.astype(largest, x.dtype), axis=axis, keepdims=True) - 1))
+    others = add_up(xp.where(largest, full(x, (), 0), xp.exp(y)), (axis,))
+    y -= xp.log1p(others + (add_up(xp.astype(largest, x.dtype), (axis,)) - 1))
     return y

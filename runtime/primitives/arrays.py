@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opstep.runtime.ops.failures import Size, SizeMismatch
+from opstep.runtime.primitives.memory import available_bytes
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import DType, dtype_name
 from opstep.runtime.values.tensor import format_shape
@@ -91,9 +92,7 @@ def host_view(x: Array) -> Array:
 @singledispatch
 def free_bytes(like: Array) -> int:
     """How much memory a new array beside `like` can have."""
-    import psutil
-
-    return int(psutil.virtual_memory().available)
+    return available_bytes()
 
 
 def astype(x: Array, dtype: Any) -> Array:

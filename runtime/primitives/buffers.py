@@ -6,7 +6,6 @@ to the system when the run is dropped, and faulting it in again can take longer 
 
 import functools
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,66 +27,39 @@ class _Lease:
     """Stands for all the sessions and runs that use a pool."""
 
 
-class Pool:
-    """It holds at most `limit` bytes, lent or idle, and never grows while it has idle memory to give up."""
+class _Stock:
+    """Blocks of memory, lent and idle. Those that are lent stay valid when the stock is dropped."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self) -> None:
         self.nbytes = 0
         self._idle: dict[int, list[memoryview]] = {}
         self._lent: dict[int, tuple[weakref.ref[HostArray], memoryview]] = {}
         self._returned: deque[weakref.ref[HostArray]] = deque()
-        self._lock = threading.Lock()
-        self._lease: Callable[[], _Lease | None] = lambda: None
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> HostArray:
-        size = math.prod(shape) * dtype.itemsize
-        if size >= SMALLEST and self._lock.acquire(blocking=False):
-            try:
-                if (block := self._take(size)) is not None:
-                    # Every view of `owner` keeps it alive. Its callback may come on any thread, so it only takes note.
-                    owner = np.frombuffer(block, dtype)
-                    loan = weakref.ref(owner, self._returned.append)
-                    self._lent[id(loan)] = loan, block
-                    return owner.reshape(shape)
-            finally:
-                self._lock.release()
-        return np.empty(shape, dtype)
+    def lend(self, size: int, dtype: DType, limit: int) -> HostArray | None:
+        self._collect()
+        block = self._remove(size) if size in self._idle else self._allocate(size, limit)
+        if block is None:
+            return None
+        # Every view of `owner` keeps it alive. Its callback may come on any thread, so it only takes note.
+        owner = np.frombuffer(block, dtype)
+        loan = weakref.ref(owner, self._returned.append)
+        self._lent[id(loan)] = loan, block
+        return owner
 
-    def release(self) -> None:
-        """Give the idle memory back to the system."""
-        with self._lock:
-            self._collect()
-            while self._idle:
-                self.nbytes -= len(self._remove(next(iter(self._idle))))
-
-    def lease(self) -> object:
-        """An object for a session or a run to hold. When nobody holds it any more, the pool lets go of its memory."""
-        if (lease := self._lease()) is None:
-            lease = _Lease()
-            self._lease = weakref.ref(lease, lambda _: self._let_go())
-        return lease
-
-    def _let_go(self) -> None:
-        """Blocks that are still lent are then freed with their arrays. The collector may call this at any line."""
-        if self._lock.acquire(blocking=False):
-            self._idle, self._lent, self._returned, self.nbytes = {}, {}, deque(), 0
-            self._lock.release()
+    def shrink_to(self, nbytes: int) -> None:
+        self._collect()
+        while self._idle and self.nbytes > nbytes:
+            self.nbytes -= len(self._remove(next(iter(self._idle))))
 
     def _collect(self) -> None:
         while self._returned:
             block = self._lent.pop(id(self._returned.popleft()))[1]
             self._idle.setdefault(len(block), []).append(block)
 
-    def _take(self, size: int) -> memoryview | None:
-        self._collect()
-        idle = self._idle
-        if size in idle:
-            return self._remove(size)
-        wanted = self.nbytes - size
-        while idle and self.nbytes > wanted:
-            self.nbytes -= len(self._remove(next(iter(idle))))
-        if self.nbytes + size > self.limit:
+    def _allocate(self, size: int, limit: int) -> memoryview | None:
+        self.shrink_to(self.nbytes - size)
+        if self.nbytes + size > limit:
             return None
         memory = np.empty(size + _CACHE_LINE, np.uint8)
         start = -memory.ctypes.data % _CACHE_LINE
@@ -100,6 +72,47 @@ class Pool:
         if blocks:
             self._idle[size] = blocks
         return block
+
+
+class Pool:
+    """It holds at most `limit` bytes, lent or idle, and never grows while it has idle memory to give up.
+
+    There is no lock, which an interrupt could leave held. A caller takes the stock off the shelf, and puts it back once
+    it is in order again. Whoever finds the shelf empty, after an interrupt or on another thread, starts a new stock.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._shelf: dict[str, _Stock] = {}
+        self._lease: Callable[[], _Lease | None] = lambda: None
+
+    @property
+    def nbytes(self) -> int:
+        stock = self._shelf.get("stock")
+        return 0 if stock is None else stock.nbytes
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> HostArray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALLEST:
+            return np.empty(shape, dtype)
+        stock = self._shelf.pop("stock", None) or _Stock()
+        owner = stock.lend(size, dtype, self.limit)
+        self._shelf["stock"] = stock
+        return np.empty(shape, dtype) if owner is None else owner.reshape(shape)
+
+    def release(self) -> None:
+        """Give the idle memory back to the system."""
+        if stock := self._shelf.pop("stock", None):
+            stock.shrink_to(0)
+            self._shelf["stock"] = stock
+
+    def lease(self) -> object:
+        """An object for a session or a run to hold. When nobody holds it any more, the pool lets go of its memory."""
+        if (lease := self._lease()) is None:
+            lease = _Lease()
+            # The callback runs no Python code, in which an interrupt would be swallowed.
+            self._lease = weakref.ref(lease, functools.partial(self._shelf.pop, "stock"))
+        return lease
 
 
 POOL = Pool(limit=256 << 20)

@@ -1,6 +1,5 @@
 """The maximum and the sum of each sliding window."""
 
-import functools
 import math
 from collections.abc import Callable
 from functools import singledispatch
@@ -45,5 +44,11 @@ def _combine(x: Array, window: Window, fill: float, pair: Callable[[Array, Array
         parts = [y[(*lead, slice(i * step, i * step + n * stride, stride))] for i in range(count)]
         if stride > 1 and axis == len(window.kernel) - 1 and is_host(y):
             parts = [part.copy() for part in parts]  # NumPy copies strided rows faster than it compares them.
-        y = functools.reduce(pair, parts)
+        y = _in_pairs(pair, parts)
     return y
+
+
+def _in_pairs(pair: Callable[[Array, Array], Array], parts: list[Array]) -> Array:
+    """Combine the halves, since a long running sum would lose digits."""
+    half = (len(parts) + 1) // 2
+    return parts[0] if len(parts) == 1 else pair(_in_pairs(pair, parts[:half]), _in_pairs(pair, parts[half:]))

@@ -15,6 +15,10 @@ from opstep.runtime.values.device import Array
 EXACT = 2**24
 """Up to here float32 holds every integer."""
 
+LONG_SUM = 1 << 14
+"""The layers of a network have no longer inner dimension. Past it, BLAS can be off by over 5e-5 on positive data."""
+_PIECE = 512
+
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
@@ -35,13 +39,39 @@ def product(a: Array, b: Array) -> Array:
     return np.matmul(a, b, out=y)
 
 
+def long_product(a: Array, b: Array, longest: int = LONG_SUM) -> Array:
+    """`product`, in halves where BLAS would keep too long a running sum in float32."""
+    depth = a.shape[-1]
+    if depth <= longest or dtype_of(a) != _FLOAT32:
+        return product(a, b)
+    halves = slice(depth // 2), slice(depth // 2, None)
+    first, second = (long_product(a[..., part], _rows(b, part), _PIECE) for part in halves)
+    return first + second
+
+
+def _rows(b: Array, part: slice) -> Array:
+    return b[..., part, :] if b.ndim > 1 else b[part]
+
+
 def product_shape(a: Array, b: Array) -> tuple[int, ...]:
     return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 @singledispatch
 def contract(first: Array, others: Sequence[Array], equation: str) -> Array:
-    return np.einsum(equation, first, *others, optimize=bool(others)).astype(first.dtype, copy=False)
+    operands = [first, *others]
+    if first.dtype == _FLOAT32 and not _sums_in_blas(equation, operands):
+        operands = [operand.astype(np.float64) for operand in operands]
+    return np.einsum(equation, *operands, optimize=bool(others)).astype(first.dtype, copy=False)
+
+
+def _sums_in_blas(equation: str, operands: Sequence[Array]) -> bool:
+    """Whether NumPy leaves every sum to BLAS. Its own loops keep one running sum, which loses digits."""
+    terms, arrow, output = equation.replace("...", "").partition("->")
+    summed = [letter for letter in set(terms) - set(output) - {","} if arrow or terms.count(letter) > 1]
+    return not summed or (
+        len(operands) == 2 and all(term.count(letter) == 1 for letter in summed for term in terms.split(","))
+    )
 
 
 def centered(x: Array, zero: Array | None) -> tuple[Array, int]:
@@ -62,5 +92,5 @@ def exact_matmul(a: Array, b: Array, a_bound: int, b_bound: int) -> Array:
     ):
         return convert(product(a, b), _INT32)
     parts = [slice(start, start + depth) for start in range(0, a.shape[-1], depth)]
-    terms = (convert(product(a[..., part], b[..., part, :] if b.ndim > 1 else b[part]), _INT32) for part in parts)
+    terms = (convert(product(a[..., part], _rows(b, part)), _INT32) for part in parts)
     return functools.reduce(operator.iadd, terms)

@@ -59,7 +59,9 @@ def definition(op: Op, inputs: Signature) -> tuple[onnx.FunctionProto, list[onnx
     node = write_node(op)
     if unknown := sorted(op.attrs.keys() - schema.attributes.keys()):
         raise NotImplementedError(f'the attribute "{unknown[0]}" is not implemented')
-    if versions := schema.context_dependent_function_opset_versions:
+    if (op.domain, op.type) == ("", "MeanVarianceNormalization") and inputs and inputs[0]:
+        body = _mean_variance_normalization(inputs[0][0]).SerializeToString()
+    elif versions := schema.context_dependent_function_opset_versions:
         types = [
             helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(spec[0]), spec[1])
             if spec
@@ -72,7 +74,28 @@ def definition(op: Op, inputs: Signature) -> tuple[onnx.FunctionProto, list[onnx
     else:
         body = schema.get_function_with_opset_version(_nearest(schema.function_opset_versions, op.version))
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
-    return onnx.FunctionProto.FromString(body), [*defaults, *node.attribute]
+    function = onnx.FunctionProto.FromString(body)
+    if op.domain and all(entry.domain for entry in function.opset_import):  # FlexAttention's names no default opset.
+        function.opset_import.append(helper.make_opsetid("", onnx.defs.onnx_opset_version()))
+    return function, [*defaults, *node.attribute]
+
+
+def _mean_variance_normalization(dtype: np.dtype[Any]) -> onnx.FunctionProto:
+    """The standard's own fits only float32, and its E[x²] - E[x]² loses a small variance beside a large mean."""
+    wide = onnx.TensorProto.DOUBLE if dtype == np.float64 else onnx.TensorProto.FLOAT
+    return onnx.parser.parse_function(f"""
+        <opset_import: ["": 15]> MeanVarianceNormalization <axes> (X) => (Y) {{
+            wide = Cast<to = {wide}>(X)
+            mean = ReduceMean<axes: ints = @axes>(wide)
+            centered = Sub(wide, mean)
+            squares = Mul(centered, centered)
+            variance = ReduceMean<axes: ints = @axes>(squares)
+            deviation = Sqrt(variance)
+            epsilon = Constant<value = {"double" if dtype == np.float64 else "float"} {{1e-9}}>()
+            divisor = Add(deviation, epsilon)
+            normalized = Div(centered, divisor)
+            Y = CastLike(normalized, X)
+        }}""")
 
 
 def _nearest(versions: Sequence[int], wanted: int) -> int:

@@ -23,6 +23,11 @@ def in_host_memory(x: torch.Tensor) -> bool:
     return type(x) is torch.Tensor and x.is_cpu
 
 
+def packed(x: torch.Tensor) -> torch.Tensor:
+    """`x`, but never a strided view on a GPU. MPS sorts and convolves those wrongly (pytorch issues 175187, 180984)."""
+    return x if in_host_memory(x) else x.contiguous()
+
+
 @arrays.device_namespace.register
 def _namespace(x: torch.Tensor) -> Any:
     return array_api_compat.torch

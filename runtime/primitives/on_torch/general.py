@@ -5,6 +5,7 @@ import torch
 from opstep.runtime.primitives import activations, indexing, reductions
 from opstep.runtime.primitives.arrays import is_host, readable
 from opstep.runtime.primitives.buffers import room
+from opstep.runtime.primitives.on_torch.arrays import packed
 from opstep.runtime.values.device import Array
 
 activations.logistic.register(torch.Tensor, lambda x: torch.sigmoid(x, out=room(x)))
@@ -13,7 +14,12 @@ indexing.take.register(torch.Tensor, lambda x, indices, axis: x.index_select(axi
 indexing.take_along.register(torch.Tensor, lambda x, indices, axis: x.gather(axis, indices))
 indexing.true_positions.register(torch.Tensor, lambda mask: mask.nonzero().T)
 reductions.add_up.register(torch.Tensor, lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype))
-indexing.sorting_order.register(torch.Tensor, lambda x, axis, down: x.argsort(dim=axis, descending=down, stable=True))
+reductions.running_total.register(torch.Tensor, lambda x, axis: x.cumsum(axis, dtype=x.dtype))
+
+
+@indexing.sorting_order.register
+def _sorting_order(x: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:
+    return packed(x).argsort(dim=axis, descending=descending, stable=True)
 
 
 @activations.clamp.register

@@ -1,5 +1,6 @@
 """Torch's convolution, pooling, normalisation and activation functions."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 from opstep.runtime.primitives import activations, convolve, gaussian, pooling, products, reductions
 from opstep.runtime.primitives.arrays import NeedsHost
 from opstep.runtime.primitives.buffers import room
-from opstep.runtime.primitives.on_torch.arrays import in_host_memory
+from opstep.runtime.primitives.on_torch.arrays import in_host_memory, packed
 from opstep.runtime.primitives.sliding import Sizes, Window, fold, unfold
 from opstep.runtime.values.device import Array
 
@@ -16,6 +17,8 @@ CONVOLVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 CONVOLVE_TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
 MAX_POOL = {2: torch.max_pool2d, 3: torch.max_pool3d}
 AVERAGE_POOL = {2: functional.avg_pool2d, 3: functional.avg_pool3d}
+SHORT_SUM = 64
+"""In a pool, and in a softmax along any axis but the last, torch keeps one running sum. A longer one loses digits."""
 
 
 def _within(y: Array, sizes: Sizes) -> Array:
@@ -48,7 +51,8 @@ def _convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, windo
         y = torch.mm(weights, columns, out=room(x, (len(w), columns.shape[1])))
         return (y if bias is None else y.add_(bias.unsqueeze(1))).view(1, -1, *window.output)
     x, padding = _padded(x, window, 0, None)
-    y = CONVOLVE[len(window.size)](x, w, bias, window.strides, padding, window.dilations, group)
+    bias = None if bias is None else packed(bias)
+    y = CONVOLVE[len(window.size)](packed(x), packed(w), bias, window.strides, padding, window.dilations, group)
     return _pooled(_within(y, window.output))
 
 
@@ -57,7 +61,7 @@ def _convolve_transposed(x: torch.Tensor, w: torch.Tensor, window: Window, group
     # On the CPU, torch is slow at windows that do not overlap, which only need putting in place.
     if len(window.size) not in CONVOLVE_TRANSPOSED or (window.kernel == window.strides and in_host_memory(x)):
         return fold(convolve.spread(x, w, window, group), window)
-    y = CONVOLVE_TRANSPOSED[len(window.size)](x, w, None, window.strides, 0, 0, group, window.dilations)
+    y = CONVOLVE_TRANSPOSED[len(window.size)](packed(x), packed(w), None, window.strides, 0, 0, group, window.dilations)
     if window.extent != window.reach:
         ends = zip(window.extent[::-1], window.reach[::-1], strict=True)
         y = functional.pad(y, [n for extent, reach in ends for n in (0, extent - reach)])
@@ -74,7 +78,8 @@ def _window_max(x: torch.Tensor, window: Window) -> Array:
 
 @pooling.window_sum.register
 def _window_sum(x: torch.Tensor, window: Window) -> Array:
-    if len(window.size) not in AVERAGE_POOL or max(window.dilations) > 1 or not x.numel():
+    large = math.prod(window.kernel) > SHORT_SUM
+    if len(window.size) not in AVERAGE_POOL or max(window.dilations) > 1 or large or not x.numel():
         return pooling.window_sum.dispatch(object)(x, window)
     y = AVERAGE_POOL[len(window.size)](window.pad(x), window.kernel, window.strides, divisor_override=1)
     return _within(y, window.output)
@@ -100,7 +105,8 @@ def _contract(first: torch.Tensor, others: Sequence[torch.Tensor], equation: str
 
 @reductions.standardize.register
 def _standardize(rows: torch.Tensor, epsilon: float) -> Array:
-    if not rows.numel():
+    # MPS's own layer norm loses a variance that is small beside the mean (pytorch issue 190491).
+    if not rows.numel() or not in_host_memory(rows):
         return reductions.standardize.dispatch(object)(rows, epsilon)
     return torch.native_layer_norm(rows, rows.shape[1:], None, None, epsilon)
 
@@ -117,4 +123,8 @@ def _error_function(x: torch.Tensor) -> Array:
     return torch.erf(x, out=room(x)) if x.is_floating_point() else torch.erf(x).to(x.dtype)
 
 
-activations.softmax.register(torch.Tensor, lambda x, axis: torch.softmax(x, axis, out=room(x)))
+@activations.softmax.register
+def _softmax(x: torch.Tensor, axis: int) -> Array:
+    if axis < x.ndim - 1 and x.shape[axis] > SHORT_SUM:
+        return torch.softmax(x.movedim(axis, -1), -1).movedim(-1, axis)
+    return torch.softmax(x, axis, out=room(x))

@@ -1,5 +1,10 @@
 """The pool of memory for large results, and the kernels' paths that use it."""
 
+import random
+import signal
+import sys
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +42,84 @@ def test_past_its_limit_the_pool_hands_out_ordinary_arrays():
     arrays = [pool.empty([SMALLEST], BYTE) for _ in range(3)]
     assert [array.flags.owndata for array in arrays] == [False, False, True]
     assert pool.nbytes == 2 * SMALLEST
+
+
+def churn(pool, held, rounds, first=0):
+    """Borrow, return and release. Each array that is held is filled with its own number."""
+    for number in range(first, first + rounds):
+        array = pool.empty([SMALLEST + number % 3], BYTE)
+        array[:] = number % 256
+        held[number % 5] = number % 256, array
+        if number % 7 == 6:
+            pool.release()
+
+
+def assert_in_order(pool, held):
+    """Nothing was lent twice, and the pool still lends, takes back and lets go."""
+    for number in range(10):
+        pool.empty([SMALLEST + number % 3], BYTE)[:] = 255 - number
+    assert all((array == number).all() for number, array in held.values())
+    held.clear()
+    assert not pool.empty([SMALLEST], BYTE).flags.owndata
+    pool.release()
+    assert pool.nbytes == 0
+
+
+def interrupt_at(line):
+    remaining = iter(range(line, -1, -1))
+
+    def trace(frame, event, argument):
+        if event == "line" and frame.f_globals["__name__"] == Pool.__module__ and not next(remaining):
+            raise KeyboardInterrupt
+        return trace
+
+    return trace
+
+
+def test_an_interrupt_at_any_line_leaves_the_pool_in_order():
+    for line in range(1000):
+        pool, held, tracer = Pool(8 * SMALLEST), {}, sys.gettrace()
+        sys.settrace(interrupt_at(line))
+        try:
+            churn(pool, held, 9)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert_in_order(pool, held)
+    assert 100 < line < 999
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no interval timer")
+def test_real_signals_leave_the_pool_in_order():
+    pool, held, rng = Pool(8 * SMALLEST), {}, random.Random(0)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    timer = signal.getitimer(signal.ITIMER_REAL)
+    try:
+        for _ in range(500):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, 3e-4))
+                churn(pool, held, 10**6)
+            assert_in_order(pool, held)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+
+
+def test_threads_never_get_the_same_memory():
+    pool, holdings, interval = Pool(20 * SMALLEST), [{}, {}, {}], sys.getswitchinterval()
+    threads = [threading.Thread(target=churn, args=(pool, held, 2000, 50 * i)) for i, held in enumerate(holdings)]
+    sys.setswitchinterval(1e-5)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(len(held) == 5 for held in holdings)
+    assert_in_order(pool, {(i, slot): held.pop(slot) for i, held in enumerate(holdings) for slot in range(5)})
 
 
 @pytest.mark.parametrize("op_type", ["Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Clip"])

@@ -53,7 +53,7 @@ def leaky_relu(x: Array, *, alpha: float = _HUNDREDTH) -> Array:
     return leak(x, alpha)
 
 
-@kernel("PRelu", ACTIVATION)
+@kernel("PRelu", ACTIVATION, since=7)
 def prelu(x: Array, slope: Array) -> Array:
     if broadcast_shape(x.shape, slope.shape) != tuple(x.shape):
         raise ValueError("the slope must broadcast to the shape of the input")

@@ -75,9 +75,9 @@ kernel("Neg", ELEMENTWISE)(_unary("negative"))
 kernel("Not", ELEMENTWISE)(_unary("logical_not"))
 kernel("BitwiseNot", ELEMENTWISE)(_unary("bitwise_invert"))
 
-kernel("Add", ELEMENTWISE.but(adds=True))(_arithmetic(operator.add, "add"))
-kernel("Sub", ELEMENTWISE.but(adds=True))(_arithmetic(operator.sub, "subtract"))
-multiply = kernel("Mul", ELEMENTWISE)(_arithmetic(operator.mul, "multiply"))
+kernel("Add", ELEMENTWISE.but(adds=True), since=7)(_arithmetic(operator.add, "add"))
+kernel("Sub", ELEMENTWISE.but(adds=True), since=7)(_arithmetic(operator.sub, "subtract"))
+multiply = kernel("Mul", ELEMENTWISE, since=7)(_arithmetic(operator.mul, "multiply"))
 _divide = _arithmetic(operator.truediv, "divide")
 
 for _op_type, _function in {
@@ -87,7 +87,7 @@ for _op_type, _function in {
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
 }.items():
-    kernel(_op_type, COMPARISON)(_binary(_function))
+    kernel(_op_type, COMPARISON, since=7)(_binary(_function))
 
 for _op_type, _function in {
     "And": operator.and_,
@@ -97,7 +97,7 @@ for _op_type, _function in {
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
 }.items():
-    kernel(_op_type, ELEMENTWISE)(_binary(_function))
+    kernel(_op_type, ELEMENTWISE, since=7)(_binary(_function))
 
 kernel("Max", ELEMENTWISE)(_fold(lambda a, b: namespace(a).maximum(a, b)))
 kernel("Min", ELEMENTWISE)(_fold(lambda a, b: namespace(a).minimum(a, b)))
@@ -124,7 +124,7 @@ def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> A
     return found if detect_positive else found & (x < 0)
 
 
-@kernel("Div", ELEMENTWISE.but(divides=True, pole=True, roles={"divisor": 1}))
+@kernel("Div", ELEMENTWISE.but(divides=True, pole=True, roles={"divisor": 1}), since=7)
 def divide(a: Array, b: Array) -> Array:
     if dtype_of(a) not in INTS:
         return _divide(a, b)
@@ -150,7 +150,7 @@ def _remainder(a: Array, b: Array, name: str) -> Array:
     return result if name == "fmod" else xp.copysign(result, b)  # Libraries differ on the sign of a zero.
 
 
-@kernel("Pow", ELEMENTWISE.but(pole=True))
+@kernel("Pow", ELEMENTWISE.but(pole=True), since=7)
 def power(x: Array, y: Array) -> Array:
     check_broadcast(x, y)
     base, exponent = dtype_of(x), dtype_of(y)
@@ -161,8 +161,16 @@ def power(x: Array, y: Array) -> Array:
         square = multiply(x, x)
         return square if known.item() == 2 else multiply(square, x)
     if base == exponent:
-        return namespace(x).pow(x, y)
-    return astype(namespace(x).pow(astype(x, "float64"), astype(y, "float64")), base)
+        return _real_power(x, y)
+    return astype(_real_power(astype(x, "float64"), astype(y, "float64")), base)
+
+
+def _real_power(x: Array, y: Array) -> Array:
+    result = namespace(x).pow(x, y)
+    if is_host(x) and (halves := y == 0.5).any():
+        # NumPy may take a square root, which gives NaN for -inf and keeps the sign of -0. The power gives inf and 0.
+        return np.where(halves & ((x == -np.inf) | (x == 0)), np.abs(x), result)
+    return result
 
 
 def _integer_power(x: Array, y: Array) -> Array:

@@ -7,7 +7,8 @@ from opstep.runtime.ops.declarations import PRODUCT, product_source
 from opstep.runtime.ops.failures import Size, SizeMismatch, not_broadcasting
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import check_fits, namespace
-from opstep.runtime.primitives.products import centered, contract, exact_matmul, product, product_shape
+from opstep.runtime.primitives.products import centered, contract, exact_matmul, long_product, product_shape
+from opstep.runtime.primitives.reductions import add_up
 from opstep.runtime.values.device import Array
 
 MATMUL = PRODUCT.but(roles={"weights": 1}, source_axis=product_source())
@@ -29,7 +30,7 @@ def _check_product(a: Array, b: Array) -> None:
 @kernel("MatMul", MATMUL)
 def matmul(a: Array, b: Array) -> Array:
     _check_product(a, b)
-    return product(a, b)
+    return long_product(a, b)
 
 
 @kernel("Gemm", _GEMM, since=29)
@@ -76,7 +77,7 @@ def einsum(first: Array, *others: Array, equation: str) -> Array:
         # The standard sums over an ellipsis that the output leaves out, which NumPy refuses to do.
         y = contract(first, others, f"{terms}->...{output}")
         axes = tuple(range(y.ndim - len(output)))
-        return namespace(y).sum(y, axis=axes, dtype=y.dtype) if axes else y
+        return add_up(y, axes).reshape(y.shape[len(axes) :]) if axes else y
     return contract(first, others, equation)
 
 

@@ -18,9 +18,9 @@ from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import astype, choose, dtype_of, full, namespace, normal_axis
 from opstep.runtime.primitives.conversion import widened
-from opstep.runtime.primitives.reductions import average, normalize_channels, standardize
+from opstep.runtime.primitives.reductions import add_up, average, normalize_channels, standardize
 from opstep.runtime.values.device import Array, HostArray
-from opstep.runtime.values.dtypes import onnx_dtype
+from opstep.runtime.values.dtypes import DType, onnx_dtype
 
 # Attributes are float32, and so are their defaults. It shows in a float64 result.
 EPSILON, MOMENTUM = float(np.float32(1e-5)), float(np.float32(0.9))
@@ -128,9 +128,14 @@ def group_norm(
     return astype(y, dtype_of(x))
 
 
+def _stash_dtype(stash_type: int) -> DType:
+    """0 names no type. Some exporters write it, and ONNX Runtime then computes in float32."""
+    return onnx_dtype(choose("stash_type", stash_type, (0, 1, 10, 11, 16)) or 1)
+
+
 def _stashed(x: Array, stash_type: int) -> Array:
     """`x` as its statistics see it. Float64 stays, as in ONNX Runtime, so that such a run can be a reference."""
-    stash = onnx_dtype(choose("stash_type", stash_type, (1, 10, 11, 16)))
+    stash = _stash_dtype(stash_type)
     return widened(x if stash == np.float32 else astype(x, stash))
 
 
@@ -155,7 +160,7 @@ def layer_norm(
     y *= widened(scale)
     if bias is not None:
         y += widened(bias)
-    stash = onnx_dtype(stash_type)
+    stash = _stash_dtype(stash_type)
     mean, inverse = (astype(v, stash).reshape(lead + (1,) * (x.ndim - axis)) for v in statistics)
     return astype(y, dtype_of(x)), mean, inverse
 
@@ -167,7 +172,7 @@ def rms_norm_with_scale(x: Array, scale: Array, axis: int, epsilon: float, stash
     squares = _stashed(data * data, stash_type)  # In float16 these overflow, which is a fault worth showing.
     inverse = 1 / namespace(x).sqrt(average(squares, tuple(range(axis, x.ndim))) + epsilon)
     y = data * inverse * widened(scale)
-    return astype(y, dtype_of(scale)), astype(inverse, onnx_dtype(stash_type))
+    return astype(y, dtype_of(scale)), astype(inverse, _stash_dtype(stash_type))
 
 
 @kernel("RMSNormalization", RMS_NORM, since=23, raw=True)
@@ -178,7 +183,7 @@ def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON
 @kernel("LpNormalization", NORM.but(axes=one_axis, accumulates=_lp_sums))
 def lp_norm(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     xp = namespace(x)
-    norm = xp.sum(xp.abs(x) ** choose("p", p, (1, 2)), axis=normal_axis(axis, x.ndim), keepdims=True) ** (1 / p)
+    norm = add_up(xp.abs(x) ** choose("p", p, (1, 2)), (normal_axis(axis, x.ndim),)) ** (1 / p)
     return xp.where(norm == 0, full(x, (), 0), x / norm)
 
 

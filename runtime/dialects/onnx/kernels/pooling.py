@@ -12,6 +12,7 @@ from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import arange, astype, beside, full, namespace, size, to_host
 from opstep.runtime.primitives.pooling import window_max, window_sum
+from opstep.runtime.primitives.reductions import add_up, average
 from opstep.runtime.primitives.sliding import Sizes, Window, per_axis, slide
 from opstep.runtime.values.device import Array, HostArray
 
@@ -135,7 +136,7 @@ def _image_axes(x: Array) -> Sizes:
 
 @kernel("GlobalAveragePool", _GLOBAL_POOL.but(accumulates=sums_of(plain_values, image_axes)))
 def global_average_pool(x: Array) -> Array:
-    return namespace(x).sum(x, axis=_image_axes(x), keepdims=True) / math.prod(x.shape[2:])
+    return average(x, _image_axes(x))
 
 
 @kernel("GlobalMaxPool", _GLOBAL_POOL.but(copies=True))
@@ -145,5 +146,4 @@ def global_max_pool(x: Array) -> Array:
 
 @kernel("GlobalLpPool", _GLOBAL_POOL.but(accumulates=_before_root), since=2)
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
-    xp = namespace(x)
-    return xp.sum(xp.abs(x) ** p, axis=_image_axes(x), keepdims=True) ** (1 / p)
+    return add_up(namespace(x).abs(x) ** p, _image_axes(x)) ** (1 / p)

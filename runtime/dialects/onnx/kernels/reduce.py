@@ -24,7 +24,7 @@ from opstep.runtime.ops.operands import Operands
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import along, astype, dtype_of, full, ints, namespace, normal_axis, scalar
 from opstep.runtime.primitives.indexing import sorting_order, take_along
-from opstep.runtime.primitives.reductions import add_up, average
+from opstep.runtime.primitives.reductions import add_up, average, running_total
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import INTS
 
@@ -180,10 +180,10 @@ kernel("ArgMax", _CHOICE)(_position_of("argmax"))
 kernel("ArgMin", _CHOICE)(_position_of("argmin"))
 
 
-def _running(name: str, identity: int) -> Callable[..., Array]:
+def _running(combine: Callable[[Array, int], Array], identity: int) -> Callable[..., Array]:
     def running(x: Array, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Array:
         xp, axis = namespace(x), normal_axis(int(scalar(axis, "axis")), x.ndim)
-        y = getattr(xp, name)(xp.flip(x, axis=axis) if reverse else x, axis=axis, dtype=x.dtype)
+        y = combine(xp.flip(x, axis=axis) if reverse else x, axis)
         if exclusive and x.shape[axis]:
             y = xp.concat([full(x, _kept(x.shape, (axis,)), identity), y[along(axis, slice(-1))]], axis=axis)
         return xp.flip(y, axis=axis) if reverse else y
@@ -191,8 +191,12 @@ def _running(name: str, identity: int) -> Callable[..., Array]:
     return running
 
 
-kernel("CumSum", _RUNNING.but(accumulates=result_itself), host_inputs=("axis",))(_running("cumulative_sum", 0))
-kernel("CumProd", _RUNNING, host_inputs=("axis",))(_running("cumulative_prod", 1))
+def _running_product(x: Array, axis: int) -> Array:
+    return namespace(x).cumulative_prod(x, axis=axis, dtype=x.dtype)
+
+
+kernel("CumSum", _RUNNING.but(accumulates=result_itself), host_inputs=("axis",))(_running(running_total, 0))
+kernel("CumProd", _RUNNING, host_inputs=("axis",))(_running(_running_product, 1))
 
 
 @kernel("TopK", _CHOICE.but(copies=True, roles={"amounts": (1, "k")}), host_inputs=("k",))

@@ -14,6 +14,7 @@ from opstep.runtime.ops.attributes import forwards_to
 from opstep.runtime.ops.declarations import PRODUCT, Semantics, convolved_source
 from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import arange, astype, beside, choose, dtype_of, full, namespace, on_axis
+from opstep.runtime.primitives.reductions import average
 from opstep.runtime.values.device import Array, HostArray
 
 MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
@@ -157,9 +158,9 @@ def roi_align(
         if rows.size:
             terms = _terms(x[image : image + 1], [beside(x, v.flatten()[None]) for v in (rows, columns)])
             # The standard's maximum is over the weighted neighbours, not over their sums.
-            pair, reduce = (xp.add, xp.mean) if mode == "avg" else (xp.maximum, xp.max)
+            pair = xp.add if mode == "avg" else xp.maximum
             values = functools.reduce(pair, terms).reshape(x.shape[1], *bins, math.prod(rows.shape[2:]))
-            y[region] = reduce(values, axis=-1)
+            y[region] = average(values, (3,))[..., 0] if mode == "avg" else xp.max(values, axis=-1)
     return y
 
 

@@ -9,7 +9,7 @@ import torch
 
 import opstep
 from tests.backends import BACKENDS, STAND_IN, STAND_IN_MPS, Recording
-from tests.runtime.dialects.onnx.kernels.harness import assert_matches, run_op
+from tests.runtime.dialects.onnx.kernels.harness import assert_matches, one_op, run_onnxruntime, run_op
 from tests.stand_in import transfers
 
 NAN, INF, HUGE = np.nan, np.inf, 2**20
@@ -187,3 +187,14 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "re2", None)
     with pytest.raises(opstep.Error, match=r"needs re2.*opstep\[ops\]"):
         run_op("RegexFullMatch", np.array(["a"]), pattern="a")
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+@pytest.mark.parametrize("exponent", [np.float32(0.5), np.float64([0.5]), np.float32([[0.5], [-0.5], [1], [-1]])])
+def test_a_power_of_a_half_is_not_a_square_root(exponent, backend):
+    x = np.float32([-np.inf, -0.0, -1, 4, np.inf, np.nan])
+    inputs = [x, np.broadcast_arrays(exponent, x)[0].copy()]
+    (expected,) = run_onnxruntime(*one_op("Pow", inputs))
+    got = run_op("Pow", x, exponent, backend=backend)
+    assert_matches(got, expected)
+    assert got.flat[0] == np.inf and not np.signbit(got.flat[1])

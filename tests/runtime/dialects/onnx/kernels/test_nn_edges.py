@@ -5,6 +5,7 @@ import io
 import math
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -12,8 +13,9 @@ from torch.nn import functional
 
 import opstep
 from opstep.runtime.primitives.reductions import SHORT_ROW
-from tests.backends import BACKENDS
-from tests.runtime.dialects.onnx.kernels.harness import assert_matches, run_op
+from tests import stand_in
+from tests.backends import BACKENDS, STAND_IN
+from tests.runtime.dialects.onnx.kernels.harness import assert_matches, one_op, run_onnxruntime, run_op
 from tests.runtime.dialects.onnx.kernels.nn_cases import Draw
 
 
@@ -313,3 +315,40 @@ def test_empty_tensors(run, op_type, inputs, attrs, shape):
 def test_errors(run, op_type, inputs, attrs, message):
     with pytest.raises(opstep.Error, match=message):
         run(op_type, *inputs, **attrs)
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_mean_variance_normalization_takes_every_float_type(dtype, backend):
+    x = (300 * Draw(0).array(2, 3, 4, 5)).astype(dtype)
+    exact = x.astype("f8")
+    exact = (exact - exact.mean((1, 3), keepdims=True)) / (exact.std((1, 3), keepdims=True) + 1e-9)
+    assert_matches(run_op("MeanVarianceNormalization", x, axes=[1, 3], backend=backend), exact.astype(dtype))
+
+
+@pytest.mark.parametrize(("op_type", "opset"), [("LayerNormalization", 17), ("RMSNormalization", 23)])
+def test_a_stash_type_of_zero_means_float32(op_type, opset):
+    inputs = (300 * Draw(0).array(2, 8)).astype("f2"), np.ones(8, "f2")
+    (expected,) = run_onnxruntime(*one_op(op_type, inputs, opset=opset, stash_type=0))
+    assert_matches(run_op(op_type, *inputs, opset=opset, stash_type=0), expected)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose", "TopK"])
+def test_a_gpu_gets_no_strided_view_to_convolve_or_sort(op_type, monkeypatch):
+    """MPS gives wrong values for those."""
+    seen, dispatch = [], stand_in.dispatch
+
+    def watched(func, args, kwargs):
+        if func.overloadpacket.__name__ in ("convolution", "sort"):
+            seen.extend(x.is_contiguous() for x in args[:2] if hasattr(x, "is_contiguous"))
+        return dispatch(func, args, kwargs)
+
+    monkeypatch.setattr(stand_in, "dispatch", watched)
+    x, w = Draw(0).array(1, 2, 5, 5), Draw(1).array(2, 2, 3, 3)
+    other, outputs = ("k", "y, order") if op_type == "TopK" else ("v", "y")
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18]>
+        g (float[1,2,5,5] x, float[2,2,3,3] w) => (float[?,?,?,?] y) <int64[1] k = {{2}}> {{
+            t = Transpose<perm = [0,1,3,2]>(x)  v = Transpose<perm = [0,1,3,2]>(w)
+            {outputs} = {op_type}(t, {other}) }}""")
+    assert_matches(opstep.run(model, [x, w], backend=STAND_IN)["y"], run_onnxruntime(model, {"x": x, "w": w})[0])
+    assert seen and all(seen)

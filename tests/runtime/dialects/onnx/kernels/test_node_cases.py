@@ -14,7 +14,10 @@ from tests.backends import BACKENDS, Recording
 
 with warnings.catch_warnings(), np.errstate(all="ignore"):
     warnings.simplefilter("ignore")
-    CASES = [case for case in collect_testcases(None) if not any(node.domain for node in case.model.graph.node)]
+    EVERY_CASE = collect_testcases(None)
+
+CASES = [case for case in EVERY_CASE if not any(node.domain for node in case.model.graph.node)]
+OTHER_DOMAINS = [case for case in EVERY_CASE if any(node.domain for node in case.model.graph.node)]
 
 
 def excluded(case):
@@ -141,3 +144,12 @@ def test_every_default_domain_case_passes(backend, monkeypatch, capsys):
             f"{len(cases) - matched - len(failures)} match float64 instead. {on_host} ran an op on the host."
         )
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("case", OTHER_DOMAINS, ids=lambda case: case.name)
+def test_a_case_of_another_domain_passes_unless_it_trains(case):
+    if case.model.graph.node[0].domain == "ai.onnx.preview.training":
+        with pytest.raises(opstep.Error, match="opstep has no kernel"):
+            run_case(case, "numpy")
+    else:
+        assert run_case(case, "numpy")
