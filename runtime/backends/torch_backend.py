@@ -84,7 +84,8 @@ class TorchBackend(Backend):
             return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(lacking)}")
         call = dialect_of(op).caller(op, kernel, dtypes)
         try:
-            return self._on_device(call, op, kernel, inputs, occurrence)
+            with self.device.lock:
+                return self._on_device(call, op, kernel, inputs, occurrence)
         except (RuntimeError, TypeError) as error:
             self.device.raise_if_out_of_memory(error)
             if not isinstance(error, NotImplementedError) and not _LACKS.search(str(error)):

@@ -138,7 +138,8 @@ def converted(value: Value, dtype: DType) -> Value:
     device = device_of(value)
     with np.errstate(all="ignore"):
         if device is not HOST and device.holds(dtype):
-            return with_lod(wrap(astype(array_of(value), dtype), device), lod_of(value))
+            with device.lock:
+                return with_lod(wrap(astype(array_of(value), dtype), device), lod_of(value))
         return with_lod(wrap(value.numpy().astype(dtype)), lod_of(value))
 
 

@@ -3,9 +3,11 @@
 Complex numbers are summarised by their magnitude and booleans as 0 and 1. Strings have only a size.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,7 +15,10 @@ from opstep.runtime.errors import UsageError
 from opstep.runtime.primitives.arrays import namespace
 from opstep.runtime.values.device import HOST, Array, HostArray, flat_pieces
 from opstep.runtime.values.dtypes import FLOATS, NARROW_FLOATS, NARROW_INTS
-from opstep.runtime.values.tensor import Tensor, array_of, describe, device_of
+from opstep.runtime.values.tensor import Tensor, array_of, describe, device_of, wrap
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _BLAS_TYPES = frozenset([np.dtype(np.float32), np.dtype(np.float64)])
 _INEXACT = FLOATS | {np.dtype(np.complex64), np.dtype(np.complex128)}
@@ -45,6 +50,26 @@ class Histogram:
     counts: HostArray
 
 
+def _where_it_lives(summary: Callable[Concatenate[Tensor, P], T]) -> Callable[Concatenate[Tensor, P], T]:
+    """Compute on the tensor's device, under its lock. If the device is too full for that, take a copy to the host."""
+
+    @functools.wraps(summary)
+    def summarise(tensor: Tensor, /, *arguments: P.args, **options: P.kwargs) -> T:
+        device = device_of(tensor)
+        if device is HOST:
+            return summary(tensor, *arguments, **options)
+        try:
+            with device.lock:
+                return summary(tensor, *arguments, **options)
+        except RuntimeError as error:
+            if not device.is_out_of_memory(error):
+                raise
+        return summary(wrap(tensor.numpy()), *arguments, **options)
+
+    return summarise
+
+
+@_where_it_lives
 def statistics(tensor: Tensor) -> Statistics:
     nans = pos_infs = neg_infs = seen = 0
     first = None
@@ -67,6 +92,7 @@ def statistics(tensor: Tensor) -> Statistics:
     return Statistics(tensor.size, low, high, mean, std, nans, pos_infs, neg_infs, count_zeros(tensor), first)
 
 
+@_where_it_lives
 def histogram(tensor: Tensor, bins: int = 48, known: Statistics | None = None) -> Histogram:
     """At most `bins` bins of one width: a constant gets one, and integers get as many whole numbers in each.
 
@@ -108,6 +134,7 @@ def histogram(tensor: Tensor, bins: int = 48, known: Statistics | None = None) -
     return Histogram(edges, device_of(tensor).download(counts)[:bins])
 
 
+@_where_it_lives
 def take(tensor: Tensor, index: tuple[int | slice, ...]) -> HostArray:
     """A copy of `tensor[index]` on the host, always as an array. Only that part leaves the device."""
     if len(index) > len(tensor.shape):
@@ -121,23 +148,34 @@ def take(tensor: Tensor, index: tuple[int | slice, ...]) -> HostArray:
     return np.array(device_of(tensor).download(array_of(tensor)[(*index, ...)]))
 
 
+@_where_it_lives
 def has_nan(tensor: Tensor) -> bool:
     return _suspect(tensor) and any(_read(tensor, namespace(p).isnan(p).any()) for p in _pieces(tensor))
 
 
+@_where_it_lives
 def has_inf(tensor: Tensor) -> bool:
     return _suspect(tensor) and any(_read(tensor, namespace(p).isinf(p).any()) for p in _pieces(tensor))
 
 
+@_where_it_lives
 def all_finite(tensor: Tensor) -> bool:
     return not _suspect(tensor) or all(_read(tensor, namespace(p).isfinite(p).all()) for p in _pieces(tensor))
 
 
+@_where_it_lives
 def value_range(tensor: Tensor) -> tuple[float, float] | None:
     """The least and the greatest element, infinities included and NaN left out, if there is any."""
     return _bounds(tensor, finite=False)
 
 
+@_where_it_lives
+def largest_magnitude(tensor: Tensor) -> float:
+    """Of floats, of which there must be some. It is NaN if any is, and takes a device one round trip."""
+    return _read(tensor, abs(array_of(tensor)).max())
+
+
+@_where_it_lives
 def count_zeros(tensor: Tensor) -> int:
     return sum(_count(tensor, piece == 0) for piece in _pieces(tensor, in_order=False))
 

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,11 @@ class Device:
     name = "cpu"
     piece_size = 1 << 16
     """How many elements a pass over a large array takes at a time. The host's pieces fit in its cache."""
+    lock: AbstractContextManager[object] = nullcontext()
+    """Whoever computes on the device's arrays holds this meanwhile."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return False
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         """Whether the device has this element type. Tensors of the others stay on the host."""

@@ -52,7 +52,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     if width == 1:
         return False
     if device_of(tensor) is not HOST:
-        return float(device_of(tensor).download(abs(array).max())) < FLOAT16_LIMIT
+        return statistics.largest_magnitude(tensor) < FLOAT16_LIMIT
     if width == 2:  # NumPy has no arithmetic of this width, but the bits are in the order of the numbers.
         limit = _LIMIT_BITS[tensor.dtype.name]
         return bool(array.view(np.int16).max() < limit and array.view(np.uint16).max() < _SIGN_BIT + limit)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -27,6 +28,8 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memo
 
 class TorchDevice(Device):
     piece_size = 1 << 22  # Each piece costs a round trip.
+    lock = threading.RLock()
+    """One for all devices, since torch's settings are the whole process's. MPS aborts if two threads use it at once."""
 
     def __init__(self, name: str, where: torch.device, lacks: tuple[str, ...] = ()) -> None:
         self.name = name
@@ -58,14 +61,16 @@ class TorchDevice(Device):
             interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
             array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
         try:
-            moved = torch.from_numpy(array).view(native).to(self.where)
+            with self.lock:
+                moved = torch.from_numpy(array).view(native).to(self.where)
         except RuntimeError as error:
             self.raise_if_out_of_memory(error)
             raise
         return moved if array.shape == shape else moved.expand(shape)
 
     def download(self, array: Array) -> HostArray:
-        return to_host(array)
+        with self.lock:
+            return to_host(array)
 
     def index(self, array: Array, index: Any) -> Array:
         parts = index if isinstance(index, tuple) else (index,)
@@ -77,7 +82,8 @@ class TorchDevice(Device):
         positions = [np.asarray(np.broadcast_to(axis, array.shape)[index]) for axis in grid]
         if not positions:
             return self.upload(np.asarray(self.download(array)[index]))
-        return array[tuple(self.upload(axis.reshape(-1)) for axis in positions)].reshape(positions[0].shape)
+        with self.lock:
+            return array[tuple(self.upload(axis.reshape(-1)) for axis in positions)].reshape(positions[0].shape)
 
     def dtype_of(self, array: Array) -> DType:
         dtype = self._dtypes.get(array.dtype)
@@ -89,12 +95,14 @@ class TorchDevice(Device):
 
     def fingerprint(self, array: Array) -> int:
         try:
-            return self._checksum(array)
+            with self.lock:
+                return self._checksum(array)
         except RuntimeError as error:
-            if not _OUT_OF_MEMORY.search(str(error)):
+            if not self.is_out_of_memory(error):
                 raise
         # History asks for fingerprints as it makes room, which is when the device may have none.
-        return self._checksum(array.cpu())
+        with self.lock:
+            return self._checksum(array.cpu())
 
     def _checksum(self, array: Array) -> int:
         # Integer sums wrap around, so they are the same in whatever order the device adds.
@@ -113,8 +121,11 @@ class TorchDevice(Device):
         start = perf_counter()
         return lambda: perf_counter() - start
 
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
     def raise_if_out_of_memory(self, error: BaseException) -> None:
-        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if self.is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # Their locals are the op's temporaries.
             asked = re.search(r"(?i)tried to allocate ([\d.]+ \w+)", str(error))
             detail = f": it could not allocate {asked[1]}" if asked else ""

@@ -1,21 +1,25 @@
 """The ops whose meaning changed at opset 7, as they were before."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from opstep.runtime.dialects.onnx.kernels import activations, generators, matmul, normalization, resize
+from opstep.runtime.dialects.onnx.kernels import (
+    activations,
+    elementwise,  # noqa: F401  Its kernels are looked up below.
+    generators,
+    matmul,
+    normalization,
+    recurrent,  # noqa: F401  So are these.
+    resize,
+)
 from opstep.runtime.ops.attributes import forwards_to
 from opstep.runtime.ops.declarations import Semantics, same_axis
 from opstep.runtime.ops.failures import SizeMismatch, differing, not_broadcasting
 from opstep.runtime.ops.registry import Kernel, built_in, kernel
 from opstep.runtime.primitives.arrays import astype, dtype_of, normal_axis, on_axis, size
 from opstep.runtime.values.device import Array
-
-for _module in ("elementwise", "recurrent"):  # Their kernels are looked up below.
-    importlib.import_module(f"{__package__}.{_module}")
 
 
 def _at_opset_7(op_type: str) -> Kernel:
@@ -50,7 +54,7 @@ def _register_recurrent(op_type: str) -> None:
 
     @kernel(op_type, later.semantics, host_inputs=("lengths",))
     @forwards_to(later.function)
-    def recurrent(
+    def with_output_sequence(
         x: Array,
         w: Array,
         r: Array,
