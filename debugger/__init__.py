@@ -22,7 +22,7 @@ from opstep.session import Session, debug
 
 if TYPE_CHECKING:
     from opstep import examples
-    from opstep.api import check_optimized, compare, diagnose, keep_float32, sweep
+    from opstep.api import check_optimized, check_runtime, compare, diagnose, keep_float32, sweep
     from opstep.runtime.building.builder import Builder
     from opstep.runtime.gradients.backward import append_backward
 
@@ -40,6 +40,7 @@ __all__ = [
     "Watch",
     "append_backward",
     "check_optimized",
+    "check_runtime",
     "compare",
     "debug",
     "diagnose",

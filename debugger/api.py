@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from opstep.analysis.checks import optimized
+from opstep.analysis.checks import optimized, runtime
 from opstep.analysis.compare import comparison
 from opstep.analysis.diagnose import diagnosis, explanation, sweeping
 from opstep.analysis.repair import mixed_precision
@@ -27,6 +27,7 @@ def _shown(analysis: Callable[P, R]) -> Callable[P, R]:
 
 
 check_optimized = _shown(optimized.check_optimized)
+check_runtime = _shown(runtime.check_runtime)
 compare = _shown(comparison.compare)
 diagnose = _shown(diagnosis.diagnose)
 explain = _shown(explanation.explain)

@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "run a model and print its outputs",
     "diagnose": "name the op that fails, or makes a NaN or an overflow",
     "compare": "name the op that makes a model differ from a reference",
+    "check-runtime": "name the op or the fusion that another runtime gets wrong",
 }
 
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"opstep {version('opstep')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        module = importlib.import_module(f"opstep.cli.{name}")
+        module = importlib.import_module(f"opstep.cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)

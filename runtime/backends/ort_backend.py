@@ -82,7 +82,7 @@ def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
         return "a user's kernel replaces ONNX Runtime's"
     if not dialect_of(op).is_onnx:
         return "ONNX Runtime runs only ONNX ops"
-    if kernel.wants_context and "rng" in (kernel.keywords or ()):
+    if kernel.is_random:
         return "a random op draws the same numbers on every backend"
     if not all(inputs) and any(name and not value for name, value in zip(op.inputs, inputs, strict=False)):
         return "ONNX Runtime needs the element type of an empty sequence or optional"

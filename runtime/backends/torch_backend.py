@@ -78,8 +78,8 @@ class TorchBackend(Backend):
                         lacking = lacking if self.device.holds(operand.dtype) else operand.dtype
             dtypes += (value.dtype if type(value) is Tensor else None,)
         if only_shapes:
-            random = kernel.wants_context and "rng" in (kernel.keywords or ())
-            return self._on_host(op, kernel, inputs, occurrence, "random numbers are drawn there" if random else "")
+            reason = "random numbers are drawn there" if kernel.is_random else ""
+            return self._on_host(op, kernel, inputs, occurrence, reason)
         if lacking is not None:
             return self._on_host(op, kernel, inputs, occurrence, f"{self.device.name} has no {dtype_name(lacking)}")
         call = dialect_of(op).caller(op, kernel, dtypes)

@@ -48,6 +48,10 @@ class Kernel:
         return frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
 
     @functools.cached_property
+    def is_random(self) -> bool:
+        return "rng" in (self.keywords or ())
+
+    @functools.cached_property
     def wants_context(self) -> bool:
         """Whether the function takes `n_outputs` or `rng`."""
         return not {"n_outputs", "rng"}.isdisjoint(self.keywords or ())

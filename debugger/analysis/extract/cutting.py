@@ -1,6 +1,6 @@
 """Choosing which run of some ops to extract, and making a block of them with the values that they had."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import NamedTuple, cast
@@ -13,7 +13,7 @@ from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.execution.precision import Precision, cast_to, converted
 from opstep.runtime.execution.state import Step
-from opstep.runtime.ir.plan import STORED, plan_of
+from opstep.runtime.ir.plan import is_weight, plan_of
 from opstep.runtime.ir.program import Block, Op, Variable
 from opstep.runtime.ops.calling import Occurrence
 from opstep.runtime.ops.semantics import semantics_of
@@ -31,16 +31,36 @@ class Fault(NamedTuple):
 
 @dataclass
 class Cut:
+    ops: tuple[Op, ...]
+    """As the program has them."""
     block: Block
     inputs: dict[str, Value]
     outputs: dict[str, Value]
     """Empty if an op fails."""
-    occurrence: Occurrence
-    fault: Fault | None
+    occurrence: Occurrence = ()
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RanOp:
+    """An op as it ran once."""
+
+    op: Op
+    edited: Op
+    """With the user's edits, and in the session's precision."""
+    reads: Sequence[Ref]
+    """Its inputs, then what its blocks take from outside."""
+    start: int
+    end: Step | None
+    """The step that wrote its outputs. None if it failed."""
+
+    @property
+    def writes(self) -> list[Ref]:
+        return [ref for ref in self.end.outputs if ref.name] if self.end else []
 
 
 @dataclass
-class _Run:
+class Run:
     """One run of the chosen ops: where each began, and the steps that finished them."""
 
     starts: dict[str, int] = field(default_factory=dict)
@@ -71,77 +91,87 @@ def _reachable(starts: Sequence[int], edges: Sequence[Sequence[int]]) -> set[int
 
 def cut(trace: RecordedRun, block: Block, ops: Sequence[Op], current: Occurrence | None) -> Cut:
     """In a loop, the iteration is `current`, else the first in which a fault shows, else the first."""
-    runs = _runs(trace, ops)
+    runs = runs_of(trace, ops)
     if not runs:
         reason = trace.failure.message if trace.failure else "The run does not enter its block."
         raise UsageError(f"{ops[0]} never runs, so it has no inputs to extract. {reason}")
     if current is None or current not in runs:
         faulty = (occurrence for occurrence, run in runs.items() if _fault(trace, run))
         current = next(faulty, next(iter(runs)))
-    run, plan = runs[current], plan_of(block)
-    nodes, inputs, weights = _as_they_ran(trace, block, run)
-    fault = _fault(trace, run)
-
-    read = {name for op in nodes for name in plan.uses[plan.indices[op.name]]}
+    ran, fault = as_they_ran(trace, block, runs[current]), _fault(trace, runs[current])
+    read = {ref.name for op in ran for ref in op.reads}
     if fault:
         read -= set(fault.op.outputs)
-    written = [name for op in nodes for name in op.outputs if name]
-    results = [name for name in written if name not in read]
-    known = {ref.name: trace.value(ref) for step in run.ends for ref in step.outputs if ref.name in results}
-    for name, value in (inputs | known).items():
-        if not isinstance(value, Tensor | tuple):
-            raise UsageError(f'"{name}" is a map or an empty optional, which extract cannot write.')
-    variables = {name: Variable(name) for name in written}
-    variables |= {name: type_of(name, value) for name, value in (inputs | weights | known).items()}
-    small = Block("extract", tuple(nodes), tuple(inputs), tuple(results), variables, weights)
-    if fault and fault.kind == "error":
-        return Cut(small, inputs, {}, current, fault)
-    return Cut(small, inputs, {name: known[name] for name in results}, current, fault)
+    results = [name for op in ran for name in op.op.outputs if name and name not in read]
+    case = replace(cut_out(trace, ran, results, is_stored), occurrence=current, fault=fault)
+    return replace(case, outputs={}) if fault and fault.kind == "error" else case
 
 
-def _as_they_ran(trace: RecordedRun, block: Block, run: _Run) -> tuple[list[Op], dict[str, Value], dict[str, Tensor]]:
-    """The ops with the user's edits, then the values and the weights that they read from outside."""
-    plan = plan_of(block)
-    nodes: list[Op] = []
+def is_stored(ref: Ref) -> bool:
+    return isinstance(ref.pinned, Tensor) and is_weight(ref.pinned)
+
+
+def cut_out(
+    trace: RecordedRun, ops: Sequence[RanOp], results: Sequence[str], is_constant: Callable[[Ref], bool]
+) -> Cut:
+    """A block of these ops, with `results` as its outputs. Of what they read from outside, constants become weights."""
     inputs: dict[str, Value] = {}
     weights: dict[str, Tensor] = {}
-    written: set[str] = set()
-    for name, position in run.starts.items():
-        state = trace.state_at(position)
-        op = block.ops[plan.indices[name]]
-        refs = [state.find(state.tasks[0], used) for used in plan.uses[plan.indices[name]]]
-        values = [trace.value(ref) for ref in refs]
-        operands = trace.precision.operands(op, values) if trace.precision else values
-        for ref, value, operand in zip(refs, values, operands, strict=True):
-            if not ref.name or ref.name in written:
-                continue
-            if isinstance(value, Tensor) and value in STORED:
-                weights[ref.name] = cast(Tensor, operand)
+    variables: dict[str, Variable] = {}
+    for ran in ops:
+        outside = {index: ref for index, ref in enumerate(ran.reads) if ref.name and ref.name not in variables}
+        values = [trace.value(ref) if index in outside else None for index, ref in enumerate(ran.reads)]
+        operands = trace.precision.operands(ran.op, values) if trace.precision else values
+        for index, ref in outside.items():
+            operand = operands[index]
+            if isinstance(operand, Tensor) and is_constant(ref):
+                weights[ref.name] = operand
             else:
                 inputs[ref.name] = operand
-        edited = state.overrides[name].op if name in state.overrides else op
-        nodes.append(_in_precision(edited, trace.precision))
-        written.update(op.outputs)
-    return nodes, inputs, weights
+        variables |= {name: Variable(name) for name in ran.op.outputs if name}
+    wanted = set(results)
+    outputs = {ref.name: trace.value(ref) for ran in ops for ref in ran.writes if ref.name in wanted}
+    for name, value in (inputs | outputs).items():
+        if not isinstance(value, Tensor | tuple):
+            raise UsageError(f'"{name}" is a map or an empty optional, which extract cannot write.')
+    variables |= {name: type_of(name, value) for name, value in (inputs | weights | outputs).items()}
+    nodes = tuple(ran.edited for ran in ops)
+    block = Block("extract", nodes, tuple(inputs), tuple(results), variables, weights)
+    return Cut(tuple(ran.op for ran in ops), block, inputs, outputs)
 
 
-def _runs(trace: RecordedRun, ops: Sequence[Op]) -> dict[Occurrence, _Run]:
+def as_they_ran(trace: RecordedRun, block: Block, run: Run) -> list[RanOp]:
+    plan, ends = plan_of(block), {step.op.name: step for step in run.ends}
+    ran = []
+    for name, position in run.starts.items():
+        op, end = block.ops[plan.indices[name]], ends.get(name)
+        if end is not None and not op.blocks:
+            edited, reads = end.op, trace.step(position).inputs
+        else:
+            state = trace.state_at(position)
+            edited = state.overrides[name].op if name in state.overrides else op
+            reads = [state.find(state.tasks[0], used) for used in plan.uses[plan.indices[name]]]
+        ran.append(RanOp(op, _in_precision(edited, trace.precision), reads, position, end))
+    return ran
+
+
+def runs_of(trace: RecordedRun, ops: Sequence[Op]) -> dict[Occurrence, Run]:
     names = {op.name for op in ops}
-    runs: dict[Occurrence, _Run] = {}
+    runs: dict[Occurrence, Run] = {}
     for step in trace.steps:
         if step.op.name in names:
-            run = runs.setdefault(step.occurrence, _Run())
+            run = runs.setdefault(step.occurrence, Run())
             run.starts.setdefault(step.op.name, step.position)
             if step.entered is None:
                 run.ends.append(step)
     if trace.failure and trace.failure.op and trace.failure.op.name in names:
         frames = trace.state_at(len(trace.steps)).tasks[0]
         frame = next(frame for frame in reversed(frames) if trace.failure.op.name in frame.plan.indices)
-        runs.setdefault(frame.occurrence, _Run()).starts.setdefault(trace.failure.op.name, len(trace.steps))
+        runs.setdefault(frame.occurrence, Run()).starts.setdefault(trace.failure.op.name, len(trace.steps))
     return runs
 
 
-def _fault(trace: RecordedRun, run: _Run) -> Fault | None:
+def _fault(trace: RecordedRun, run: Run) -> Fault | None:
     if len(run.ends) < len(run.starts):
         assert trace.failure is not None and trace.failure.op is not None
         return Fault("error", trace.failure.op, trace.failure.message)

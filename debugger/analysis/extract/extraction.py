@@ -27,10 +27,11 @@ from opstep.runtime.extras import import_problem
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.values.tensor import Tensor, Value, tensors_in, to_python
-from opstep.session import Session, debug, record_run, recorded_so_far
+from opstep.session import Session, debug, record_run, recorded_so_far, stepper_of
 
 _DATA = "test_data_set_0"
 _INLINE_BYTES = 1 << 30
+_NO_FAULT = "No op fails, or makes a NaN or an Inf."
 
 
 @dataclass(repr=False)
@@ -64,9 +65,7 @@ class Extraction(Report):
 
 
 def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str | os.PathLike[str]) -> Extraction:
-    if not isinstance(folder, str | os.PathLike):
-        raise UsageError(f"The folder is a path, not a {type(folder).__name__}. Give a range as (first, last).")
-    path = Path(folder).expanduser()
+    _check_folder(folder)
     given = list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
     if not given:
         raise UsageError("Name at least one op to extract.")
@@ -79,23 +78,39 @@ def extract(session: Session, chosen: Op | str | Iterable[Op | str], folder: str
         raise UsageError(f"extract writes ONNX, which has no op like {foreign[0]}.")
     with closing(record_run(session)) as trace:
         case = cut(trace, block, ops, current)
+    return write_case(session, case, folder, trace.call)
+
+
+def write_case(session: Session, case: Cut, folder: str | os.PathLike[str], call: int, about: str = "") -> Extraction:
+    """Write the files and run the script. `about` describes a case in which the session shows no fault."""
+    _check_folder(folder)
+    path = Path(folder).expanduser()
     tensors = (tensor for value in (case.inputs | case.outputs).values() for tensor in tensors_in(value))
     tolerance = default_tolerance(coarsest(tensor.dtype for tensor in tensors))
     try:
-        _write(case, tolerance, path)
+        _write(case, tolerance, path, _provider(session), about)
     except OSError as error:
         raise UsageError(f'"{error.filename or path}" cannot be written: {error.strerror}.') from error
 
     reproduced, account = _run_script(path)
     kind = case.fault.kind if case.fault else None
-    findings = [Finding("fault", *case.fault, call=trace.call)] if case.fault else []
+    findings = [Finding("fault", *case.fault, call=call)] if case.fault else []
     findings.append(Finding("note" if reproduced else "warning", "script", None, account))
     if not reproduced:
         shows = _shows(_shows_in_opstep(case, tolerance, path, session.backend), kind)
         findings.append(Finding("note", "replay", None, f'On "{session.backend}" in opstep, the model {shows}.'))
-    names = {op.name for op in case.block.ops}
-    written = tuple(op for op in ops if op.name in names)
-    return Extraction(path, written, kind, reproduced, findings, session, trace.call, case.occurrence[1:])
+    written = case.ops
+    return Extraction(path, written, kind, reproduced, findings, session, call, case.occurrence[1:])
+
+
+def _provider(session: Session) -> str:
+    """The provider of ONNX Runtime that the session steps on, or else the CPU's."""
+    return str(getattr(stepper_of(session).setup.backend, "provider", "CPUExecutionProvider"))
+
+
+def _check_folder(folder: object) -> None:
+    if not isinstance(folder, str | os.PathLike):
+        raise UsageError(f"The folder is a path, not a {type(folder).__name__}. Give a range as (first, last).")
 
 
 def _shows(same: bool, fault: str | None) -> str:
@@ -104,7 +119,7 @@ def _shows(same: bool, fault: str | None) -> str:
     return f"{verb} the same {what}"
 
 
-def _write(case: Cut, tolerance: float, folder: Path) -> None:
+def _write(case: Cut, tolerance: float, folder: Path, provider: str, about: str) -> None:
     """Names go only into data files. The script is the same for every model."""
     is_earlier_case = (folder / "case.json").exists() and (folder / _DATA).exists()
     if folder.is_dir() and any(folder.iterdir()) and not is_earlier_case:
@@ -118,9 +133,10 @@ def _write(case: Cut, tolerance: float, folder: Path) -> None:
         for index, (name, value) in enumerate(values.items()):
             (folder / _DATA / f"{stem}_{index}.pb").write_bytes(_proto(name, value).SerializeToString())
     record = {
-        "description": case.fault.description if case.fault else "No op fails, or makes a NaN or an Inf.",
+        "description": case.fault.description if case.fault else about or _NO_FAULT,
         "fault": case.fault.kind if case.fault else None,
         "op": case.fault.op.name if case.fault else None,
+        "provider": provider,
         "tolerance": tolerance,
         "inputs": _entries(case.block.inputs, case.inputs),
         "outputs": _entries(case.block.outputs, case.outputs),
