@@ -12,6 +12,7 @@ from opstep.analysis.compare.agreement import Agreement, Difference, agree
 from opstep.analysis.extract.cutting import Cut, RanOp, Run, as_they_ran, cut_out, is_stored
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import counted
+from opstep.history.edits import type_of
 from opstep.recording.record import is_port
 from opstep.recording.run import RecordedRun
 from opstep.runtime.dialects.onnx.writer import write_model
@@ -22,6 +23,8 @@ from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.dtypes import FLOATS, INTS
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, host_copy, to_python, wrap
+
+_SMALL_WEIGHT = 64
 
 Runtime: TypeAlias = Callable[[onnx.ModelProto, dict[str, Any]], Any]
 
@@ -80,16 +83,32 @@ class Bench:
         self.refusals: list[str] = []
         self._output = trace.outputs[worst.name]
         self._expected = trace.value(self._output)
-        self._of_weights = _made_of_constants(trace, with_shapes=False)
+        self._prepared = _made_of_constants(trace, with_shapes=False)
+        """The keys of the values whose ops go into every piece that reads them."""
         self._constant = _made_of_constants(trace, with_shapes=True)
+        """The keys of the values that become weights where a piece reads them from outside."""
+        self.fixed_sizes: Mapping[str, Sequence[int | None]] | None = None
+        """By variable, the sizes that do not depend on the feed. None means that pieces have fixed shapes."""
         self._trials: dict[tuple[int, ...], Trial | None] = {}
 
     def ops_of(self, block: Block, run: Run) -> list[RanOp]:
         return [ran for ran in as_they_ran(self.trace, block, run) if not is_port(ran.op)]
 
-    def prepares_weights(self, ran: RanOp) -> bool:
-        """Whether the op reads nothing but weights, as their dequantizers do. A runtime folds or fuses such ops."""
-        return all(ref.key in self._of_weights for ref in ran.writes)
+    def has_symbolic_sizes(self) -> bool:
+        return any(
+            variable.shape is None or not all(isinstance(size, int) for size in variable.shape)
+            for variable in self.trace.program.feeds
+        )
+
+    def keep_sizes_symbolic(self) -> None:
+        """From now on, pieces leave open the sizes that the model leaves open, and compute shapes as it does."""
+        self._prepared, self._constant = self._constant, self._prepared
+        self._trials.clear()
+        self.fixed_sizes = _inferred_sizes(self.trace.program.block)
+
+    def prepares(self, ran: RanOp) -> bool:
+        """Whether the op reads nothing but constants, as a weight's dequantizer does. A runtime folds or fuses it."""
+        return all(ref.key in self._prepared for ref in ran.writes)
 
     def distance(self, output: Value, other: Value) -> float:
         """Between two values of the worst output, measured as its own error is."""
@@ -111,6 +130,8 @@ class Bench:
             return None
         if not refs:
             return Trial(ops, case, {}, Agreement([], self._tolerance), self._expected, 0.0)
+        if self.fixed_sizes is not None:
+            case = replace(case, block=_with_open_sizes(case.block, self.fixed_sizes))
         self._progress.advance(f"building {counted(len(ops), 'op')} from {ops[0].op}")
         self.builds += 1
         try:
@@ -133,7 +154,7 @@ class Bench:
 
         def is_needed(ref: Ref) -> bool:
             readers = plan.readers.get(ref.name, ())
-            if ref.key in self._of_weights and not inside.isdisjoint(readers):
+            if ref.key in self._prepared and not inside.isdisjoint(readers):
                 return False
             outside = (block.ops[index] for index in readers if index not in inside)
             return ref.name in plan.outputs or any(not semantics_of(op).measures for op in outside)
@@ -142,6 +163,29 @@ class Bench:
 
     def _is_constant(self, ref: Ref) -> bool:
         return is_stored(ref) or ref.key in self._constant
+
+
+def _inferred_sizes(block: Block) -> dict[str, list[int | None]]:
+    """ONNX's shape inference needs the numbers of small weights only, so the others are declared as inputs."""
+    small = {name: weight for name, weight in block.weights.items() if weight.size <= _SMALL_WEIGHT}
+    large = {name: type_of(name, weight) for name, weight in block.weights.items() if name not in small}
+    fed = [op.outputs[0] for op in block.ops if is_port(op, "feed")]
+    ops = tuple(op for op in block.ops if not is_port(op))
+    model = write_model(Block("sizes", ops, (*fed, *large), (), {**block.variables, **large}, small))
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    return {
+        value.name: [size.dim_value or None for size in value.type.tensor_type.shape.dim]
+        for value in (*graph.input, *graph.value_info)
+    }
+
+
+def _with_open_sizes(block: Block, fixed: Mapping[str, Sequence[int | None]]) -> Block:
+    variables = dict(block.variables)
+    for name in (*block.inputs, *block.outputs):
+        if shape := variables[name].shape:
+            known = fixed.get(name, ())
+            variables[name] = replace(variables[name], shape=tuple(known) if known else (None,) * len(shape))
+    return replace(block, variables=variables)
 
 
 def _giving(value: Value) -> Callable[[Value], Value]:

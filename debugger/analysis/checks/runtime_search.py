@@ -33,18 +33,23 @@ class Search:
         self._block = bench.trace.program.block
         self._ops: Ops = []
         self._preparers: Ops = []
-        """The ops that only prepare weights. They go with every piece that reads their results."""
+        """The ops that only prepare constants. They go with every piece that reads their results."""
 
     def run(self) -> None:
         (run,) = runs_of(self._bench.trace, self._block.ops).values()
         ops = self._bench.ops_of(self._block, run)
+        if self._bench.has_symbolic_sizes():
+            # Fixed shapes make the smaller pieces, and the ones that most runtimes take. But they may hide the fault.
+            fixed = self._bench.try_piece(self._block, ops)
+            if fixed is not None and fixed.effect < KEEPS * self._effect:
+                self._bench.keep_sizes_symbolic()
         while ops:
             self._narrow_block(ops)
             ops = self._enter_block()
 
     def _narrow_block(self, ops: Ops) -> None:
-        self._preparers = [ran for ran in ops if self._bench.prepares_weights(ran)]
-        self._ops = [ran for ran in ops if not self._bench.prepares_weights(ran)]
+        self._preparers = [ran for ran in ops if self._bench.prepares(ran)]
+        self._ops = [ran for ran in ops if not self._bench.prepares(ran)]
         self._narrow()
         if self.found is None and not self._holds_fault(self._ops or ops, self._effect):
             return

@@ -69,7 +69,7 @@ def so_far(search: Search) -> Verdict:
 
 def _without_piece(bench: Bench) -> Verdict:
     sentence = "No piece shows the difference, so no op is named."
-    advice = "Pieces have fixed shapes, so fix the model's shapes too and check again. Check that two runs agree."
+    advice = "Check that the runtime gives the same outputs twice, and that `run` uses the model that it is given."
     if bench.refusals:
         advice = "Make `run` accept pieces of the model, whose inputs and outputs have other names, shapes and dtypes."
     return Verdict(sentence, [Finding("fault", "runtime", None, sentence, advice=advice)])
@@ -184,6 +184,8 @@ def _blame(trial: Trial, search: Search, bench: Bench) -> Verdict:
         sentence = f"The fault lies in {_stretch(ops)}, and no smaller piece is known to show it."
         if bench.refusals:
             advice = f"Make `run` accept the pieces that it refused, and the search can go on. {_EXTRACT}"
+    if bench.fixed_sizes is not None:
+        advice = f"Give the model's inputs fixed sizes: with those, the difference goes. {advice}"
     if narrow := _narrow_type(trial):
         advice = f"The runtime's result is in {narrow}, so try keeping this in float32. {advice}"
     findings = [_finding("fault", kind, trial, f"{sentence} {evidence}", advice)]

@@ -96,6 +96,20 @@ def test_pieces_have_constant_weights_and_sizes_and_fixed_shapes():
     assert all(size.dim_value for value in inputs for size in value.type.tensor_type.shape.dim)
 
 
+def test_a_fault_that_needs_symbolic_sizes():
+    graph = """g (float[N,8] x) => (float[N,8] y) {
+        sizes = Shape(x) flat = Flatten <axis = 0> (x) back = Reshape(flat, sizes)
+        a = Neg(back) [wave] b = Sin(a) y = Neg(b)
+    }"""
+
+    def run(piece, feed):
+        is_fixed = all(size.dim_value for value in piece.graph.input for size in value.type.tensor_type.shape.dim)
+        return miscomputing(wave="Sin" if is_fixed else "Cos")(piece, feed)
+
+    result = opstep.check_runtime(model(graph), {"x": normal(3, 8)}, run)
+    assert result.culprit.name == "wave" and "fixed" in result.findings[0].advice
+
+
 def test_a_fault_in_an_op_that_only_prepares_a_weight():
     graph = "g (float[8] x) => (float[8] y) { [flip] v = Neg(w) a = Neg(x) b = Mul(a, v) y = Neg(b) }"
     result = opstep.check_runtime(model(graph, w=normal(8, seed=1)), {"x": normal(8)}, miscomputing(flip="Abs"))
@@ -233,7 +247,7 @@ def computing_in(precision):
 
 def test_a_runtime_that_is_more_exact_than_the_reference_is_not_blamed():
     graph = "g (float16[4] x) => (float16[4] y) { square = Mul(x, x) y = Sqrt(square) }"
-    result = opstep.check_runtime(model(graph), {"x": np.float16([300, 2, 500, 1])}, computing_in("float32"))
+    result = opstep.check_runtime(model(graph), {"x": np.float16([300, 2, 5, 1])}, computing_in("float32"))
     assert not result.ok and result.suspects == [] and "float64" in result.summary
 
 
