@@ -11,6 +11,7 @@ import sys
 import opstep
 from opstep import cli
 from opstep.analysis.checks.optimized import OptimizedCheck
+from opstep.analysis.checks.runtime import RuntimeCheck
 from opstep.analysis.compare.result import Comparison, Row
 from opstep.analysis.diagnose.diagnosis import Diagnosis
 from opstep.analysis.diagnose.explanation import Explanation
@@ -87,6 +88,7 @@ Watch: enabled
 Watch.remove()
 append_backward(source, loss, wrt)
 check_optimized(source, feed=None, *, session_options=None, tolerance=None, backend='onnxruntime')
+check_runtime(source, feed, run, *, tolerance=None)
 compare(session, reference, tolerance=None)
 debug(source, feed=None, *, fetch=None, backend='numpy', precision=None, float32_ops=(), order='program', history_bytes=2147483648, seed=0)
 diagnose(source, feed=None, **debug_options)
@@ -104,7 +106,7 @@ sweep(source, feeds, *, executor=None, **debug_options)
 
 # What public calls return. Their members are promised; their class names and modules are not.
 RETURNED = [Block, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps, OptimizedCheck, ProfileRow, Row]
-RETURNED += [Slots, Source, Sweep, Symbol, Variable]
+RETURNED += [RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
 PINNED_RESULTS = """
 Block: inputs name ops outputs variables weights
 Block.walk()
@@ -123,6 +125,9 @@ OptimizedCheck: culprit error findings interrupted ok ops optimizer rows session
 OptimizedCheck.to_dict()
 ProfileRow: bytes name seconds steps type
 Row: effect error inherited introduced matched_by nearer op ops position reference variable verdict
+RuntimeCheck: builds call culprit error findings interrupted ok session summary suspects tolerance
+RuntimeCheck.extract(folder)
+RuntimeCheck.to_dict()
 Slots: inputs outputs
 Source: code file line
 Sweep: count failures findings interrupted ok session summary
@@ -138,6 +143,7 @@ lab MODEL --feed --fetch --backend --no-browser --port
 run MODEL --feed --fetch --backend
 diagnose MODEL --feed --fetch --backend --precision --float32-op --json
 compare MODEL --feed --fetch --backend REFERENCE --precision --reference-backend --reference-precision --reference-feed --tolerance --json
+check-runtime MODEL COMMAND --feed --tolerance --extract --json
 """
 
 
@@ -149,7 +155,7 @@ def results():
 def commands():
     for name in cli._COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"opstep.cli.{name}").add_arguments(parser)
+        importlib.import_module(f"opstep.cli.{name.replace('-', '_')}").add_arguments(parser)
         yield " ".join([name, *("/".join(action.option_strings) or action.dest.upper() for action in parser._actions)])
 
 

@@ -36,7 +36,7 @@ from opstep.runtime.values.tensor import (
 # torch has no one exception for a dtype, rank or op that a device lacks.
 _LACKS = re.compile(
     r"not (currently |yet )?(implemented|supported)|(does not|doesn't|only) supports?|unsupported"
-    r"|does not have a deterministic implementation|unable to find an engine",
+    r"|does not have a deterministic implementation|unable to find an engine|CU(DNN|BLAS)_STATUS_NOT_SUPPORTED",
     re.IGNORECASE,
 )
 

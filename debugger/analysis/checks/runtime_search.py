@@ -37,7 +37,7 @@ class Search:
 
     def run(self) -> None:
         (run,) = runs_of(self._bench.trace, self._block.ops).values()
-        ops = self._bench.ops_of(self._block, run)
+        ops: Ops = self._bench.ops_of(self._block, run)
         if self._bench.has_symbolic_sizes():
             # Fixed shapes make the smaller pieces, and the ones that most runtimes take. But they may hide the fault.
             fixed = self._bench.try_piece(self._block, ops)

@@ -115,6 +115,19 @@ def test_an_op_that_the_device_lacks_runs_on_the_host_and_its_result_comes_back(
     assert y.place == "stand-in" and (y.numpy() == 9).all()
 
 
+@pytest.mark.parametrize(
+    "message", ["cuDNN error: CUDNN_STATUS_NOT_SUPPORTED", "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED"]
+)
+def test_an_op_that_a_cuda_library_refuses_runs_on_the_host(message):
+    def negate(x):
+        if isinstance(x, torch.Tensor):
+            raise RuntimeError(f"{message}. This error may appear if you passed in a non-contiguous input.")
+        return -x
+
+    (y,), note, _ = STAND_IN.run(OP, Kernel(negate), [wrap(np.ones(3, np.float32))], (0,))
+    assert note == f"ran on the host: {message}" and (y.numpy() == -1).all()
+
+
 @on_devices
 def test_an_index_out_of_range_stops_at_its_op(backend):
     graph = "g (int64[2] ids) => (float[2,4] y) { [lookup] rows = Gather(table, ids) y = Relu(rows) }"
