@@ -11,6 +11,7 @@ from opstep.control.scope import Scope
 from opstep.control.stop import Stop
 from opstep.control.watches import Watch
 from opstep.history.profile import Profile
+from opstep.runtime.dialects.aten.dialect import record
 from opstep.runtime.errors import Error
 from opstep.runtime.execution.launch import run
 from opstep.runtime.ir.program import Op, Program
@@ -49,6 +50,7 @@ __all__ = [
     "kernel",
     "load",
     "load_op_library",
+    "record",
     "restore",
     "run",
     "sweep",

@@ -8,8 +8,22 @@ from opstep.runtime.archive.container import Archive, Writer
 from opstep.runtime.archive.values import read_entries, read_variable, text, write_entries, write_variable
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import MAX_DEPTH, MAX_OPS, Block, Op, Program, Slots, Source, ops_by_name, overridable_of
+from opstep.runtime.ir.program import (
+    MAX_DEPTH,
+    MAX_OPS,
+    Block,
+    Op,
+    Program,
+    Slots,
+    Source,
+    default_feed_of,
+    gradient_note_of,
+    ops_by_name,
+    overridable_of,
+    updates_of,
+)
 from opstep.runtime.ir.wiring import wired
+from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.validation import check_program
 from opstep.runtime.values.tensor import Tensor
 
@@ -26,6 +40,9 @@ def write_program(writer: Writer, program: Program) -> None:
     for messages, variables in sides:
         for variable in variables:
             write_variable(writer, messages.add(), variable)
+    write_entries(writer, message.default_feed, default_feed_of(program))
+    message.updates.extend(updates_of(program))
+    message.gradient_note = gradient_note_of(program)
     _write_block(writer, program.block)
 
 
@@ -39,7 +56,11 @@ def read_program(archive: Archive) -> Program:
             tuple(read_variable(archive, variable) for variable in side)
             for side in (message.feeds, message.fetches, message.overridable)
         )
-        program = Program(text(message.name), block, feeds, fetches, _texts(message.notes), overridable)
+        recorded = MappingProxyType(read_entries(archive, message.default_feed)), _texts(message.updates)
+        name, notes, gradient_note = text(message.name), _texts(message.notes), text(message.gradient_note)
+        program = Program(name, block, feeds, fetches, notes, overridable, *recorded, gradient_note)
+        for _, op in block.walk():
+            dialect_of(op).check_saved(op)
         if len(ops_by_name(program)) != sum(1 for _ in block.walk()):
             raise ValueError("two ops have the same name")
         check_program(program)
@@ -56,6 +77,7 @@ def _write_block(writer: Writer, block: Block) -> int:
         write_variable(writer, message.variables.add(), variable)
     write_entries(writer, message.weights, block.weights, are_weights=True)
     for op, indices in zip(block.ops, inner, strict=True):
+        dialect_of(op).check_saved(op)
         saved = message.ops.add(
             name=op.name,
             type=op.type,

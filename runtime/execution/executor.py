@@ -96,7 +96,9 @@ def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value]
         if op.type not in ("feed", "fetch"):
             return regroup(op, inputs), "", 0.0
         return transfer(op, (_operands(op, setup, inputs) if op.type == "feed" else inputs)[0], setup.backend)
-    runner = setup.backend.run if setup.precision is None else partial(setup.precision.run, setup.backend)
+    runner = setup.backend.run if kernel is None or kernel.runner is None else kernel.runner
+    if setup.precision is not None:
+        runner = partial(setup.precision.run, runner)
     return dialect_of(op).run(runner, op, kernel, inputs, occurrence)
 
 

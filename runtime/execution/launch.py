@@ -15,7 +15,7 @@ from opstep.runtime.execution.state import Setup, State
 from opstep.runtime.feeds.checking import Feed, check_feed
 from opstep.runtime.feeds.examples import example_feed
 from opstep.runtime.feeds.sources import named_feed
-from opstep.runtime.ir.program import Program, overridable_of
+from opstep.runtime.ir.program import Program, default_feed_of, overridable_of
 from opstep.runtime.ir.wiring import Fetch, wired
 from opstep.runtime.loading import Model, load_with_feed
 from opstep.runtime.ops.user_kernels import user_kernels
@@ -30,12 +30,14 @@ GUESSED = "No feed was given and the inputs' sizes were guessed, which may be th
 def prepare(program: Program, feed: Any, fetch: Fetch, seed: int) -> tuple[Program, Feed]:
     """The program with its feed and fetch ops, and the feed, checked against it."""
     copy = wired(program, fetch)
-    if feed is None:
+    defaults = default_feed_of(program)
+    if feed is None and not defaults:
         checked = check_feed(example_feed(copy, seed), copy.feeds)
         made = ", ".join(f'"{given.variable.name}" {describe(given.value)}' for given in checked.columns)
         remarks = (f"No feed was given, so these are random example inputs (seed {seed}): {made}.",) if made else ()
         return copy, replace(checked, remarks=remarks, guessed=bool(made))
-    named, notes = named_feed(feed, program.feeds)
+    named, notes = named_feed({} if feed is None else feed, program.feeds)
+    named = {**defaults, **named}
     copy = wired(program, fetch, named)
     checked = check_feed(named, copy.feeds, (*program.feeds, *overridable_of(program)))
     return copy, replace(checked, remarks=(*notes, *checked.remarks))

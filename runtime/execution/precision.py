@@ -9,12 +9,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ir.plan import STAND_INS, STORED
 from opstep.runtime.ir.program import Block, Op, Program
 from opstep.runtime.ops.calling import Occurrence, Result
-from opstep.runtime.ops.dialect import dialect_of
+from opstep.runtime.ops.dialect import Runner, dialect_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.primitives.arrays import astype
@@ -68,12 +67,12 @@ class Precision:
         return [converted(value, _FLOAT32 if i in fixed else dtype) for i, value in enumerate(inputs)]
 
     def run(
-        self, backend: Backend, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence
+        self, runner: Runner, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence
     ) -> Result:
         dtype, operands = self.dtype_for(op), self.operands(op, inputs)
         if kernel is None:  # ONNX Runtime has its rarer ops in float32 alone.
             operands = [converted(value, _FLOAT32) for value in operands]
-        outputs, note, seconds = backend.run(cast_to(op, dtype), kernel, operands, occurrence)
+        outputs, note, seconds = runner(cast_to(op, dtype), kernel, operands, occurrence)
         if kernel is None and dtype.itemsize > 4:
             note = f"{note or 'ran on ONNX Runtime'}; computed in float32"
         if semantics_of(op, kernel).fills:

@@ -15,7 +15,7 @@ from opstep.runtime.gradients import elementwise, movement, products, reduce  # 
 from opstep.runtime.gradients.rule import FLAT, RULES, Backward
 from opstep.runtime.gradients.sizes import constants_of, sure_types, with_open_sizes
 from opstep.runtime.ir.plan import plan_of
-from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op, Program, Variable
+from opstep.runtime.ir.program import OWN_DOMAIN, Block, Op, Program, Variable, gradient_note_of
 from opstep.runtime.loading import Model, load
 from opstep.runtime.values.dtypes import FLOATS
 
@@ -82,7 +82,7 @@ class _Walk:
                 refused.append((op, str(error)))
                 reached.update(wanted)
         if refused:
-            raise ModelError(_refusal(refused[::-1], loss))
+            raise ModelError(f"{_refusal(refused[::-1], loss)} {gradient_note_of(self.program)}".strip())
 
     def finish(self, loss: str) -> Program:
         program, g = self.program, self.g
@@ -105,6 +105,7 @@ class _Walk:
             weights=MappingProxyType({**program.block.weights, **added.weights}),
         )
         notes = [f'No gradient flows from "{loss}" to {listed(unrelated)}, which gets zeros.'] if unrelated else []
+        notes += filter(None, [gradient_note_of(program)])
         return replace(program, block=block, fetches=fetches, notes=(*program.notes, *notes))
 
     def _declared(self, name: str) -> Variable:

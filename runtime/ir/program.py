@@ -145,6 +145,9 @@ class Program:
     """What is odd about the file, though it loads."""
     _overridable: tuple[Variable, ...] = ()
     """Weights that the model lets a feed replace."""
+    _default_feed: Mapping[str, Tensor] = field(default_factory=lambda: EMPTY)
+    _updates: tuple[str, ...] = ()
+    _gradient_note: str = ""
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -182,6 +185,21 @@ class Program:
 def overridable_of(program: Program) -> tuple[Variable, ...]:
     """The weights that the model lets a feed replace."""
     return program._overridable
+
+
+def default_feed_of(program: Program) -> Mapping[str, Tensor]:
+    """What the program is fed where the user gives nothing. A recording has the inputs that it was made with."""
+    return program._default_feed
+
+
+def updates_of(program: Program) -> tuple[str, ...]:
+    """The variables that hold what a recorded call left in its weights and inputs. They are results, but no fetches."""
+    return program._updates
+
+
+def gradient_note_of(program: Program) -> str:
+    """Why a gradient of this program may differ from that of the code that it was made from, or ""."""
+    return program._gradient_note
 
 
 def ops_by_name(program: Program) -> Mapping[str, Op]:

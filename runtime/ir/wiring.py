@@ -140,6 +140,9 @@ def _needed(block: Block, body: Sequence[Op], fetch: Sequence[str]) -> tuple[lis
     plan = plan_of(block)
     names, kept, effects = set(fetch), set(), set(plan.effects)
     pending = [index for name in fetch for index in plan.writers.get(name, ())]
+    # An op with no outputs is a check, such as a recording's guard, and holds for all that comes after it.
+    earlier = enumerate(block.ops[: max(pending, default=0)])
+    pending += [index for index, op in earlier if not op.outputs and op.domain != OWN_DOMAIN]
     for index in pending:
         if block.ops[index] not in kept:
             kept.add(block.ops[index])

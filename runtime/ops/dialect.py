@@ -59,6 +59,9 @@ class Dialect:
         """A model of this format whose graph is `block`."""
         raise NotImplementedError("opstep cannot write this format")
 
+    def check_saved(self, op: Op) -> None:
+        """Raise a ModelError for an op that a saved file may not name. A file is untrusted."""
+
     # What an op means.
 
     def owns(self, op: Op) -> bool:

@@ -48,6 +48,8 @@ class IndexOutOfRange(BadElement, IndexError):
     """The size of what it indexes."""
     axis: int | None = None
     """Of "table". None if the index is into a sequence, or counts through all axes."""
+    item: int = 0
+    """Where several inputs hold indices: which of them."""
 
 
 @dataclass(eq=False)

@@ -38,6 +38,8 @@ class Kernel:
     semantics: Semantics = NEUTRAL
     covers: Callable[[Op], bool] | None = None
     """For a kernel that implements only some forms of its op: whether this is one. The others go to the fallback."""
+    runner: Callable[..., Any] | None = None
+    """For a kernel that brings its own library and device: what runs the op in place of `Backend.run`."""
 
     @functools.cached_property
     def keywords(self) -> frozenset[str] | None:

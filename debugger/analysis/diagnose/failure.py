@@ -4,6 +4,7 @@ The kernel's typed failure says which operand is at fault. An op that raises any
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from opstep.analysis.diagnose.baked_sizes import baked_size
 from opstep.analysis.diagnose.refused import dtype_origin, element_origin
@@ -66,7 +67,7 @@ class _Failed:
 
     def origins(self, failure: KernelFailure | None) -> Iterator[Finding]:
         run, op, refs = self._run, self._op, self._refs
-        if isinstance(failure, IndexOutOfRange) and (element := self._element(failure, "indices")):
+        if isinstance(failure, IndexOutOfRange) and (element := self._element(failure, "indices", failure.item)):
             indexed = self._operands.input("data") or "its range"
             advice = f"Keep the index within the {failure.bound:,} entries that there are."
             yield element_origin(run, op, element, f"The index {failure.index}, which is outside {indexed},", advice)
@@ -85,8 +86,9 @@ class _Failed:
             for position, axis in failure.axes_in([ref.shape for ref in refs]):
                 yield size_origin(run, op, refs[position], axis)
 
-    def _element(self, failure: BadElement, role: Role) -> Element | None:
-        ref = self._operands.input(role)
+    def _element(self, failure: BadElement, role: Role, item: int = 0) -> Element | None:
+        positions = self._operands.positions(role)
+        ref: Any = self._refs[positions[item]] if item < len(positions) else None
         index = None if ref is None or ref.shape is None else failure.element_in(ref.shape)
         return None if index is None else Element(ref, index)
 

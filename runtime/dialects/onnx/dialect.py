@@ -8,11 +8,10 @@ from typing import Any
 
 import onnx
 
-from opstep.runtime.dialects.onnx import control, fallback, functions, reader, torch_export, writer
+from opstep.runtime.dialects.onnx import control, fallback, functions, reader, writer
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.signatures import check_dtypes
 from opstep.runtime.dialects.widening import call_widened
-from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Block, Op, Program, Slots
 from opstep.runtime.ops.calling import Caller, Result, call_kernel
 from opstep.runtime.ops.control import Control
@@ -32,12 +31,7 @@ class Onnx(Dialect):
         return sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
 
     def read(self, source: object) -> Program | None:
-        if torch_export.is_module(source):
-            raise UsageError("A torch module needs example inputs, so open it with opstep.debug(module, inputs).")
         return reader.read_onnx(source) if isinstance(source, Path | onnx.ModelProto) else None
-
-    def read_with_feed(self, source: object, feed: Any) -> tuple[Program, Any] | None:
-        return torch_export.export(source, feed) if torch_export.is_module(source) else None
 
     def write(self, block: Block) -> onnx.ModelProto:
         return writer.write_model(block)

@@ -19,7 +19,7 @@ def origin(node: onnx.NodeProto, name: str) -> tuple[tuple[str, ...], Source | N
     if entries := node.metadata_props:
         metadata = {entry.key: entry for entry in entries[:]}
         if (entry := metadata.get("pkg.torch.onnx.name_scopes")) and (scopes := text(entry.value)):
-            module = _relative(_QUOTED.findall(scopes)[:-1])
+            module = relative_scopes(_QUOTED.findall(scopes)[:-1])
         if entry := metadata.get("pkg.torch.onnx.stack_trace"):
             trace = entry.value or trace
     return module, _source(trace) if trace else None
@@ -36,7 +36,7 @@ def _source(trace: str) -> Source | None:
     return source_line(text(trace), _FRAMEWORK)
 
 
-def _relative(scopes: list[str]) -> tuple[str, ...]:
+def relative_scopes(scopes: list[str]) -> tuple[str, ...]:
     """Each scope is a full dotted path; keep what it adds to the one before."""
     pairs = zip(["", *scopes], scopes, strict=False)
     return tuple(scope.removeprefix(outer + ".") for outer, scope in pairs if scope and scope != outer)

@@ -1,0 +1,1 @@
+"""Recording a call. `recorder.py` is the place to start."""

@@ -1,0 +1,159 @@
+"""Which value each of torch's tensors holds at present.
+
+In torch, views share memory and ops write in place. In a Program, a value never changes. So each storage has a log of
+the values that were written to it, and through which windows. When an op reads a tensor that a later write overlaps,
+`read_view` and `write_view` ops first make a new value of it. A tensor that is not read again costs nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from opstep.runtime.dialects.aten.overloads import NUMPY_DTYPES
+from opstep.runtime.dialects.aten.recording.draft import Draft, Value
+from opstep.runtime.dialects.aten.recording.windows import Window, window_of
+
+
+class _Write(NamedTuple):
+    window: Window
+    value: Value
+    changes: bool
+    """False for a feed or a weight: the memory held that value already, so no tensor goes out of date."""
+
+
+@dataclass(slots=True, eq=False)
+class _Binding:
+    window: Window
+    value: Value
+    seen: int
+    """How many of the storage's writes the value includes."""
+
+
+class _Storage:
+    __slots__ = ("_reference", "blank", "by_tensor", "by_window", "writes")
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        # Holding the tensors would keep every activation alive. This only keeps the storage's identity from reuse.
+        self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+        self.writes: list[_Write] = []
+        self.by_tensor: dict[int, _Binding] = {}
+        self.by_window: dict[Window, _Binding] = {}
+        """Autograd and `.data` make new tensors for an old window, with no op."""
+        self.blank = False
+
+    def binding(self, tensor: torch.Tensor, window: Window) -> _Binding | None:
+        binding = self.by_tensor.get(tensor._cdata)
+        return binding if binding is not None and binding.window == window else self.by_window.get(window)
+
+    def bind(self, tensor: torch.Tensor, window: Window, value: Value) -> None:
+        self.by_tensor[tensor._cdata] = self.by_window[window] = _Binding(window, value, len(self.writes))
+
+
+class Memory:
+    def __init__(self, draft: Draft, capture: Callable[[torch.Tensor], Value]) -> None:
+        """`capture` makes a weight of a tensor that no recorded op has made."""
+        self._draft, self._capture = draft, capture
+        self._storages: dict[int, _Storage] = {}
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        storage, window = self._storage(tensor), window_of(tensor)
+        binding = storage.binding(tensor, window)
+        if binding is None:
+            if not any(write.window.covers(window) for write in storage.writes):
+                return self.given(tensor, self._updated(window, self._capture(tensor), storage.writes))
+            value = self._updated(window, None, storage.writes)
+            storage.bind(tensor, window, value)
+            return value
+        if binding.seen < len(storage.writes):
+            unseen = [write for write in storage.writes[binding.seen :] if write.changes]
+            binding.value, binding.seen = self._updated(window, binding.value, unseen), len(storage.writes)
+        return binding.value
+
+    def given(self, tensor: torch.Tensor, value: Value) -> Value:
+        """The tensor holds a feed or a weight."""
+        self._log(tensor, value, changes=False)
+        return value
+
+    def returned(self, tensor: torch.Tensor, value: Value, blank: bool = False) -> None:
+        """An op has returned a new tensor, or a view. A `blank` one has memory that nothing has filled."""
+        storage = self._storage(tensor)
+        if storage.writes:
+            storage.bind(tensor, window_of(tensor), value)
+        else:
+            self._log(tensor, value, changes=True)
+            storage.blank = blank
+
+    def written(self, tensor: torch.Tensor, value: Value) -> None:
+        """An op has written to the tensor."""
+        self._log(tensor, value, changes=True)
+
+    def aliased(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
+        """`twin` is the same as `tensor` to all but autograd."""
+        storage = self._storage(tensor)
+        if (binding := storage.binding(tensor, window_of(tensor))) is not None:
+            storage.by_tensor[twin._cdata] = binding
+
+    def is_blank(self, tensor: torch.Tensor) -> bool:
+        return self._storage(tensor).blank
+
+    def has_changed(self, tensor: torch.Tensor) -> bool:
+        """Whether a recorded op has written any of the tensor's elements."""
+        window = window_of(tensor)
+        return any(write.changes and write.window.overlaps(window) for write in self._storage(tensor).writes)
+
+    def _storage(self, tensor: torch.Tensor) -> _Storage:
+        untyped = tensor.untyped_storage()
+        storage = self._storages.get(untyped._cdata)
+        if storage is None:
+            storage = self._storages[untyped._cdata] = _Storage(untyped)
+        return storage
+
+    def _log(self, tensor: torch.Tensor, value: Value, changes: bool) -> None:
+        storage, window = self._storage(tensor), window_of(tensor)
+        storage.writes.append(_Write(window, value, changes))
+        storage.bind(tensor, window, value)
+        storage.blank = False
+
+    def _updated(self, window: Window, value: Value | None, writes: list[_Write]) -> Value:
+        """What a window holds after these writes, if it held `value` before. Without one, a write must cover it."""
+        partial = []
+        for write in reversed(writes):
+            if write.window.covers(window):
+                value = write.value if write.window == window else self._read_view(write, window)
+                break
+            if write.window.overlaps(window):
+                partial.append(write)
+        assert value is not None
+        for write in reversed(partial):
+            value = self._write_view(window, value, write)
+        return value
+
+    def _read_view(self, write: _Write, window: Window) -> Value:
+        inputs = {"base": self._flipped(write.value, write.window)}
+        attrs = {"size": tuple(window.shape), **_placement(write.window, window)}
+        result = Value(window.dtype, window.shape, write.value.device)
+        return self._flipped(self._draft.derive("read_view", inputs, attrs, result), window)
+
+    def _write_view(self, window: Window, value: Value, write: _Write) -> Value:
+        inputs = {"base": self._flipped(value, window), "view": self._flipped(write.value, write.window)}
+        result = self._draft.derive("write_view", inputs, _placement(window, write.window), value.another())
+        return self._flipped(result, window)
+
+    def _flipped(self, value: Value, window: Window) -> Value:
+        """From the numbers that a window shows to those in its memory, or back. They differ after a lazy `conj`."""
+        if window.conjugated:
+            value = self._draft.derive("_conj", {"self": value}, {}, value.another())
+        if window.negated:
+            value = self._draft.derive("_neg_view", {"self": value}, {}, value.another())
+        return value
+
+
+def _placement(base: Window, view: Window) -> dict[str, Any]:
+    attrs: dict[str, Any] = {"stride": view.stride, "offset": view.offset - base.offset, "base_stride": base.stride}
+    if base.dtype != view.dtype:
+        attrs["offset"] = view.extent()[0] - base.extent()[0]
+        attrs["dtypes"] = NUMPY_DTYPES[base.dtype], NUMPY_DTYPES[view.dtype]
+    return attrs

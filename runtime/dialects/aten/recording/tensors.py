@@ -1,0 +1,54 @@
+"""Which tensors a recording can hold, and taking copies of them."""
+
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from opstep.runtime.dialects.aten.overloads import NUMPY_DTYPES, NotRecordable
+from opstep.runtime.dialects.aten.placement import wrapped
+from opstep.runtime.dialects.aten.strides import ALIGNMENT, alignment_of
+from opstep.runtime.values.tensor import Tensor
+
+_HUGE_PAGES_FROM = 4 << 20
+"""From this many bytes NumPy asks the system for huge pages, which fill several times as fast as torch's do."""
+
+
+def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether this is a dense tensor that keeps its own data."""
+    return isinstance(value, torch.Tensor) and not _oddity(value)
+
+
+def require_plain(value: Any) -> None:
+    if oddity := _oddity(value) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}":
+        raise NotRecordable(oddity)
+
+
+def _oddity(tensor: torch.Tensor) -> str:
+    kind = type(tensor)
+    is_subclass = kind is not torch.Tensor and kind is not torch.nn.Parameter
+    if is_subclass and (kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or is_lazy(tensor)):
+        return f"a {kind.__name__}"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout is not torch.strided:
+        return f"a {tensor.layout} tensor"
+    if tensor.dtype not in NUMPY_DTYPES:
+        return f"a {tensor.dtype} tensor"
+    return "a meta tensor" if tensor.is_meta else ""
+
+
+def snapshot(tensor: torch.Tensor) -> Tensor:
+    """A row-major copy on the tensor's own device."""
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGES_FROM:
+        memory = np.empty(tensor.nbytes + ALIGNMENT, np.uint8)
+        start = (alignment_of(tensor) - memory.ctypes.data) % ALIGNMENT  # That spares a replay another copy.
+        copy = torch.from_numpy(memory[start : start + tensor.nbytes]).view(tensor.dtype).view(tensor.shape)
+    else:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return wrapped(copy.copy_(tensor.detach()))
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))

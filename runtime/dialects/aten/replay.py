@@ -1,0 +1,77 @@
+"""Running one recorded op again, with torch's own kernel. Neither its inputs nor torch's state change."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opstep.runtime.dialects.aten.added_ops import ADDED_OPS
+from opstep.runtime.dialects.aten.failures import check_before_running, explained
+from opstep.runtime.dialects.aten.overloads import overload_named
+from opstep.runtime.dialects.aten.placement import device_named, unwrapped, wrapped
+from opstep.runtime.dialects.aten.randomness import seeded
+from opstep.runtime.dialects.aten.settings import LEAVE_BLANK, SETTINGS, aligned, in_force
+from opstep.runtime.dialects.aten.strides import alignment_of, strided_copy
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import Occurrence, Result
+from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.values.tensor import Value
+
+
+def replay(op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
+    attrs = dict(op.attrs)
+    settings = {name: attrs.pop(name) for name in SETTINGS if name in attrs}
+    devices = [device_named(name) for name in settings.get("devices", ("cpu",) * len(inputs))]
+    device = device_named(attrs.get("device") or next((str(d.where) for d in devices if d.where.type != "cpu"), "cpu"))
+    with device.lock, in_force(settings, device.where.type):
+        tensors = [unwrapped(value, place) for value, place in zip(inputs, devices, strict=True)]
+        stop_clock = device.start_clock()
+        try:
+            results = _call(op, tensors, attrs, settings)
+        except (RuntimeError, ValueError) as error:
+            device.raise_if_out_of_memory(error)
+            raise
+        seconds = stop_clock()
+        outputs = [wrapped(result) if isinstance(result, torch.Tensor) else None for result in results]
+    if any(op.outputs[len(outputs) :]):
+        raise ValueError(f"the op has {len(op.outputs)} outputs, but torch gave {len(outputs)}")
+    return (outputs + [None] * len(op.outputs))[: len(op.outputs)], "", seconds
+
+
+def _call(
+    op: Op, tensors: Sequence[torch.Tensor | None], attrs: Mapping[str, Any], settings: Mapping[str, Any]
+) -> list[Any]:
+    if op.type in ADDED_OPS:
+        return [ADDED_OPS[op.type](*tensors, **attrs)]
+    assert op.slots is not None
+    overload = overload_named(op.type)
+    assert overload is not None
+    if overload.uses_blas:
+        tensors = aligned(tensors, settings)
+    arguments = overload.join(op.slots.inputs, tensors, attrs)
+    for name in overload.written(arguments):
+        if name in overload.lists:
+            arguments[name] = [strided_copy(tensor) for tensor in arguments[name]]
+        elif arguments.get(name) is not None:
+            arguments[name] = strided_copy(arguments[name], alignment_of(arguments[name]))
+    check_before_running(overload, arguments)
+    try:
+        if overload.is_random:
+            with seeded(overload, arguments):
+                result = overload.function(**arguments)
+        elif overload.type in ("view", "_unsafe_view") and "raised" not in settings:
+            result = _view(**arguments)
+        else:
+            result = overload.function(**arguments)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise explained(overload, arguments, error) from error
+    if overload.stem in LEAVE_BLANK:
+        result.zero_()
+    return [
+        torch.tensor(value) if isinstance(value, bool) else value for _, value in overload.outputs(arguments, result)
+    ]
+
+
+def _view(self: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """An edit may have changed the strides. Since nothing writes to a value, a copy serves as well as a view."""
+    return self.reshape(size)
