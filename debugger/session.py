@@ -248,14 +248,16 @@ class Session:
         *,
         module: str | None = None,
         hit: int | None = None,
+        source: str | None = None,
     ) -> Breakpoint:
         """Stop before each op that matches all that is given. `name`, `type` and `module` are globs.
 
+        `source` is a line of the Python that made the op, as in "model.py:42", or ":42" for that line of any file.
         `when` gets the op's inputs by position, as NumPy arrays. With `hit`, only that match stops, counted from 1.
         """
         with self._stepper.gate:
             ops = [op for block in self._blocks() for op in block.ops]
-            rule = BreakRule(ops, name.name if isinstance(name, Op) else name, type, module, when, hit)
+            rule = BreakRule(ops, name.name if isinstance(name, Op) else name, type, module, source, when, hit)
             self._stepper.add(rule)
             self._stepper.notify()
             return rule.handle

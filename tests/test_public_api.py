@@ -54,7 +54,7 @@ Program.save(path, *, embed_weights=True)
 Scope: parent
 Session: backend breakpoints done notes outputs position program ready scope stop watches
 Session.back()
-Session.break_at(name=None, type=None, when=None, *, module=None, hit=None)
+Session.break_at(name=None, type=None, when=None, *, module=None, hit=None, source=None)
 Session.close()
 Session.cont()
 Session.explain(name, index=None)
@@ -98,6 +98,7 @@ keep_float32(source, feed=None, *, tolerance=0.01, precision='float16', **debug_
 kernel(op_type, *, domain='')
 load(source)
 load_op_library(path)
+record(function, /, *args, **kwargs)
 restore(path, *, backend=None)
 run(source, feed=None, *, fetch=None, backend='numpy')
 sweep(source, feeds, *, executor=None, **debug_options)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opstep.control.gate import call_predicate
-from opstep.control.patterns import matcher
+from opstep.control.patterns import matcher, matching_lines
 from opstep.control.stop import Stop
 from opstep.control.traps import Rule, Trap
 from opstep.history.recall import Read, Recaller
@@ -29,6 +29,7 @@ class BreakRule(Rule[Breakpoint]):
         name: str | None,
         op_type: str | None,
         module: str | None,
+        source: str | None,
         when: Callable[..., Any] | None,
         hit: int | None,
     ) -> None:
@@ -36,22 +37,24 @@ class BreakRule(Rule[Breakpoint]):
             raise UsageError(f"when must be a function of the op's inputs, not a {type(when).__name__}.")
         if hit is not None and (not isinstance(hit, int) or hit < 1):
             raise UsageError(f"hit must be a whole number from 1 up, not {hit!r}.")
-        parts = [f'{word}"{text}"' for word, text in [("", name), ("type ", op_type), ("module ", module)] if text]
+        given = [("", name), ("type ", op_type), ("module ", module), ("source ", source)]
+        parts = [f'{word}"{text}"' for word, text in given if text]
         if when is not None:
             parts.append(f"when {getattr(when, '__name__', 'a predicate')}")
         if hit is not None:
             parts.append(f"hit {hit}")
         if not parts:
-            raise UsageError("A breakpoint needs a name, a type, a module, a predicate or a hit count.")
+            raise UsageError("A breakpoint needs a name, a type, a module, a source line, a predicate or a hit count.")
         super().__init__(", ".join(parts), Breakpoint)
         self._name = None if name is None else matcher(name, [op.name for op in ops], "the name of any op")
         self._type = None if op_type is None else matcher(op_type, {op.type for op in ops}, "the type of any op")
         modules = {path for module in {op.module for op in ops} for path in _paths(module)}
         self._module = None if module is None else matcher(module, modules, "any module")
+        self._sources = None if source is None else matching_lines(source, {op.source for op in ops if op.source})
         if not any(map(self.selects, ops)):
             raise UsageError(f"No op matches all of {self}.")
         self.when, self.hit = when, hit
-        self.globs = {"name": name, "type": op_type, "module": module}
+        self.globs = {"name": name, "type": op_type, "module": module, "source": source}
         self.hits: list[int] = []
         """The positions of the first hits, up to the one that stops. Those of earlier calls are -1."""
         self._counted_to = 0
@@ -61,6 +64,7 @@ class BreakRule(Rule[Breakpoint]):
             (self._name is None or self._name(op.name))
             and (self._type is None or self._type(op.type))
             and (self._module is None or any(map(self._module, _paths(op.module))))
+            and (self._sources is None or op.source in self._sources)
         )
 
     def stop(self, op: Op, position: int, inputs: Sequence[Ref], read: Read, recaller: Recaller) -> Stop | None:

@@ -7,6 +7,12 @@ function section(title, ...rows) {
   return filled.length > 0 && [html("div.term", {}, title), html("div.detail-rows", {}, filled)];
 }
 
+function sourceLines({ line, lines }) {
+  return lines.map(([number, text]) =>
+    html("code", { "aria-current": String(number === line), title: text }, html("span.line", {}, String(number)), text),
+  );
+}
+
 function describe(link, op) {
   const { name } = op;
   const operand = (variable) =>
@@ -79,7 +85,7 @@ function describe(link, op) {
       ),
       section("Ran", op.ran && html("span", { "data-elsewhere": op.elsewhere }, op.ran)),
       section("Edited", op.edited && html("span", {}, op.edited)),
-      section("Source", op.source && [tail(op.source.place), html("code", {}, op.source.code)]),
+      section("Source", op.source && [tail(op.source.place), ...sourceLines(op.source)]),
     ),
   ];
 }

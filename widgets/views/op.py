@@ -10,6 +10,7 @@ import numpy as np
 from opstep.inspection import Inspector
 from opstep.inspection.blocks import is_loop
 from opstep.inspection.own_ops import is_own
+from opstep.inspection.source_lines import lines_around
 from opstep.inspection.structure import structure_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.ops.dialect import roles_of
@@ -156,4 +157,5 @@ def _source(op: Op) -> Data | None:
     if op.source is None:
         return None
     file = "/".join(PureWindowsPath(op.source.file).parts[-2:])  # This splits at either kind of slash.
-    return {"place": shortened(f"{file}:{op.source.line}", 200), "code": shortened(op.source.code, 400)}
+    lines = [[number, shortened(text, 400)] for number, text in lines_around(op.source)]
+    return {"place": shortened(f"{file}:{op.source.line}", 200), "line": op.source.line, "lines": lines}
