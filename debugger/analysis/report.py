@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from opstep.analysis.findings import Finding
 from opstep.session import Session
@@ -15,6 +15,19 @@ _SHOWN = 12
 
 Show = Callable[[Session, "Report"], None]
 """Hands a report to a session's panels."""
+
+
+class Line(NamedTuple):
+    """One entry under a report's headline."""
+
+    label: str
+    severity: str
+    text: str
+    advice: str = ""
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Line":
+        return cls(finding.severity, finding.severity, finding.message, finding.advice)
 
 
 class Report(ABC):
@@ -34,22 +47,19 @@ class Report(ABC):
         return {"summary": self.summary, "interrupted": self.interrupted, "findings": findings}
 
     def __repr__(self) -> str:
-        rows, rest = self._shown()
-        lines = [
-            self.summary,
-            *(f"  {label}: {text}" for label, _, text in rows),
-            *filter(None, [rest and f"  {rest}"]),
-        ]
+        shown, rest = self._shown()
+        lines = [self.summary]
+        for line in shown:
+            lines.append(f"  {line.label}: {line.text}")
+            if line.advice:
+                lines.append(f"    advice: {line.advice}")
+        if rest:
+            lines.append(f"  {rest}")
         return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
 
     def _repr_html_(self) -> str:
-        rows, rest = self._shown()
-        cell = "text-align:left;vertical-align:top"
-        body = "".join(
-            f'<tr><td style="{cell};white-space:nowrap;font-weight:600;color:{_COLORS[severity]}">{escape(label)}</td>'
-            f'<td style="{cell};overflow-wrap:anywhere">{escape(text)}</td></tr>'
-            for label, severity, text in rows
-        )
+        shown, rest = self._shown()
+        body = "".join(map(_html_row, shown))
         # Without these classes, JupyterLab typesets whatever stands between two dollar signs in a name.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.summary)}</b>{self._lead()}</p>'
@@ -66,13 +76,27 @@ class Report(ABC):
             return ""
         return "<br>Display this result's <code>.session</code>, and click a finding there to go to its step."
 
-    def _rows(self) -> Sequence[tuple[str, str, str]]:
-        """A label, a severity and a text for each line under the headline."""
-        return [(finding.severity, finding.severity, finding.message) for finding in self.findings]
+    def _rows(self) -> Sequence[Line | tuple[str, str, str]]:
+        """The lines under the headline."""
+        return [Line.of(finding) for finding in self.findings]
 
-    def _shown(self) -> tuple[Sequence[tuple[str, str, str]], str]:
-        rows = self._rows()
-        return rows[:_SHOWN], f"and {len(rows) - _SHOWN:,} more" if len(rows) > _SHOWN else ""
+    def _shown(self) -> tuple[list[Line], str]:
+        """The first lines, in which no advice is given twice, and a count of the rest."""
+        rows, shown, given = self._rows(), [], set()
+        for line in (Line(*row) for row in rows[:_SHOWN]):
+            shown.append(line._replace(advice="") if line.advice in given else line)
+            given.add(line.advice)
+        return shown, f"and {len(rows) - _SHOWN:,} more" if len(rows) > _SHOWN else ""
+
+
+def _html_row(line: Line) -> str:
+    cell = "text-align:left;vertical-align:top"
+    label = f"{cell};white-space:nowrap;font-weight:600;color:{_COLORS[line.severity]}"
+    advice = f"<br><i>{escape(line.advice)}</i>" if line.advice else ""
+    return (
+        f'<tr><td style="{label}">{escape(line.label)}</td>'
+        f'<td style="{cell};overflow-wrap:anywhere">{escape(line.text)}{advice}</td></tr>'
+    )
 
 
 def show_with(report: Report, show: Show) -> None:

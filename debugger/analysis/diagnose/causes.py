@@ -3,51 +3,109 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from opstep.analysis.diagnose.lineage import Link, operands_at, path_of
+from opstep.analysis.diagnose.health import FLOAT16_LIMIT
+from opstep.analysis.diagnose.lineage import Link, in_float64, operands_at, path_of
 from opstep.analysis.diagnose.masks import is_mask, masked_row
 from opstep.analysis.diagnose.meaning import is_feed, meaning
-from opstep.analysis.diagnose.wording import OPERANDS_QUOTED, finding_at, given_as, is_stored, keep_in_float32
+from opstep.analysis.diagnose.sums import largest_sum
+from opstep.analysis.diagnose.wording import finding_at, from_operands, given_as, is_stored, keep_in_float32
+from opstep.analysis.diagnose.zeros import cause_of_zero, missing_epsilon, zero_at_pole
 from opstep.analysis.elements import Element, arrays, spelled
 from opstep.analysis.findings import Finding
 from opstep.recording.record import Record
 from opstep.recording.run import RecordedRun
+from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.state import Step
+from opstep.runtime.ops.dialect import kernel_of
 from opstep.runtime.values.dtypes import DType, limits
 
-_CHECK_THE_FEED = "Check the code that makes the feed."
+_MUCH_NEARER = 0.1
+"""Another kernel is right where its error is this small a share of the error of the one that ran."""
+
+
+class _Birth(NamedTuple):
+    kind: str
+    message: str
+    advice: str
 
 
 def birth(run: RecordedRun, element: Element) -> Finding:
     """Why the step that wrote a bad element made it. Its kind is "feed", "overflow", "nan" or "inf"."""
     assert element.ref.position is not None
     record = run.at(element.ref.position)
+    value, true = element.of(record.outputs[element.slot]), in_float64(record, element)
+    if math.isfinite(true):
+        found = _out_of_range(run, record, element, value, true)
+    elif is_feed(record.step):
+        found = _Birth("feed", f"The feed {element} is {spelled(value)}.", "Check the code that makes the feed.")
+    else:
+        found = _in_any_type(run, record, element, value, true)
+    return finding_at(element, record.step, "fault", *found, path=[record.op])
+
+
+def _out_of_range(run: RecordedRun, record: Record, element: Element, value: float, true: float) -> _Birth:
+    """For an element that float64 gets right."""
     step, op = record.step, record.op
-    value, true = element.of(record.outputs[element.slot]), _in_float64(record, element)
     dtype = arrays(record.outputs[element.slot])[element.item].dtype
     largest = float(limits(dtype).max)
-    sources = "" if is_feed(step) else _from_operands(run, operands_at(record, element) or [])
-    kind, advice = "overflow", _overflow_advice(step, dtype)
-    if is_feed(step) and not math.isfinite(true):
-        kind, text, advice = "feed", f"The feed {element} is {spelled(value)}.", _CHECK_THE_FEED
-    elif math.isfinite(true) and abs(true) > largest:
-        text = (
-            f"{op} overflows {dtype.name}. The type ends at {largest:.6g}, and {element} would be {true:.6g}{sources}."
-        )
-    elif math.isfinite(true):
-        text = (
-            f"{op} exceeds the range of {dtype.name} on the way to its result. "
-            f"{element} is {spelled(value)}, and in float64 would be {true:.6g}{sources}."
-        )
-    elif math.isinf(true) and _is_finite_in_exact_arithmetic(step):
-        text = f"{op} overflows, even in float64. {element} is {spelled(value)}{sources}."
+    sources = "" if is_feed(step) else from_operands(operands_at(record, element))
+    if abs(true) > largest:
+        text = f"{op} overflows {dtype.name}. The type ends at {largest:.6g}, and {element} would be {true:.6g}"
+        return _Birth("overflow", f"{text}{sources}.", _overflow_advice(step, dtype))
+    evidence = f"{element} is {spelled(value)}, and in float64 would be {true:.6g}{sources}."
+    if _own_kernel_is_right(run, record, element, value, true):
+        return _kernel_fault(record, dtype, evidence)
+    text = f"{op} exceeds the range of {dtype.name} on the way to its result. {evidence}"
+    return _Birth("overflow", text, _overflow_advice(step, dtype))
+
+
+def _own_kernel_is_right(run: RecordedRun, record: Record, element: Element, value: float, true: float) -> bool:
+    """Whether opstep's NumPy kernel, given the same operands in the same type, comes near the true result."""
+    step = record.step
+    if step.opener is not None or is_feed(step):
+        return False
+    on_host = replace(step, kernel=kernel_of(step.op), setup=step.setup._replace(backend=NumpyBackend()))
+    outputs = Record(on_host, run.value).again(record.inputs)
+    if outputs is None:
+        return False
+    error = abs(element.of(outputs[element.slot]) - true)
+    if math.isfinite(value):
+        return bool(error < _MUCH_NEARER * abs(value - true))
+    # A user's kernel may compute another function than opstep's, which is then no witness.
+    return bool(error <= _MUCH_NEARER * abs(true) or (math.isfinite(error) and not _is_users(step)))
+
+
+def _is_users(step: Step) -> bool:
+    return step.kernel is not None and step.kernel.user
+
+
+def _kernel_fault(record: Record, dtype: DType, evidence: str) -> _Birth:
+    step, op = record.step, record.op
+    whose = "Your kernel" if _is_users(step) else f'The kernel of "{step.setup.backend.name}"'
+    text = f"{whose} is at fault in {op}, not the model. {evidence} That fits {dtype.name}, "
+    text += "and opstep's own kernel gets it right from the same operands."
+    if dtype == "float16" and (size := largest_sum(record)) >= FLOAT16_LIMIT:
+        text += f" The op's sum reaches {size:.6g}, which overflows if the kernel keeps it in float16."
+    advice = f"Run {op} in a wider type or on another backend. `session.extract` writes a case for a bug report."
+    return _Birth("overflow", text, advice)
+
+
+def _in_any_type(run: RecordedRun, record: Record, element: Element, value: float, true: float) -> _Birth:
+    """For an element that is not finite in float64 either, or whose op cannot run in float64."""
+    op = record.op
+    evidence = f"{element} is {spelled(value)}{from_operands(operands_at(record, element))}."
+    if math.isinf(true) and _is_finite_in_exact_arithmetic(record.step):
         advice = "Scale its operands down, or compute with their logarithms."
-    else:
-        kind = "nan" if math.isnan(value) else "inf"
-        text = f"{op} makes {spelled(value)}. {element} is {spelled(value)}{sources}."
-        advice = "Look at the op's operands, and keep them to the numbers for which it has a finite result."
-    return finding_at(element, step, "fault", kind, text, advice, [op])
+        return _Birth("overflow", f"{op} overflows, even in float64. {evidence}", advice)
+    kind, lead = "nan" if math.isnan(value) else "inf", f"{op} makes {spelled(value)}."
+    zero = zero_at_pole(record, element)
+    if zero is not None and meaning(record.step).divides:
+        lead = f"{op} divides by zero."
+    if cause := cause_of_zero(run, zero) if zero else missing_epsilon(record):
+        return _Birth(kind, f"{lead} {evidence} {cause.evidence}", cause.advice)
+    return _Birth(kind, f"{lead} {evidence}", "Keep the op's operands to the numbers for which it has a finite result.")
 
 
 def verdict(run: RecordedRun, links: Sequence[Link]) -> Finding:
@@ -94,12 +152,6 @@ def _blame_given(given: Link, reader: Link) -> Finding:
     return finding_at(reader.element, reader.step, "fault", kind, text, advice)
 
 
-def _in_float64(record: Record, element: Element) -> float:
-    """What the element would be, had the step computed in float64. NaN if it cannot."""
-    exact = record.in_float64(record.unrounded)
-    return math.nan if exact is None else float(element.of(exact[element.slot]))
-
-
 def _is_finite_in_exact_arithmetic(step: Step) -> bool:
     """Whether an infinity from finite operands can only be an overflow. Of an undeclared op, that is not known."""
     semantics = meaning(step)
@@ -112,15 +164,3 @@ def _overflow_advice(step: Step, dtype: DType) -> str:
     if is_feed(step):
         return "Scale the feed down, or keep it and its readers in a wider type."
     return keep_in_float32(step.op) if dtype == "float16" else "Scale its operands down, or compute in a wider type."
-
-
-def _from_operands(run: RecordedRun, operands: Sequence[tuple[Element, Any]]) -> str:
-    quoted = [_operand(run, element, number) for element, number in operands[:OPERANDS_QUOTED]]
-    return f", from {' and '.join(quoted)}" if quoted else ""
-
-
-def _operand(run: RecordedRun, element: Element, number: object) -> str:
-    """Whoever wrote a zero may be the real cause of a division by it."""
-    if number == 0 and element.ref.position is not None:
-        return f"{element} = 0 (written by {run.at(element.ref.position).op})"
-    return f"{element} = {spelled(number)}"

@@ -29,8 +29,9 @@ def effect(run: RecordedRun, damage: Sequence[Damage], precision: Precision) -> 
         return None
     try:
         damaged = run.what_if({one.ref: partial(_forced, one.actual, one.mask) for one in damage}, precision=precision)
-    except OpError:
-        return np.inf
+    except OpError as error:
+        # An op that fails is the damage's doing, unless it only ran out of memory in the wider type.
+        return None if isinstance(error.__cause__, MemoryError) else np.inf
     worst = 0.0
     for first, second in zip(map(arrays, sound), map(arrays, damaged), strict=True):
         if [x.shape for x in first] != [x.shape for x in second]:

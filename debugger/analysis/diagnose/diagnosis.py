@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-from opstep.analysis.diagnose.failure import failure_findings
-from opstep.analysis.diagnose.forecast import Forecast
-from opstep.analysis.diagnose.nonfinite import Spread
-from opstep.analysis.diagnose.scan import scanning
-from opstep.analysis.diagnose.severity import Judge
+from opstep.analysis.diagnose.examination import Examination
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.analysis.report import Report, ranked
+from opstep.analysis.report import Report
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
 from opstep.runtime.loading import Model
-from opstep.session import Session, debug, feed_of, record_run
+from opstep.session import Session, debug, feed_of, record_run, stepper_of
 
 
 @dataclass(repr=False, eq=False)
@@ -30,6 +25,12 @@ class Diagnosis(Report):
     session: Session
     """The one that the findings' positions refer to."""
     interrupted: bool = False
+    call: int = 1
+    """Which call of a stateful model the findings are about, from 1."""
+
+    @property
+    def suspects(self) -> list[Op]:
+        return [self.culprit] if self.culprit else []
 
     @property
     def ok(self) -> bool:
@@ -46,11 +47,14 @@ class Diagnosis(Report):
         return f"{lead}The culprit is {op}{module}{source}."
 
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, "culprit": self.culprit and self.culprit.name, **super().to_dict()}
+        blame = {"culprit": self.culprit and self.culprit.name, "suspects": [op.name for op in self.suspects]}
+        return {"ok": self.ok, **blame, "call": self.call, **super().to_dict()}
 
 
 def diagnose(source: Model | Session, feed: Any = None, **debug_options: Any) -> Diagnosis:
     """Run a model and name the op that fails, or that makes a NaN, an infinity or a hidden overflow that matters.
+
+    A quantizer that destroys its input is a fault too.
 
     The options are those of `opstep.debug`, and the result's session stands at the culprit. Given a session, this
     looks at its whole run, edits included, and leaves it where it is. A run in float32 also forecasts which ops will
@@ -65,26 +69,26 @@ def diagnose(source: Model | Session, feed: Any = None, **debug_options: Any) ->
 
 def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
     """With `own`, the session was opened for this, so it is run itself and left at the culprit."""
-    spread, forecast = Spread(), Forecast()
-    failure: list[Finding] = []
-    numeric: list[Finding] = []
+    refused: list[Finding] = []
     with Progress("Diagnosing, step", quiet=quiet) as progress:
+        examination = Examination(session.program, progress)
         try:
-            run = record_run(session, scanning([spread.visit, forecast.visit], progress), in_place=own)
+            run = record_run(session, examination.visit, in_place=own)
         except FeedError as error:
-            failure.append(_feed_fault(session, error))
+            refused.append(_feed_fault(session, error))
         else:
-            failure.extend(failure_findings(run))
-            numeric.extend(Judge(run, spread, progress).findings())
-    numeric.sort(key=lambda finding: math.inf if finding.position is None else finding.position)
-    findings = ranked([*failure, *numeric, *forecast.findings()])
+            examination.judge(run)
+    call = stepper_of(session).call
+    findings = [*refused, *examination.findings(call)]
     fault = findings[0] if findings and findings[0].severity == "fault" else None
-    if own and fault is not None and fault.position is not None and not failure:
+    # A session whose run has failed stays before the op that failed.
+    if own and fault is not None and fault.position is not None and session.done:
         session.seek(fault.position)
-    return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted)
+    return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted, call)
 
 
 def _feed_fault(session: Session, error: FeedError) -> Finding:
     col, given = next((col, given) for col, given in enumerate(feed_of(session).columns) if given.problem)
     op = ports(session.program.block, "feed")[col]
-    return Finding("fault", "feed", op, str(error).replace("\n-", ""), 0, given.variable.name)
+    advice = "Give the feed the dtypes and shapes that `session.program.feeds` lists."
+    return Finding("fault", "feed", op, str(error).replace("\n-", ""), 0, given.variable.name, advice=advice)

@@ -13,7 +13,7 @@ from opstep.analysis.diagnose.meaning import is_feed
 from opstep.analysis.diagnose.wording import finding_at, from_operands
 from opstep.analysis.elements import Element, arrays, first_element, is_inf, is_nan, spelled
 from opstep.analysis.findings import Finding
-from opstep.analysis.report import Report
+from opstep.analysis.report import Line, Report
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
@@ -33,6 +33,11 @@ class Explanation(Report):
     session: Session
     _links: Sequence[Link]
     interrupted: bool = False
+    call: int = 1
+
+    @property
+    def suspects(self) -> list[Op]:
+        return [self.origin] if self.origin else []
 
     @property
     def summary(self) -> str:
@@ -40,28 +45,29 @@ class Explanation(Report):
         return f"{last.element} is {spelled(last.value)}. {self.findings[0].message}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"origin": self.origin and self.origin.name, **super().to_dict()}
+        blame = {"origin": self.origin and self.origin.name, "suspects": [op.name for op in self.suspects]}
+        return {**blame, "call": self.call, **super().to_dict()}
 
-    def _rows(self) -> list[tuple[str, str, str]]:
+    def _rows(self) -> list[Line]:
         """The steps that changed the element. Those between them only passed it on."""
         rows, links = [], self._links
         for i, link in enumerate(links):
             if i in (0, len(links) - 1) or spelled(link.value) != spelled(links[i - 1].value):
                 text = f"{link.element} = {spelled(link.value)}" + (f", by {link.step.op}" if link.step else "")
                 label = f"step {link.step.position + 1:,}" if link.step else "given"
-                rows.append((label, "note" if link.is_finite else "fault", text))
-        return rows
+                rows.append(Line(label, "note" if link.is_finite else "fault", text))
+        return [*rows[:-1], rows[-1]._replace(advice=self.findings[0].advice)]
 
 
 def explain(session: Session, name: str, index: Any) -> Explanation:
     run = recorded_so_far(session)
     ref = run.find_value(name)
     links = lineage(run, _element(ref, run.value(ref), index))
-    finding = _finding(run, links)
+    finding = replace(_finding(run, links), call=run.call)
     origin = finding.op
     if links[-1].is_nan:
         origin = next((link.step.op for link in links if link.is_nan and link.step), origin)
-    return Explanation(origin, finding.path, [finding], session, links)
+    return Explanation(origin, finding.path, [finding], session, links, call=run.call)
 
 
 def _element(ref: Ref, value: Value, index: Any) -> Element:
@@ -98,11 +104,10 @@ def _finding(run: RecordedRun, links: Sequence[Link]) -> Finding:
         return found
     link = start_of(links)
     element, step = link.element, link.step
-    advice = ""
     if step is None:
-        text = f"It comes from {element}, which no op wrote."
+        text, advice = f"It comes from {element}, which no op wrote.", "The session's `set` can try another value."
     elif is_feed(step):
-        text = f"It comes from the feed {element}."
+        text, advice = f"It comes from the feed {element}.", "If it is wrong, check the code that makes the feed."
     else:
         text = f"{step.op} computes it{from_operands(operands_at(run.at(step.position), element))}."
         advice = "To go further back, explain an element of one of that op's inputs."

@@ -45,6 +45,15 @@ def pinned_health(ref: Ref) -> Health | None:
     return known[0]
 
 
+def peak_of(tensor: Tensor) -> float:
+    """The greatest magnitude in a tensor of floats that holds no NaN."""
+    if not tensor.size:
+        return 0.0
+    if tensor.dtype == np.float16 and device_of(tensor) is HOST:
+        return float((array_of(tensor).view(np.uint16) & (_SIGN_BIT - 1)).max().view(np.float16))
+    return max(map(abs, statistics.value_range(tensor) or ()), default=0.0)
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
     if tensor.dtype not in FLOATS or 0 in tensor.shape:
         return True

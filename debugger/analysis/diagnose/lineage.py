@@ -77,6 +77,12 @@ def is_constant(link: Link) -> bool:
     return link.step is None or meaning(link.step).fills
 
 
+def in_float64(record: Record, element: Element) -> float:
+    """What the element would be, had its step computed in float64. NaN if the step cannot."""
+    exact = record.in_float64(record.unrounded)
+    return math.nan if exact is None else float(element.of(exact[element.slot]))
+
+
 def operands_at(record: Record, element: Element) -> list[tuple[Element, Any]] | None:
     """What an elementwise op made an element from. None for any other op."""
     by_position = _operands_by_position(record, element)

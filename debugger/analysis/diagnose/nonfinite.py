@@ -6,22 +6,29 @@ numbers of it is run in float64 on both. If the results differ, the op has hidde
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from opstep.analysis.diagnose.health import Health, pinned_health
+from opstep.analysis.diagnose.health import FLOAT16_LIMIT, Health, pinned_health
 from opstep.analysis.diagnose.meaning import meaning, operands_of
+from opstep.analysis.diagnose.sums import largest_sum
 from opstep.analysis.elements import Element, arrays, first_element, is_inf, is_nan, mapped, non_finite
 from opstep.history.cache import ValueCache
 from opstep.recording.record import Record
+from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.state import Step
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.dtypes import INTS
+from opstep.runtime.values.dtypes import FLOATS, INTS
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, wrap
+
+Test: TypeAlias = Callable[[HostArray], HostArray]
+"""Marks some elements of an array, such as its NaN."""
 
 _BUDGET = 256 << 20
 """In bytes, for the shadows and again for the damage."""
@@ -34,7 +41,7 @@ _HUGE = 1e16
 """From about here, a sum of squares can overflow float32."""
 _RUINED_NORM = 0.1
 """A norm that overflows inside gives zeros. Rounding never moves it by this share of its greatest element."""
-_PROBES = (1, 1e4, -1e4)
+_PROBES = (1, 1e4, -1e4, 0)
 """What is tried in place of NaN. A small number comes first, since it may go on to set the size of a tensor."""
 _NEARLY_INFINITE_FLOAT16, _NEARLY_INFINITE = 6e4, 1e30
 """What is tried in place of an infinity: close to the end of the range, with room for a little arithmetic."""
@@ -105,8 +112,18 @@ class Spread:
         ):
             with np.errstate(all="ignore"):
                 self._follow(record, healths)
-        if self._large and any(self._large.get(ref.key, 0) > _HUGE for ref in step.inputs) and meaning(step).normalizes:
+        if self._may_overflow_inside(record):
             self._inside_norm(record)
+
+    def _may_overflow_inside(self, record: Record) -> bool:
+        """Whether the op is a norm whose sum of squares is beyond the type that its kernel may keep it in."""
+        step = record.step
+        if self._large and any(self._large.get(ref.key, 0) > _HUGE for ref in step.inputs):
+            return meaning(step).normalizes
+        # The NumPy kernels keep their sums in float32.
+        if isinstance(step.setup.backend, NumpyBackend) or not step.outputs or step.outputs[0].dtype != np.float16:
+            return False
+        return meaning(step).normalizes and largest_sum(record) >= FLOAT16_LIMIT
 
     @np.errstate(all="ignore")
     def _inside_norm(self, record: Record) -> None:
@@ -143,6 +160,8 @@ class Spread:
             return
         if nans and not any(found and found.nan for found in healths):
             self._end(record, nans, is_nan)
+        elif nans and (exact := [slot for slot, ref in enumerate(step.outputs) if _is_exact(ref)]):
+            self._probe(record, nans[0], is_nan, exact)  # Such as the indices beside the values of a top-k.
         if infs and not any(found and (found.inf or found.nan) for found in healths):
             garbled = semantics.casts and step.outputs[0].dtype in INTS  # An infinity becomes an arbitrary integer.
             fresh = [origin for origin in infs if origin.end is None]
@@ -207,23 +226,29 @@ class Spread:
         self._shadows.shrink_to(_BUDGET)
         self._shadows.put(ref, mapped(value, shadow), repeatable=True)
 
-    def _end(self, record: Record, origins: Sequence[Origin], probed: Callable[[HostArray], HostArray] | None) -> None:
+    def _end(self, record: Record, origins: Sequence[Origin], probed: Test | None) -> None:
         """The op discards what it read, unless other numbers in their place give another result."""
         for origin in origins:
             origin.end = origin.end or record.op
+        if probed is not None:
+            self._probe(record, origins[0], probed, range(len(record.outputs)))
+
+    def _probe(self, record: Record, origin: Origin, probed: Test, slots: Sequence[int]) -> None:
+        """Run the op on other numbers in place of the probed ones, until one of these outputs comes out otherwise."""
         inputs = record.step.inputs
-        if probed is None or (len(inputs) == 2 and inputs[0] is inputs[1]):  # x == x is a test for NaN.
+        if len(inputs) == 2 and inputs[0] is inputs[1]:  # x == x is a test for NaN.
             return
-        for probe in _PROBES:
-
-            def replaced(item: int, x: HostArray, probe: float = probe) -> HostArray:
-                return np.where(mask, np.array(probe).astype(x.dtype), x) if (mask := probed(x)).any() else x
-
-            others = record.again([mapped(value, replaced) for value in record.operands]) or ()
-            pairs = enumerate(zip(record.outputs, others, strict=False))
-            tensors = [(slot, a, b) for slot, (a, b) in pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
-            if sum(self._compare(origins[0], record, slot, a.numpy(), b.numpy()) for slot, a, b in tensors):
+        has_run = False
+        for operands in _probes(record, probed):
+            if (others := record.again(operands)) is None:
+                continue
+            has_run = True
+            pairs = [(slot, record.outputs[slot], others[slot]) for slot in slots]
+            tensors = [(slot, a, b) for slot, a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
+            differing = [slot for slot, a, b in tensors if self._compare(origin, record, slot, a.numpy(), b.numpy())]
+            if differing:
                 return
+        origin.unchecked = origin.unchecked or not has_run
 
     def _compare(self, origin: Origin, record: Record, slot: int, first: HostArray, second: HostArray) -> bool:
         """Note where two results of an op differ, in its output's own type."""
@@ -242,15 +267,42 @@ class Spread:
             origin.damage.append(Damage(record.step, slot, actual, wrap(second), mask))
         return True
 
-    def _born(
-        self, kind: str, record: Record, ref: Ref, value: Value, test: Callable[[HostArray], HostArray]
-    ) -> tuple[Origin, ...]:
+    def _born(self, kind: str, record: Record, ref: Ref, value: Value, test: Test) -> tuple[Origin, ...]:
         element = first_element(ref, [test(array) for array in arrays(value)])
         return () if element is None else (self._origin(kind, record, element),)
 
     def _origin(self, kind: str, record: Record, element: Element) -> Origin:
         key = kind, element.ref.name if kind == "given" else record.op.name
         return self.origins.setdefault(key, Origin(kind, record.op, record.step.position, element))
+
+
+def _is_exact(ref: Ref) -> bool:
+    return ref.dtype is not None and ref.dtype not in FLOATS
+
+
+def _probes(record: Record, probed: Test) -> Iterator[list[Value]]:
+    """The op's operands, again and again, each time with other numbers in place of the probed ones."""
+    fillers: list[Callable[[HostArray], Any]] = [partial(np.full_like, fill_value=number) for number in _PROBES]
+    semantics = meaning(record.step)
+    if semantics.decides or semantics.quantizes:
+        # Equal numbers tie, and a tie goes to the first as a row of NaN does. A threshold may be of any size.
+        fillers += [_rising, lambda like: -_rising(like)]
+        fillers += [partial(np.full_like, fill_value=end) for end in (np.inf, -np.inf)]
+    if semantics.decides and semantics.elementwise:
+        # Only the other operand's own number makes two operands equal.
+        others = (array[~probed(array)] for array in _all(record.operands))
+        fillers += [partial(np.full_like, fill_value=other[0]) for other in others if other.size]
+    for filler in fillers:
+
+        def replaced(item: int, array: HostArray, filler: Callable[[HostArray], Any] = filler) -> HostArray:
+            return np.where(mask, filler(array), array) if (mask := probed(array)).any() else array
+
+        yield [mapped(value, replaced) for value in record.operands]
+
+
+def _rising(like: HostArray) -> HostArray:
+    """Numbers that rise along every axis, and stay small enough for any float type to tell the first two apart."""
+    return np.asarray(np.log1p(np.indices(like.shape).sum(0))).astype(like.dtype)
 
 
 def _saturates(record: Record) -> bool:

@@ -1,6 +1,7 @@
 """Judging each NaN and infinity of a run by what came of it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -31,6 +32,8 @@ _WARNING = 1e-3
 """Below this share, it does no more than that rounding."""
 _SAMPLES = 8
 """So many bad elements of one output are traced at most, in the search for its several origins."""
+_TRIES = 2 * _SAMPLES
+"""An origin that so many traces have missed is sought no more, or each of many outputs would seek it again."""
 _WORTH_TRYING_TOGETHER = 3
 """Weighing overflows together takes the same two runs as weighing one, which are lost if any of them matters."""
 
@@ -44,6 +47,9 @@ class Judge:
         self._run, self._spread, self._progress = run, spread, progress
         self._settled: set[Origin] = set()
         """The origins that lie on the way to some traced element of an output."""
+        self._met: set[tuple[Origin, str]] = set()
+        """The same, each with what that element was: "NaN" or "infinite"."""
+        self._tries: Counter[tuple[Origin, str]] = Counter()
         self._reaching: dict[Origin, str] = {}
         """For an origin whose NaN or infinities may be in an output, that output's name."""
         self._outputs = [(name, ref, run.value(ref)) for name, ref in run.fetched]
@@ -60,29 +66,33 @@ class Judge:
         yield from (self._without_damage(origin) for origin in rest if not origin.damage)
 
     def _in_output(self, name: str, ref: Ref, value: Value) -> Iterator[Finding]:
-        """Trace the first NaN and the first infinity, and a few more while some origin is not accounted for."""
+        """Trace some of an output's NaN and infinities, as long as one of their origins is not accounted for."""
         if (taint := self._spread.taints.get(ref.key)) is None:
             return
         for test, origins, word in [(is_nan, taint.nans, "NaN"), (is_inf, taint.infs, "infinite")]:
             masks = [test(array) for array in arrays(value)]
             count, size = sum(map(np.count_nonzero, masks)), sum(mask.size for mask in masks)
             self._reaching.update(dict.fromkeys(origins, name))
-            for attempt, element in enumerate(_samples(ref, masks)):
-                if attempt and self._settled.issuperset(origins):
+            for element in _samples(ref, masks):
+                sought = [(origin, word) for origin in origins if (origin, word) not in self._met]
+                if all(self._tries[each] >= _TRIES for each in sought):
                     break
+                self._tries.update(sought)
                 self._progress.advance(f"tracing {element}", 0)
                 links = lineage(self._run, element)
-                self._settle(links)
+                self._settle(links, word)
                 found = verdict(self._run, links)
                 result = f'The output "{name}" is {word} in {count:,} of its {size:,} elements.'
                 yield replace(found, message=f"{found.message} {result}")
 
-    def _settle(self, links: Sequence[Link]) -> None:
+    def _settle(self, links: Sequence[Link], word: str) -> None:
         for link in links:
             keys = [("given", link.element.ref.name)]
             if link.step is not None:
                 keys += [(kind, link.step.op.name) for kind in ("overflow", "nan", "inf")]
-            self._settled.update(filter(None, map(self._spread.origins.get, keys)))
+            for origin in filter(None, map(self._spread.origins.get, keys)):
+                self._settled.add(origin)
+                self._met.add((origin, word))
 
     def _hidden(self, origins: Sequence[Origin]) -> Iterator[Finding]:
         """Judge the NaNs and infinities that an op turned into finite numbers, by how far that moves the outputs.

@@ -43,6 +43,16 @@ class Sweep(Report):
     interrupted: bool = False
 
     @property
+    def suspects(self) -> list[Op]:
+        """The culprits, the commonest first."""
+        return list({finding.op.name: finding.op for finding in self.findings if finding.op}.values())
+
+    @property
+    def call(self) -> int:
+        """That of the first finding."""
+        return self.findings[0].call if self.findings else 1
+
+    @property
     def ok(self) -> bool:
         return not self.failures and not self.interrupted
 
@@ -66,7 +76,8 @@ class Sweep(Report):
 
     def to_dict(self) -> dict[str, Any]:
         failures = {str(key): finding_to_dict(finding) for key, finding in self.failures.items()}
-        return {"ok": self.ok, "count": self.count, "failures": failures, **super().to_dict()}
+        blame = {"suspects": [op.name for op in self.suspects], "call": self.call}
+        return {"ok": self.ok, "count": self.count, **blame, "failures": failures, **super().to_dict()}
 
 
 def sweep(
@@ -149,7 +160,7 @@ def _first_fault(model: Portable, feed: Any, options: Mapping[str, Any]) -> dict
     try:
         session = debug(model if isinstance(model, Program) else _loaded(model), feed, **options)
     except FeedError as error:
-        return finding_to_dict(Finding("fault", "feed", None, str(error)))
+        return finding_to_dict(Finding("fault", "feed", None, str(error), advice="Mend that feed, or leave it out."))
     diagnosis = examine(session, own=True, quiet=True)
     if diagnosis.interrupted:
         raise KeyboardInterrupt
