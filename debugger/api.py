@@ -1,6 +1,7 @@
 """The analyses as users call them: each also hands its result to the panels of that result's session."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -10,6 +11,7 @@ from opstep.analysis.diagnose import diagnosis, explanation, sweeping
 from opstep.analysis.repair import mixed_precision
 from opstep.analysis.report import Report, show_with
 from opstep.inspection.results import store
+from opstep.runtime.errors import OutOfMemory
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Report)
@@ -18,7 +20,15 @@ R = TypeVar("R", bound=Report)
 def _shown(analysis: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(analysis)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        result = analysis(*args, **kwargs)
+        try:
+            result = analysis(*args, **kwargs)
+        except MemoryError as error:
+            # The traceback's frames hold the analysis's tensors, and a notebook keeps the last traceback.
+            traceback.clear_frames(error.__traceback__)
+            raise OutOfMemory(
+                f"{analysis.__name__} ran out of memory. Try a smaller feed or a smaller history_bytes, "
+                "or close the sessions that you no longer need."
+            ) from error
         show_with(result, lambda session, report: store(session, analysis.__name__, report))
         return result
 

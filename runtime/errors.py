@@ -28,6 +28,10 @@ class UnknownName(UsageError, KeyError):
         return str(self.args[0])  # KeyError would put the whole sentence in quotes.
 
 
+class OutOfMemory(Error, MemoryError):
+    """A call needs more memory than there is."""
+
+
 class OpError(Error, RuntimeError):
     """An op failed. The message names it and its operands, and `op` is that `Op`, or None."""
 

@@ -113,9 +113,9 @@ Block: inputs name ops outputs variables weights
 Block.walk()
 Comparison: culprit error findings interrupted ok rows session summary tolerance
 Comparison.to_dict()
-Diagnosis: culprit findings interrupted ok session summary
+Diagnosis: call culprit findings interrupted ok session summary suspects
 Diagnosis.to_dict()
-Explanation: findings interrupted origin path session summary
+Explanation: call findings interrupted origin path session summary suspects
 Explanation.to_dict()
 Extraction: call fault findings folder interrupted ops reproduced session summary suspects
 Extraction.to_dict()
@@ -131,7 +131,7 @@ RuntimeCheck.extract(folder)
 RuntimeCheck.to_dict()
 Slots: inputs outputs
 Source: code file line
-Sweep: count failures findings interrupted ok session summary
+Sweep: call count failures findings interrupted ok session summary suspects
 Sweep.to_dict()
 Symbol: dtype name shape
 Symbol.named(name)

@@ -167,3 +167,9 @@ def test_the_tracing_of_many_nan_outputs_does_not_grow_with_their_number(link, m
         model_of(f"[root] h0 = Sqrt(x) {body}", f"(float[9] x) => ({outputs})"), [-np.ones(9, F32)]
     )
     assert result.culprit.name == "root" and len(traced) < 100
+
+
+def test_an_analysis_that_is_short_of_memory_says_so(monkeypatch):
+    monkeypatch.setattr(severity, "lineage", lambda run, element: np.empty(1 << 60, np.uint8))
+    with pytest.raises(opstep.Error, match="diagnose ran out of memory"):
+        opstep.diagnose(model_of("y = Sqrt(x)"), [F32([-1])])
