@@ -89,7 +89,7 @@ Watch.remove()
 append_backward(source, loss, wrt)
 check_optimized(source, feed=None, *, session_options=None, tolerance=None, backend='onnxruntime')
 check_runtime(source, feed, run, *, tolerance=None)
-compare(session, reference, tolerance=None)
+compare(session, reference, tolerance=None, *, outputs=None)
 debug(source, feed=None, *, fetch=None, backend='numpy', precision=None, float32_ops=(), order='program', history_bytes=2147483648, seed=0)
 diagnose(source, feed=None, **debug_options)
 examples.newton()
@@ -111,7 +111,7 @@ RETURNED += [RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
 PINNED_RESULTS = """
 Block: inputs name ops outputs variables weights
 Block.walk()
-Comparison: culprit error findings interrupted ok rows session summary tolerance
+Comparison: call culprit error findings interrupted ok rows session summary suspects tolerance
 Comparison.to_dict()
 Diagnosis: call culprit findings interrupted ok session summary suspects
 Diagnosis.to_dict()
@@ -122,7 +122,7 @@ Extraction.to_dict()
 Finding: advice call index item kind message op path position severity variable
 KeptOps: error findings interrupted ok ops session summary tolerance
 KeptOps.to_dict()
-OptimizedCheck: culprit error findings interrupted ok ops optimizer rows session summary tolerance
+OptimizedCheck: call culprit error findings interrupted ok ops optimizer rows session summary suspects tolerance
 OptimizedCheck.to_dict()
 ProfileRow: bytes name seconds steps type
 Row: effect error inherited introduced matched_by nearer op ops position reference variable verdict

@@ -124,7 +124,7 @@ def spread(parameter: HostArray, operands: Operands, shape: tuple[int, ...]) -> 
         return parameter.reshape(())
     axis = (operands.number("axis") or 0) % len(shape)
     if block := operands.number("block_size"):
-        return parameter.take(np.arange(shape[axis]) // block, axis)
+        return np.asarray(parameter.take(np.arange(shape[axis]) // block, axis))
     return parameter.reshape([-1 if each == axis else 1 for each in range(len(shape))])
 
 

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, cast
 import onnx
 
 from opstep.analysis.checks.optimizers import OPTIMIZERS, WholeRuns
-from opstep.analysis.compare.comparison import check_tolerance, compare_with, default_tolerance, interrupted
-from opstep.analysis.compare.distance import coarsest, distance
+from opstep.analysis.compare.agreement import check_tolerance, default_tolerance
+from opstep.analysis.compare.comparison import compare_with, interrupted
+from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.recordings import as_values
 from opstep.analysis.compare.result import Comparison, number
 from opstep.analysis.compare.wording import describe_culprit
@@ -112,7 +113,7 @@ class _Search:
         self._feed = {given.variable.name: to_python(given.value) for given in feed_of(session).columns}
         self._runs = WholeRuns(model, self._feed, options, cast("OrtBackend", get_backend(session.backend)).provider)
         dtypes = (ref.dtype for step in recorded_so_far(session).steps for ref in step.outputs)
-        self._tolerance = default_tolerance(coarsest(dtypes)) if tolerance is None else tolerance
+        self._tolerance = default_tolerance(dtypes) if tolerance is None else tolerance
         self._graphs: dict[int, Comparison | None] = {}
         self._plain: Comparison | None = None
         """The comparison with the run that has no optimizer, if even that differs."""

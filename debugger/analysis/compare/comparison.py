@@ -1,82 +1,90 @@
-"""`compare`: which op makes a session's outputs differ from a reference's."""
+"""`compare`: which op makes a session's outputs differ from a reference's.
+
+`pairing` finds each value's counterpart, `outputs` judges the outputs, `ranking` measures what each op's error does to
+them, and `narrowing` looks for proof against one op. `evidence` and `wording` make the findings.
+"""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-
-from opstep.analysis.compare.distance import coarsest, epsilon, worst_index
+from opstep.analysis.compare import wording
+from opstep.analysis.compare.agreement import Agreement, check_tolerance, default_tolerance
+from opstep.analysis.compare.counterparts import Counterparts
 from opstep.analysis.compare.effects import Effects
+from opstep.analysis.compare.evidence import Evidence, gather
 from opstep.analysis.compare.guided import GuidedRun, Pair
+from opstep.analysis.compare.narrowing import Blame, Narrower
+from opstep.analysis.compare.outputs import Target, find_targets, find_ties
 from opstep.analysis.compare.pairing import Pairer
+from opstep.analysis.compare.ranking import Entry, Ranking
 from opstep.analysis.compare.recordings import as_values, read_recording
-from opstep.analysis.compare.reference import Reference, from_run, from_tensors
-from opstep.analysis.compare.result import Comparison, Row
+from opstep.analysis.compare.reference import Reference, feeds_of, from_run, from_tensors
+from opstep.analysis.compare.result import Comparison
 from opstep.analysis.compare.torch_module import from_module
-from opstep.analysis.compare.verdicts import Judge, Verdict
-from opstep.analysis.compare.wording import (
-    ROUGH,
-    Evidence,
-    describe_amplifier,
-    describe_culprit,
-    describe_row,
-    describe_targets,
-)
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import ranked
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.ir.program import Op, ops_by_name
-from opstep.runtime.ops.semantics import semantics_of
-from opstep.runtime.values.dtypes import DType
-from opstep.session import Session, record_run
+from opstep.runtime.ir.program import Op
+from opstep.session import Session, options_of, record_run
 
-_SEVERITY: dict[Verdict, int] = {"same": 0, "rounding": 1, "precision": 2, "differs": 3}
 _DESCRIBED = 8
 """So many rows get a finding."""
-_LAST_DIGITS = 1e-6
-"""An error below this is in the last digits of a float32."""
-_PEERS = 4
-"""If more ops' rounding than this does comparable harm, it is the model that amplifies rounding."""
-_TIED = 0.99
-"""Effects within this share of the largest are the same harm, passed on."""
-_LEAST_SHARE = 0.01
-"""The ops that differ must account for this share of the error, or its cause lies elsewhere."""
-_ITERATIONS = 4
-"""In a long loop, so many of the worst iterations decide an op's verdict."""
+_OVERSTATED = 3
+"""Independent errors add up in squares. If that gives so many times the error, the effects were amplified."""
 
 
-def compare(session: Session, reference: Any, tolerance: float | None = None) -> Comparison:
+def compare(
+    session: Session, reference: Any, tolerance: float | None = None, *, outputs: str | Sequence[str] | None = None
+) -> Comparison:
     """Find the op that makes a session's outputs differ from a reference's. Neither session moves.
 
     The reference is another session, a mapping of names to arrays, the torch module that the model was exported
     from, or the path of an .npz file, a safetensors file or Polygraphy's saved outputs. `tolerance` is a relative L2
-    error: by default 1e-4, or 1e-2 where an op computes in float16 and 1e-1 in a coarser type.
+    error: by default 1e-4, or 1e-2 where an op computes in float16 and 1e-1 in a coarser type. Integers, booleans,
+    strings and shapes must be equal. `outputs` names those that count, by default all of the reference's.
+
+    The result's `culprit` is an op only where an experiment shows it. Otherwise see `suspects`.
     """
     if not isinstance(session, Session):
         raise UsageError(f"compare takes a session from opstep.debug first, not a {type(session).__name__}.")
     check_tolerance(tolerance)
+    names = _output_names(outputs)
     with Progress("Comparing") as progress:
-        result = compare_with(session, reference, tolerance, progress)
+        result = compare_with(session, reference, tolerance, progress, outputs=names)
     return interrupted(session, tolerance) if progress.interrupted else result
 
 
-def compare_with(session: Session, source: Any, tolerance: float | None, progress: Progress) -> Comparison:
+def compare_with(
+    session: Session, source: Any, tolerance: float | None, progress: Progress, *, outputs: Sequence[str] | None = None
+) -> Comparison:
     """An interrupt is raised only if it comes before the outputs have been compared."""
-    with closing(record_run(session)) as trace, closing(_reference(trace, source)) as reference:
-        search = _Search(trace, reference, tolerance, progress)
-        try:
-            search.rank()
-        except KeyboardInterrupt:
-            return search.result(session, interrupted=True)
-        return search.result(session, interrupted=False)
+    with closing(record_run(session)) as run, closing(_reference(run, source)) as reference:
+        return _compare(session, run, reference, tolerance, progress, outputs, ())
+
+
+def compare_runs(
+    session: Session,
+    run: RecordedRun,
+    other: RecordedRun,
+    tolerance: float | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+    inherited: Collection[str] = (),
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare two recorded runs, of which the first is one of `session`'s. The caller closes them.
+
+    The feeds in `inherited` may differ without being blamed, as does a state that an earlier call made.
+    """
+    progress = progress or Progress("Comparing", quiet=True)
+    return _compare(session, run, _from_finished(run, other), tolerance, progress, outputs, inherited)
 
 
 def interrupted(session: Session, tolerance: float | None) -> Comparison:
@@ -86,220 +94,232 @@ def interrupted(session: Session, tolerance: float | None) -> Comparison:
     )
 
 
-def check_tolerance(tolerance: object) -> None:
-    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
-        raise UsageError(f"tolerance is a relative L2 error, a number from 0 up, not {tolerance!r}.")
+def _compare(
+    session: Session,
+    run: RecordedRun,
+    reference: Reference,
+    tolerance: float | None,
+    progress: Progress,
+    outputs: Sequence[str] | None,
+    inherited: Collection[str],
+) -> Comparison:
+    if options_of(session).fetch is not None:
+        # A user who fetches other values has not lost the reference's outputs.
+        named = (end for end in reference.ends if end.ref and (end.how == "name" or end.ref.key not in reference.hints))
+        reference.ends = list(named)
+    with closing(GuidedRun(run)) as guided:
+        search = _Search(guided, reference, tolerance, progress, outputs, inherited)
+        try:
+            search.explain()
+        except KeyboardInterrupt:
+            return search.result(session, interrupted=True)
+        return search.result(session, interrupted=False)
 
 
-def default_tolerance(dtype: DType) -> float:
-    return 1e-4 if epsilon(dtype) < 1e-6 else 1e-2 if dtype == np.float16 else 1e-1
+def _output_names(outputs: object) -> list[str] | None:
+    if outputs is None:
+        return None
+    names = [outputs] if isinstance(outputs, str) else outputs
+    if not isinstance(names, Collection) or not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"outputs is a name or a list of one or more names, not {outputs!r}.")
+    return list(dict.fromkeys(names))
 
 
-def _reference(trace: RecordedRun, reference: Any) -> Reference:
+def _from_finished(run: RecordedRun, other: RecordedRun) -> Reference:
+    if other.failure:
+        raise UsageError(f"The reference has no outputs, because its run fails. {other.failure.message}")
+    return from_run(run, other)
+
+
+def _reference(run: RecordedRun, reference: Any) -> Reference:
     if isinstance(reference, Session):
-        other = record_run(reference)
-        if other.failure:
-            raise UsageError(f"The reference has no outputs, because its run fails. {other.failure.message}")
-        return from_run(trace, other)
+        return _from_finished(run, record_run(reference))
     if isinstance(reference, Mapping):
-        return from_tensors(trace, as_values(reference))
+        return from_tensors(run, as_values(reference))
     if isinstance(reference, str | os.PathLike):
         tensors, notes = read_recording(Path(reference).expanduser())
-        recording = from_tensors(trace, tensors)
+        recording = from_tensors(run, tensors)
         recording.notes += notes
         return recording
     if hasattr(reference, "named_modules"):
-        return from_module(trace, reference)
+        return from_module(run, reference)
     raise UsageError(
         "The reference is a session, a mapping of names to arrays, a torch module or the path of recorded tensors, "
         f"not a {type(reference).__name__}."
     )
 
 
-@dataclass(eq=False)
-class _Entry:
-    """A row, with the pairs of its op, worst first."""
-
-    row: Row
-    pairs: list[Pair]
-    evidence: Evidence | None = None
-
-
 class _Search:
-    """`rank` may be interrupted at any point. `result` computes nothing, and reports what is known by then."""
+    """`explain` may be interrupted at any point. `result` computes nothing, and reports what is known by then."""
 
-    def __init__(self, trace: RecordedRun, reference: Reference, tolerance: float | None, progress: Progress) -> None:
-        self._trace, self._reference, self._progress = trace, reference, progress
-        self._run = GuidedRun(trace)
-        self._judge = Judge(self._run, reference)
-        self._entries: list[_Entry] = []
-        self._joint: float | None = None
-        """The effect of all the ops that differ, where none has any alone."""
-        self._loses_digits = False
-        """The first row's op is sound, but its rounding alone puts the outputs out of tolerance."""
-        Pairer(self._run, reference).pair_all(lambda at: progress.advance(f"step {at:,} of {len(trace.steps):,}"))
-        self._targets = self._find_targets()
-        self._error = math.inf if trace.failure else max(pair.error for pair in self._targets)
-        dtypes = {*(ref.dtype for step in trace.steps for ref in step.outputs), *(i.dtype for i in reference.items)}
-        self._tolerance = default_tolerance(coarsest(dtypes)) if tolerance is None else float(tolerance)
+    def __init__(
+        self,
+        guided: GuidedRun,
+        reference: Reference,
+        tolerance: float | None,
+        progress: Progress,
+        outputs: Sequence[str] | None,
+        inherited: Collection[str],
+    ) -> None:
+        self._guided, self._run, self._reference = guided, guided.run, reference
+        run = guided.run
+        pairer = Pairer(guided, reference)
+        pairer.pair_all(lambda position: progress.advance(f"step {position:,} of {len(run):,}"))
+        self._quantizers = pairer.quantizers
+        feeds = (guided.pairs.get(ref.key) for name, ref in feeds_of(run).items() if name in inherited)
+        self._inherited = [pair for pair in feeds if pair and pair.error]
+        for pair in self._inherited:
+            pair.introduced, pair.inherited = 0.0, pair.error
+        dtypes = {*(ref.dtype for step in run.steps for ref in step.outputs), *(item.dtype for item in reference.items)}
+        self._tolerance = default_tolerance(dtypes) if tolerance is None else float(tolerance)
+        self._targets = find_targets(guided, reference, self._tolerance, outputs)
+        self._failing = [target for target in self._targets if target.pair and not target.difference.ok]
+        self._narrower = Narrower(guided, pairer.quantizers.trips)
+        self._ranking = Ranking(guided, self._narrower, progress)
+        self._ties: list[Pair] = []
+        self._blamed: Entry | None = None
+        self._blame: Blame | None = None
+        """For the blamed row or, with none, for the op that fails."""
+        self._evidence: dict[Entry, Evidence] = {}
+        self._explained = False
 
-    def rank(self) -> None:
-        by_op: dict[str, list[Pair]] = {}
-        for pair in sorted(self._run.pairs.values(), key=lambda pair: pair.ref.key):
-            by_op.setdefault(pair.step.op.name, []).append(pair)
-        for pairs in by_op.values():
-            self._progress.advance(f"judging {pairs[0].step.op}")
-            self._entries.append(self._entry(pairs))
-        if self._error > self._tolerance:
-            self._measure_effects()
-        for entry in self._ranked()[:_DESCRIBED]:
-            self._gather_evidence(entry)
+    def explain(self) -> None:
+        ranking = self._ranking
+        ranking.judge(self._quantizers)
+        if self._failing:
+            sound = [pair for entry in ranking.ranked() if entry.row.verdict != "differs" for pair in entry.pairs]
+            self._ties = find_ties(self._guided, self._failing, sound, self._tolerance)
+        if (self._failing or self._run.failure) and not self._ties:
+            ranking.measure(Effects(self._guided, self._reference, self._failing), self._failing, self._tolerance)
+            if blamed := ranking.blamed(self._failing, self._tolerance):
+                self._blame, self._blamed = self._blame_for(blamed), blamed
+            elif self._run.failure:
+                self._blame = self._narrower.blame_failure()
+        self._explained = True
+        for entry in self._entries()[:_DESCRIBED]:
+            if entry.row.verdict != "same":
+                blame = self._blame if entry is self._blamed else None
+                self._evidence[entry] = gather(self._guided, self._narrower, entry, blame, self._reference.is_graph)
 
     def result(self, session: Session, interrupted: bool) -> Comparison:
-        ok = self._error <= self._tolerance
-        entries = self._ranked()
-        blamed = None if ok else self._blamed(entries)
-        if blamed:
-            entries = [blamed, *(entry for entry in entries if entry is not blamed)]
-        failure = self._trace.failure
-        culprit = blamed.row.op if blamed else failure.op if failure else None
-        findings = self._findings(entries, blamed, interrupted)
-        summary = describe_targets(self._targets, self._trace, self._error, self._tolerance)
-        if culprit:
-            summary += " " + describe_culprit(culprit, blamed.row if blamed else None)
+        suspects, proven = self._suspects()
+        if self._run.failure:
+            ok, error, summary = False, math.inf, "The session fails, so it has no outputs to compare."
+        else:
+            agreement = Agreement.of((target.difference for target in self._targets), self._tolerance)
+            inner = "The reference has none of the outputs. The last tensors that it has"
+            summary = agreement.describe("The outputs" if self._targets[0].is_output else inner)
+            ok, error = agreement.ok, agreement.error
+        if proven:
+            summary += " " + wording.describe_culprit(suspects[0])
+        elif suspects:
+            summary += " " + wording.describe_suspects(suspects, bool(self._blame and self._blame.is_gap))
+        elif self._ties:
+            summary += " Only a near tie flipped."
         if interrupted:
             summary += " Interrupted, so the ranking is incomplete."
-        rows = [entry.row for entry in entries]
-        return Comparison(culprit, ok, self._error, self._tolerance, rows, findings, session, summary, interrupted)
-
-    def _find_targets(self) -> list[Pair]:
-        """The outputs or, if the reference has none of them, the last values that can be compared."""
-        pairs, trace = self._run.pairs, self._trace
-        if not pairs and not trace.failure:
-            names = listed(item.name for item in self._reference.items) or "nothing"
-            raise UsageError(f"No tensor of the session has a counterpart in the reference, which holds {names}.")
-        if targets := [pairs[ref.key] for ref in trace.outputs.values() if ref.key in pairs]:
-            if alone := [name for name, ref in trace.outputs.items() if ref.key not in pairs]:
-                self._reference.notes.append(f"The reference has nothing to compare with the output {listed(alone)}.")
-            return targets
-        used = {ref.key for s in trace.behind((p.step for p in pairs.values()), lambda _: True) for ref in s.inputs}
-        return [pair for key, pair in pairs.items() if key not in used]
-
-    def _entry(self, pairs: list[Pair]) -> _Entry:
-        pairs = sorted(pairs, key=lambda pair: (-(pair.introduced or 0), -pair.error))
-        verdicts = [self._judge.verdict(pair) for pair in pairs[:_ITERATIONS]]
-        verdict = max(verdicts, key=_SEVERITY.__getitem__)
-        pairs.insert(0, pair := pairs.pop(verdicts.index(verdict)))
-        region = self._run.region(pair.step)
-        step = self._judge.likeliest(pair, region) if verdict == "differs" else pair.step
-        ops: dict[str, Op] = {each.op.name: self._own(each.op) for each in region}
-        matched_by = "name" if pair.how == "module" else pair.how
-        row = Row(
-            *(ops[step.op.name], tuple(ops.values()), pair.ref.name, pair.item.name, matched_by),
-            *(pair.step.position + 1, pair.error, pair.introduced, pair.inherited, verdict),
+        call = self._run.call
+        findings = [replace(finding, call=call) for finding in ranked(self._findings(ok, error))]
+        return Comparison(
+            culprit=suspects[0] if proven else None,
+            ok=ok,
+            error=error,
+            tolerance=self._tolerance,
+            rows=[entry.row for entry in self._entries()],
+            findings=findings,
+            session=session,
+            _summary=summary,
+            interrupted=interrupted,
+            suspects=suspects,
+            call=call,
+            _counterparts=Counterparts(self._guided),
         )
-        return _Entry(row, [pair for pair in pairs if pair.introduced] or pairs)
 
-    def _own(self, op: Op) -> Op:
-        """The op as the program has it, though it may have run with edits."""
-        return ops_by_name(self._trace.program).get(op.name, op)
+    def _blame_for(self, entry: Entry) -> Blame:
+        if entry.row.verdict == "precision":
+            ops = [step for step in entry.steps if step.outputs[0].key not in self._guided.stored]
+            blame = Blame(ops, len(ops) == 1)
+        else:
+            blame = self._narrower.blame(entry.pairs[0])
+        if blame.proven:
+            entry.row.op = self._ranking.own(blame.suspects[0])
+            entry.row.ops = tuple(dict.fromkeys([*entry.row.ops, entry.row.op]))
+        return blame if self._ranking.complete else replace(blame, proven=False)
 
-    def _measure_effects(self) -> None:
-        suspects = [entry for entry in self._ranked() if entry.row.verdict in ("differs", "precision")]
-        effects = Effects(self._run, self._reference, self._targets)
+    def _entries(self) -> list[Entry]:
+        others = [entry for entry in self._ranking.ranked() if entry is not self._blamed]
+        return [self._blamed, *others] if self._blamed else others
 
-        def found(index: int, effect: float | None) -> None:
-            suspects[index].row.effect = effect
-            self._progress.advance(f"the effect of {suspects[index].row.op}")
+    def _suspects(self) -> tuple[list[Op], bool]:
+        """The suspects, and whether the one that there is has been proven guilty."""
+        blame, failure = self._blame, self._run.failure
+        ops = list(dict.fromkeys(map(self._ranking.own, blame.suspects))) if blame else []
+        if self._blamed is None and failure and failure.op:
+            return [*ops, failure.op], self._explained and not ops
+        return ops, bool(blame and blame.proven)
 
-        effects.search([entry.pairs for entry in suspects], found)
-        if not suspects:
-            return
-        top = self._ranked()[0].row
-        # Any last digit of a float32 may tip a quantizer over, and which one does is chance.
-        quantized = any(semantics_of(step.op, step.kernel).quantizes for step in self._trace.steps)
-        tipped = quantized and (top.introduced or 0) < _LAST_DIGITS
-        if top.verdict == "precision" and top.effect and top.effect > self._tolerance and not tipped:
-            # If the rounding of the other ops does as much, it is the model that amplifies it.
-            peers = [entry for entry in suspects if (entry.row.effect or 0) > top.effect / 2]
-            others = [pair for entry in suspects if entry not in peers for pair in entry.pairs]
-            self._loses_digits = len(peers) <= _PEERS and (not others or (effects.of(others) or 0) < top.effect)
-        differing = [entry for entry in suspects if entry.row.verdict == "differs"]
-        if len(differing) > 1 and not self._blamed(self._ranked()):
-            self._joint = effects.of([pair for entry in differing for pair in entry.pairs])
-
-    def _gather_evidence(self, entry: _Entry) -> None:
-        pair, row = entry.pairs[0], entry.row
-        if row.verdict == "same":
-            return
-        distances = self._judge.referee(pair)
-        if distances and distances[0] != distances[1]:
-            row.nearer = "session" if distances[0] < distances[1] else "reference"
-        ours, theirs = self._run.output(pair), pair.theirs()
-        index = worst_index(ours, theirs)
-        changes = self._judge.changes(pair) if row.op.name == pair.step.op.name else []
-        entry.evidence = Evidence.of(pair, ours, theirs, index, changes, distances, self._their_ops(pair))
-
-    def _their_ops(self, pair: Pair) -> list[Op]:
-        """The ops with which the reference computes the counterpart."""
-        if self._reference.trace is None or pair.item.step is None:
-            return []
-        claimed = {other.item.ref for other in self._run.pairs.values()}
-        return [step.op for step in self._reference.trace.behind([pair.item.step], lambda ref: ref not in claimed)]
-
-    def _ranked(self) -> list[_Entry]:
-        def key(entry: _Entry) -> tuple[float, int, float]:
-            row = entry.row
-            return -(row.effect or 0), -_SEVERITY[row.verdict], -(row.introduced or 0)
-
-        entries = sorted(self._entries, key=key)
-        # Where several ops do the same harm, the later ones only repeat the first.
-        if entries and (top := entries[0].row.effect):
-            tied = sum((entry.row.effect or 0) >= _TIED * top for entry in entries)
-            entries[:tied] = sorted(entries[:tied], key=lambda entry: entry.row.position)
-        return entries
-
-    def _blamed(self, entries: list[_Entry]) -> _Entry | None:
-        if self._loses_digits:
-            return entries[0]
-        differing = [entry for entry in entries if entry.row.verdict == "differs"]
-        failure = self._trace.failure
-        enough = self._tolerance if failure else max(self._tolerance, min(self._error, 1) * _LEAST_SHARE) / 2
-        if differing and max(sum(entry.row.effect or 0 for entry in differing), self._joint or 0) > enough:
-            return differing[0]
-        # An effect is unknown if the session fails, or if the reference's value does not fit the session's type.
-        unknown = [e for e in differing if e.row.effect is None and (failure or e.row.introduced == math.inf)]
-        return min(unknown, key=lambda entry: entry.row.position, default=None)
-
-    def _findings(self, entries: list[_Entry], blamed: _Entry | None, interrupted: bool) -> list[Finding]:
-        findings = []
-        ok, failure = self._error <= self._tolerance, self._trace.failure
+    def _findings(self, ok: bool, error: float) -> Iterator[Finding]:
+        entries, failure = self._entries(), self._run.failure
+        rows = [entry.row for entry in entries]
         for entry in entries[:_DESCRIBED]:
-            row = entry.row
-            if entry is blamed or row.verdict == "differs":
-                harmless = ok or (row.effect is not None and row.effect <= self._tolerance)
-                findings.append(
-                    Finding(
-                        "fault" if entry is blamed else "note" if harmless else "warning",
-                        "precision" if row.verdict == "precision" else "difference",
-                        row.op,
-                        describe_row(row, entry.evidence),
-                        row.position,
-                        row.variable,
-                        entry.evidence.index if entry.evidence else None,
-                        row.ops,
-                    )
-                )
+            if entry is self._blamed or entry.row.verdict == "differs":
+                yield self._finding(entry, ok)
         if failure:
-            at = len(self._trace.steps)
-            findings.insert(bool(blamed), Finding("fault", "error", failure.op, failure.message, at))
-        elif not (ok or blamed or interrupted):
-            findings.insert(0, describe_amplifier([entry.row for entry in entries]))
-        differing = [entry.row for entry in entries if entry.row.verdict == "differs"]
-        if blamed and differing and (first := min(differing, key=lambda row: row.position)) is not blamed.row:
-            message = f"Of the {len(differing):,} ops that differ, the first to run is {first.op}."
-            findings.append(Finding("note", "first", first.op, message, first.position, first.variable))
-        if 0 < 2 * self._error < math.hypot(*(row.effect or 0 for row in differing)) < math.inf and len(differing) > 4:
-            findings.append(Finding("warning", "rough", None, ROUGH))
-        findings += [Finding("note", "reference", None, note) for note in self._reference.notes]
-        return ranked(findings)
+            advice = "opstep.diagnose explains why it fails."
+            yield Finding("fault", "error", failure.op, failure.message, len(self._run), advice=advice)
+        yield from map(self._missing, (target for target in self._targets if target.pair is None))
+        if self._ties:
+            yield self._tie(self._ties[0])
+        elif self._failing and self._explained and self._blamed is None:
+            yield self._unexplained() or wording.describe_amplifier(rows)
+        advice = "Compare with a session of a float model."
+        if self._blamed and not self._ranking.complete:
+            message = "Too many ops differ to measure each, so another may matter more."
+            yield Finding(
+                "warning", "ranking", None, message, advice="Put right what is known to differ, and compare again."
+            )
+        elif self._blamed and math.inf > math.hypot(*(row.effect or 0 for row in rows)) > _OVERSTATED * error:
+            yield Finding("warning", "ranking", None, wording.ROUGH, advice=advice)
+        yield from (Finding("note", "reference", None, note) for note in self._reference.notes)
+
+    def _finding(self, entry: Entry, ok: bool) -> Finding:
+        row, pair, evidence = entry.row, entry.pairs[0], self._evidence.get(entry)
+        blame = self._blame if entry is self._blamed else None
+        ops = self._suspects()[0] if blame else [row.op] if pair.kind == "quantizer" else list(row.ops)
+        sentences = [*wording.lead(row, pair, ops, blame), *(evidence.sentences if evidence else ())]
+        harmless = ok or bool(self._ties) or (row.effect is not None and row.effect <= self._tolerance)
+        lesser: Literal["note", "warning"] = "note" if harmless else "warning"
+        return Finding(
+            "fault" if blame else lesser,
+            "precision" if row.verdict == "precision" else "difference",
+            ops[0] if blame and not blame.proven else row.op,
+            " ".join(sentences),
+            row.position,
+            row.variable,
+            evidence.index if evidence else None,
+            row.ops,
+            advice=evidence.advice if evidence else "",
+        )
+
+    def _missing(self, target: Target) -> Finding:
+        alone = Pair(self._run.steps[-1], self._run.steps[-1].outputs[0], target.item, "name", kind="gap")
+        message = f'The session has no output that stands for the reference\'s "{target.difference.name}".'
+        message = " ".join([message, *wording.describe_counterpart(alone, self._narrower.their_stretch(alone))])
+        kept = [each.difference.name for each in self._targets if each.pair]
+        advice = f"If it is not needed, pass outputs={kept}." if kept else "Check that the models belong together."
+        return Finding("fault", "missing", None, message, advice=advice)
+
+    def _tie(self, pair: Pair) -> Finding:
+        message = (
+            f"A near tie flipped the choice of {wording.located(pair.step.op)}. Its operands agree with the "
+            "reference's, and so do the outputs once it chooses as the reference does. No op is to blame."
+        )
+        advice = "Compare its operands instead, with outputs=, or try another input."
+        return Finding("warning", "tie", None, message, pair.step.position + 1, pair.ref.name, advice=advice)
+
+    def _unexplained(self) -> Finding | None:
+        if not self._inherited:
+            return None
+        names = listed(pair.ref.name for pair in self._inherited)
+        message = f"No op of this call is to blame. It inherits a difference in {names}."
+        return Finding("warning", "inherited", None, message, advice="Compare the calls before it.")

@@ -48,7 +48,7 @@ def array_distance(a: HostArray, b: HostArray) -> float:
         return math.sqrt(np.mean(a != b))
     if a.dtype == b.dtype and np.array_equal(a, b):
         return 0.0
-    if a.dtype == b.dtype == np.float32 and b.min() > -SMALLEST_MASK and b.max() < SMALLEST_MASK:
+    if a.dtype == b.dtype and a.dtype.char in "fd" and b.min() > -SMALLEST_MASK and b.max() < SMALLEST_MASK:
         change, size = _squares(a - b), _squares(b)
         if 1e-25 < change < math.inf and size > 1e-25:  # Otherwise float32 cannot hold the squares.
             return math.sqrt(change / size)
@@ -67,9 +67,11 @@ def shared_mask(a: HostArray, b: HostArray) -> HostArray:
 
     Such a number lies far beyond the rest of the tensor, and is negative, or huge, or one constant many times over.
     """
+    if b.size and b.min() > -SMALLEST_MASK and b.max() < SMALLEST_MASK:
+        return np.zeros(b.shape, bool)
     small, large = np.minimum(np.abs(a), np.abs(b)), np.maximum(np.abs(a), np.abs(b))
     same_sign = np.sign(a) == np.sign(b)
-    near = same_sign & ((large - small <= MASK_SPREAD * large) | (np.isinf(large) & (small >= _HUGE)))
+    near = same_sign & np.where(np.isinf(large), small >= _HUGE, large - small <= MASK_SPREAD * large)
     masked: HostArray = (near & (small >= _HUGE)) | (np.isnan(a) & np.isnan(b))
     clamped = same_sign & (b < 0) & (small >= FLOAT16_END * (1 - MASK_SPREAD)) & (small <= FLOAT16_END)
     candidates = (near | clamped) & (small >= SMALLEST_MASK) & ~masked

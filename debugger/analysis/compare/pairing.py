@@ -1,320 +1,333 @@
-"""Finding the counterpart of each value: by name, else by value, else by structure.
+"""Finding the counterpart of each value of the session.
 
 The session's steps are repeated in order, each on the reference's inputs, so a value that is computed rightly equals
 its counterpart whatever went wrong before it. A value that equals nothing stays open. It is settled when something
-computed from it finds an equal: then it was an intermediate that the reference does not have. If nothing does, one
-of the open values is wrong. Its counterpart is the item which, put in its place, makes later values equal again.
+computed from it finds an equal: then it was an intermediate that the reference does not have. If nothing does, one of
+the open values is wrong, and `mending` looks for its counterpart.
 """
 
+from __future__ import annotations
+
 import heapq
-import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from opstep.analysis.compare.distance import array_distance, coarsest, distance, rounding
-from opstep.analysis.compare.guided import GuidedRun, in_place_of
-from opstep.analysis.compare.reference import Hint, Item, Reference, is_like, reshaped, written
+from opstep.analysis.compare.distance import distance
+from opstep.analysis.compare.guided import GuidedRun, Pair
+from opstep.analysis.compare.layouts import AS_IS, Layout, layouts, squeezed
+from opstep.analysis.compare.matching import Matcher, allowance, unlikeness
+from opstep.analysis.compare.mending import Guess, Mender, Open
+from opstep.analysis.compare.quantized import Quantizers
+from opstep.analysis.compare.reference import End, Hint, Item, Reference
+from opstep.analysis.compare.steps import are_twins, data_of, is_data, is_matrix, meaning, written
+from opstep.analysis.compare.weights import Weights
 from opstep.recording.record import is_port
 from opstep.runtime.execution.state import Step
-from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Tensor, Value
+from opstep.runtime.values.tensor import Tensor, Value, wrap
 
 _PATIENCE = 40
-"""How many ops in a row may find no equal before one of them is taken to be wrong."""
-_WINDOW = 256
-"""How many items of the right size are searched, from those that the op's inputs were paired with."""
-_TRIALS = 64
-_LOOKAHEAD, _GLANCE = 96, 6
-"""How many later steps may confirm a guess, and how many a name."""
-_CLOSE = 0.25
-"""The error up to which two tensors are taken for counterparts on no other evidence."""
-_SAMPLE = np.random.default_rng(0).random(256)
+"""How many ops in a row may find no equal before one of them is taken to be wrong. No fusion is that deep."""
+_EARLY = (2, 6, 14)
+"""Once one op differs, the likeliest guesses are tried at these depths already, which saves the wait."""
+_MANY = 2
+"""After so many counterparts that no later value confirmed, the next are not waited for as long."""
+_THOROUGH = 3
+"""After so many searches in a row that found nothing, only the likeliest guesses are tried."""
+_RELATED = 0.5
+"""Two tensors are laid out alike if a scale and a shift leave less than this of their difference."""
 
 
 class Pairer:
-    def __init__(self, run: GuidedRun, reference: Reference) -> None:
-        self._run, self._trace, self._reference = run, run.trace, reference
-        self._claimed = {hint.item for hint in reference.hints.values() if hint.certain}
-        self._by_size: dict[int, list[Item]] = {}
-        for item in reference.items:
-            if item.shape is not None and item not in self._claimed:
-                self._by_size.setdefault(math.prod(item.shape), []).append(item)
-        self._samples: dict[Item, HostArray] = {}
-        self._open: dict[int, int] = {}
-        """By key, how many ops in a row have found no equal."""
-        self._anchors: dict[int, Item] = {}
-        """By key, the latest item that a value was computed from."""
-        self._agenda = list(dict.fromkeys(step.position for step, _ in written(run.trace)))
-        self._visited: set[Step] = set()
-        self._failures = 0
+    def __init__(self, guided: GuidedRun, reference: Reference) -> None:
+        self._guided, self._run, self._reference = guided, guided.run, reference
+        self.weights = Weights(reference)
+        self._is_float = not any(item.step and meaning(item.step).quantizes for item in reference.items)
+        self.quantizers = Quantizers(guided, self.weights, pass_over=reference.is_graph and self._is_float)
+        self._matcher = Matcher(reference)
+        self._mender = Mender(guided, reference, self._matcher, self.weights)
+        self._ends = {end.ref.key: end for end in reference.ends if end.ref}
+        self._found: dict[int, Hint] = {}
+        """By key, the counterparts that mending has found."""
+        self._open: dict[int, Open] = {}
+        self._agenda = list(dict.fromkeys(step.position for step, _ in written(guided.run)))
+        self._searched: set[tuple[int, int]] = set()
+        self._mended = self._unconfirmed = self._failures = 0
 
     def pair_all(self, report: Callable[[int], None]) -> None:
         while self._agenda:
             position = heapq.heappop(self._agenda)
             report(position)
-            self._visit(self._trace.steps[position])
+            self._visit(self._run.steps[position])
             if not self._agenda:
                 self._finish()
+        self.quantizers.pair_the_rest()
 
     def _visit(self, step: Step) -> None:
-        self._visited.add(step)
-        values = self._run.advance(step)
-        anchors = [self._anchors[ref.key] for ref in step.inputs if ref.key in self._anchors]
-        anchor = max(anchors, key=lambda item: item.order, default=None)
-        depth = 1 + max((self._open.get(ref.key, 0) for ref in step.inputs), default=0)
+        self._mender.visited.add(step)
+        values = self._guided.advance(step)
         for index, ref in enumerate(step.outputs):
-            if not ref.name or ref.key in self._run.pairs or ref.key in self._reference.astray:
+            if not ref.name or ref.key in self._reference.astray:
                 continue
-            value = self._trace.value(ref) if values is None else values[index]
-            if anchor:
-                self._anchors[ref.key] = anchor
-            hint = self._counterpart(step, ref, value)
-            if hint is None:
-                if _is_substantial(ref) and (anchor or any(r.key >= 0 for r in step.inputs) or is_port(step.op)):
-                    self._open[ref.key] = depth
-            elif depth > 1 and not self._equal(step, value, hint.item) and self._look_behind(step, hint.item):
+            value = self._run.value(ref) if values is None else values[index]
+            if (pair := self._guided.pairs.get(ref.key)) and pair.kind == "op":
+                self._guided.measure(pair, None if values is None else [value])
+            elif twin := self._twin(step, ref, value):
+                self._pair(step, ref, twin, values)
+            elif not self._pair_quantizer(step, ref, value) and not self._pair_or_open(step, ref, value, values):
                 return
-            else:
-                self._pair(step, ref, hint, values)
-        if depth > _PATIENCE and self._reference.ordered:
-            self._give_up_on([step])
+        self._search_if_due(step)
 
-    def _counterpart(self, step: Step, ref: Ref, value: Value) -> Hint | None:
+    def _pair_or_open(self, step: Step, ref: Ref, value: Value, values: Sequence[Value] | None) -> bool:
+        """False if an earlier value turned out to be wrong, so that this step is to be visited again."""
+        known = self._known(step, ref, value)
+        if known and self._is_equal(step, value, known):
+            self._pair(step, ref, replace(known, how="value") if known.how == "structure" else known, values)
+        elif (equal := self._equal(step, ref, value)) and not (known and self._holds_against(step, known, equal)):
+            self._pair(step, ref, equal, values)
+        else:
+            self._leave_open(step, ref)
+            if known:
+                if values is not None and self._mend([step], {ref.key: known}):
+                    return False
+                self._pair(step, ref, known, values)
+        return True
+
+    def _twin(self, step: Step, ref: Ref, value: Value) -> Hint | None:
+        """The same op of the same model, if its inputs are the same too. Exporters number their names."""
         hint = self._reference.hints.get(ref.key)
-        if hint and (hint.certain or self._equal(step, value, hint.item)):
-            return hint
-        if item := self._equal_item(step, ref, value):
-            return Hint(item, "value")
-        if hint is None or hint.how != "name" or hint.item in self._claimed:
+        if hint is None or not are_twins(step, other := hint.item.step) or other is None or is_port(step.op, "feed"):
             return None
-        if hint.item.step and len(hint.item.step.inputs) > len(step.inputs):
-            return None  # A converter that fuses a later op, such as the adding of a bias, may keep this one's name.
-        # Exporters number their names, so in two models one name may mean two things.
-        close = distance(value, reshaped(hint.item.load(), ref.shape)) < _CLOSE
-        return self._vetted(step, ref, hint) if close or self._follows(step, hint.item) else None
+        layout = AS_IS
+        for ours, theirs in zip(step.inputs, other.inputs, strict=False) if step.opener is None else ():
+            pair = self._guided.pairs.get(ours.key)
+            if ours.key in self._open or (pair and theirs.key >= 0 and pair.item.ref is not theirs):
+                return None
+            if pair and pair.layout.order:
+                layout = self._best_layout(step, value, hint.item)
+        return replace(hint, layout=layout)
 
-    def _vetted(self, step: Step, ref: Ref, hint: Hint) -> Hint | None:
-        """Either side may have fused the next op into this one and kept the name, so the steps after it decide."""
-        if self._mends(ref, hint.item, self._next(step)) is not None:
-            return hint
-        for item in self._readers_of([hint.item]):
-            if is_like(ref, item) and self._mends(ref, item, self._next(step)) is not None:
-                return Hint(item, "structure")
-        for reader in self._trace.readers.get(ref.key, ()):
-            for output in reader.outputs[:1]:
-                if is_like(output, hint.item) and self._mends(output, hint.item, self._next(reader)) is not None:
-                    return None
-        return hint
+    def _pair_quantizer(self, step: Step, ref: Ref, value: Value) -> bool:
+        if step in self._guided.transparent and step not in self.quantizers.trips:
+            self._leave_open(step, ref)
+            return True
+        if not meaning(step).dequantizes:
+            return False
+        if step not in self._guided.transparent and self._equal(step, ref, value):
+            return False  # The reference has the same quantizer.
+        if (pair := self.quantizers.pair(step)) is None:
+            return False
+        if (known := self._known(step, ref, value)) and known.item is not pair.item:
+            if known.layout is None or distance(pair.theirs(), known.layout.apply(known.item.load())):
+                return False
+            pair.item, pair.layout = known.item, known.layout
+        self._guided.add(pair)
+        self._settle(pair)
+        return True
 
-    def _next(self, step: Step) -> list[Step]:
-        """The first few steps that depend on this one."""
-        found = [step]
-        for earlier in found:
-            readers = (reader for ref in earlier.outputs for reader in self._trace.readers.get(ref.key, ()))
-            found += [reader for reader in readers if reader not in found][: _GLANCE + 1 - len(found)]
-        return sorted(found[1:], key=lambda later: later.position)
+    def _known(self, step: Step, ref: Ref, value: Value) -> Hint | None:
+        """The counterpart that a value has whether or not it equals it: of a feed, an output or a recorded name."""
+        if found := self._found.get(ref.key):
+            return found
+        hint = self._reference.hints.get(ref.key)
+        if end := self._ends.get(ref.key):
+            return Hint(end.item, end.how, True, self._best_layout(step, value, end.item, exact=True))
+        if hint is None or not hint.certain or self._is_before_activation(ref, value, hint.item):
+            return None
+        same_model = is_port(step.op, "feed") and self._is_read_alike(ref, hint.item)
+        return replace(hint, layout=AS_IS if same_model else self._best_layout(step, value, hint.item))
+
+    def _equal(self, step: Step, ref: Ref, value: Value) -> Hint | None:
+        floor = self._matcher.anchor(step.inputs).floor
+        hint = self._reference.hints.get(ref.key)
+        if hint and not hint.certain and hint.item.order >= floor:
+            layout = self._matcher.layout_if_equal(step, value, hint.item)
+            if layout and (layout.plain or not meaning(step).rearranges):
+                return replace(hint, layout=layout)
+        return self._matcher.equal(step, value, floor) or self._matcher.part_or_whole(step, value)
+
+    def _holds_against(self, step: Step, known: Hint, equal: Hint) -> bool:
+        """Whether a value keeps its known counterpart though it equals another item.
+
+        If it does not, the reference goes on from that item where the session stops, and that is a gap.
+        """
+        does_nothing = equal.item in self._matcher.claimed
+        same_op = known.item.kind == step.op.type and does_nothing
+        return same_op or is_port(step.op) or not self._reference.is_graph or known.item is equal.item
+
+    def _is_equal(self, step: Step, value: Value, hint: Hint) -> bool:
+        return distance(value, (hint.layout or AS_IS).apply(hint.item.load())) <= allowance(step, hint.item.dtype)
+
+    def _best_layout(self, step: Step, value: Value, item: Item, *, exact: bool = False) -> Layout:
+        """The layout in which two counterparts are most alike. With `exact`, moving data must give the right one."""
+        if not isinstance(value, Tensor) or item.shape is None or (exact and meaning(step).rearranges):
+            return AS_IS
+        if layout := self._matcher.layout_if_equal(step, value, item):
+            return layout
+        options = layouts(item.shape, value.shape)
+        if not options or options[0].plain or value.dtype.kind in "Oc":
+            return options[0] if options else AS_IS
+        if sorted(squeezed(item.shape)) == sorted(squeezed(value.shape)) and not exact:
+            return min(options, key=lambda layout: unlikeness(value, item, layout)[1])
+        residue, best = min(((unlikeness(value, item, each)[1], each) for each in options), key=lambda pair: pair[0])
+        return best if residue < _RELATED else AS_IS
+
+    def _is_read_alike(self, ref: Ref, item: Item) -> bool:
+        """Whether both models give a feed to the same ops, so that they expect it in the same layout."""
+        writer = self._run.writer(ref)
+        following = self._run.ahead([writer], lambda step: step.position <= writer.position + _PATIENCE)[1:]
+
+        def has_twin(step: Step) -> bool:
+            hints = (self._reference.hints.get(output.key) for output in step.outputs)
+            return is_port(step.op) or any(hint and are_twins(step, hint.item.step) for hint in hints)
+
+        return item.step is not None and all(map(has_twin, following))
+
+    def _is_before_activation(self, ref: Ref, value: Value, item: Item) -> bool:
+        """A quantizer that takes the place of a ReLU leaves the ReLU's name on its own input."""
+        readers = self._run.readers.get(ref.key, [])
+        theirs = item.load()
+        if not (readers and all(meaning(reader).quantizes for reader in readers)):
+            return False
+        if not (isinstance(value, Tensor) and isinstance(theirs, Tensor) and theirs.size):
+            return False
+        clamped = wrap(np.clip(value.numpy(), theirs.numpy().min(), theirs.numpy().max()))
+        return distance(clamped, theirs) < distance(value, theirs) / 2
 
     def _pair(self, step: Step, ref: Ref, hint: Hint, values: Sequence[Value] | None) -> None:
-        self._run.pair(step, ref, hint.item, hint.how, values)
-        self._claimed.add(hint.item)
-        if _is_substantial(ref):
-            self._anchors[ref.key] = hint.item
+        self._settle(self._guided.pair(step, ref, hint, values))
+
+    def _settle(self, pair: Pair) -> None:
+        is_in_graph = pair.item.order >= 0
+        self._matcher.place(pair.step, pair.ref, pair.item if is_in_graph else None)
+        self._open.pop(pair.ref.key, None)
+        if is_data(pair.ref.dtype, pair.ref.shape) and is_in_graph:
             self._failures = 0
-            for _, settled in [*self._open_behind([step]), (step, ref)]:
-                self._open.pop(settled.key, None)
+            if any(ref.key in self._open for ref in pair.step.inputs):
+                for step in self._run.behind([pair.step], lambda ref: ref.key in self._open)[:-1]:
+                    for ref in step.outputs:
+                        self._open.pop(ref.key, None)
 
-    def _look_behind(self, step: Step, item: Item) -> bool:
-        """Before a step takes the blame for differing from `item`, look for a wrong value among those it came from."""
-        suspects = self._open_behind([step])
-        return self._recover(suspects) or self._settle_for_close(suspects, before=item.order)
+    def _leave_open(self, step: Step, ref: Ref) -> None:
+        self._matcher.place(step, ref, None)
+        if is_data(ref.dtype, ref.shape) and ref.key not in self._guided.stored:
+            before = [self._open[source.key] for source in step.inputs if source.key in self._open]
+            depth = max((each.depth for each in before), default=0)
+            layers = max((each.layers for each in before), default=0)
+            if not (step in self._guided.transparent or meaning(step).rearranges):
+                depth += 1
+            if any(self._guided.is_constant(source) and is_matrix(source.shape) for source in step.inputs):
+                layers += 1
+            self._open[ref.key] = Open(step, ref, depth, layers)
 
-    def _give_up_on(self, steps: list[Step]) -> bool:
-        """Look for the wrong value among those that are open behind these steps. Says whether it was found."""
-        suspects = self._open_behind(steps, inclusive=True)
-        if self._failures < 3 and (self._recover(suspects) or self._settle_for_close(suspects)):
-            return True
-        self._failures += 1
-        shift = max((self._open[ref.key] for _, ref in suspects), default=0) // 2
-        for _, ref in suspects:
-            self._open[ref.key] -= shift
-            if self._open[ref.key] <= 0:
-                del self._open[ref.key]
-        return False
+    def _search_if_due(self, step: Step) -> None:
+        depth = max((self._open[ref.key].depth for ref in step.outputs if ref.key in self._open), default=0)
+        early = self._mended > 0 and depth in _EARLY
+        if not (early or (depth and depth % _PATIENCE == 0)):
+            return
+        # Parallel branches reach the same depth from the same values, and one search serves them all.
+        search = self._suspects([step])[0].ref.key, depth
+        if search not in self._searched:
+            self._searched.add(search)
+            quick = early or self._failures >= _THOROUGH
+            guesses = not early or (self._unconfirmed >= _MANY and depth > _EARLY[0])
+            if not self._mend([step], {}, quick=quick, may_guess=guesses) and not early:
+                self._failures += 1
 
     def _finish(self) -> None:
-        """At the end of the run, an output that is still alone takes the nearest item of its shape."""
-        ends = [self._trace.writer(ref) for ref in self._trace.outputs.values() if ref.key in self._open]
-        if self._trace.failure:
-            ends = [step for step, ref in written(self._trace) if ref.key in self._open]
-        self._failures = 0
-        if self._give_up_on(ends) and self._agenda:
+        """At the end of the run, look behind the outputs that have no counterpart, or behind the op that fails."""
+        failed = self._run.failed_op()
+        last = [ref for ref in (failed[1] if failed else self._run.outputs.values()) if ref.key in self._open]
+        if last and self._mend([self._run.writer(ref) for ref in last], {}):
             return
-        for ref in self._trace.outputs.values():
-            if ref.key not in self._run.pairs and self._reference.trace is None:
-                step = self._trace.writer(ref)
-                for item in [i for i in self._nearest(ref, self._trace.value(ref)) if is_like(ref, i)][:1]:
-                    self._pair(step, ref, Hint(item, "position"), self._run.advance(step))
+        for name, ref in self._run.outputs.items() if not self._reference.is_graph else ():
+            if (pair := self._guided.pairs.get(ref.key)) is None and (item := self._spare_for(ref)):
+                step = self._run.writer(ref)
+                self._found[ref.key] = Hint(item, "position", True, layouts(item.shape, ref.shape)[0])
+                self._reference.ends.append(End(name, item, ref, "position"))
+                self._visit_again([step])
+                return
+            if pair and ref.key not in self._ends and all(end.ref is not ref for end in self._reference.ends):
+                self._reference.ends.append(End(name, pair.item, ref, pair.how))
 
-    def _open_behind(self, steps: list[Step], *, inclusive: bool = False) -> list[tuple[Step, Ref]]:
-        behind = self._trace.behind(steps, lambda ref: ref.key in self._open)
-        kept = behind if inclusive else [step for step in behind if step not in steps]
-        return [(step, ref) for step in kept for ref in step.outputs if ref.key in self._open]
+    def _spare_for(self, ref: Ref) -> Item | None:
+        """For an output, the nearest recorded tensor of its shape that nothing else has claimed."""
+        value = self._run.value(ref)
+        if not isinstance(value, Tensor) or ref.key in self._found:
+            return None
+        free = [item for item in self._reference.items if item not in self._matcher.claimed and item.shape is not None]
+        fitting = [item for item in free if squeezed(item.shape or ()) == squeezed(value.shape)]
+        return min(fitting, key=lambda item: distance(value, Layout(value.shape).apply(item.load())), default=None)
 
-    def _recover(self, suspects: list[tuple[Step, Ref]]) -> bool:
-        """Guesses that are close in value are tried first. What they find limits the search for an earlier cause."""
-        found = self._first_mend(suspects, math.inf, close=True)
-        limit = found[0].position if found else math.inf
-        found = self._first_mend([s for s in suspects if s[0].position < limit], limit, close=False) or found
-        if found:
-            self._adopt(*found)
-        return found is not None
+    def _suspects(self, steps: list[Step]) -> list[Open]:
+        """The open values at and behind these steps, as far back as two waits."""
+        deepest = max(
+            (self._open[r.key].depth for step in steps for r in step.outputs if r.key in self._open), default=0
+        )
 
-    def _first_mend(self, suspects: list[tuple[Step, Ref]], limit: float, close: bool) -> tuple[Step, Ref, Item] | None:
-        trials = 0
-        for step, ref in suspects:
-            guesses = self._guesses(step, ref)
-            if close and not any(
-                gap < _CLOSE and item in guesses for gap, item in self._ranked(ref, self._run.value(ref))
-            ):
-                continue
-            # Several guesses may work, as before a Softmax. The right one makes the very next counterpart equal.
-            best, later = None, self._unpaired_after(step)[:_LOOKAHEAD]
-            for item in guesses:
-                if (position := self._mends(ref, item, [s for s in later if s.position <= limit])) is not None:
-                    limit, best = position - 1, item
-            trials += len(guesses)
-            if best or trials >= _TRIALS:
-                return (step, ref, best) if best else None
-        return None
+        def is_recent(ref: Ref) -> bool:
+            return ref.key in self._open and self._open[ref.key].depth > deepest - 2 * _PATIENCE
 
-    def _settle_for_close(self, suspects: list[tuple[Step, Ref]], before: float = math.inf) -> bool:
-        """Where every op adds a little error, as between quantizers, no later value can confirm a guess."""
-        guesses = [
-            (distance(self._run.value(ref), reshaped(item.load(), ref.shape)), step, ref, item)
-            for step, ref in suspects
-            for item in self._guesses(step, ref)
-            if item.order < before
-        ]
-        close = [guess for guess in guesses if guess[0] < _CLOSE]
-        if close:
-            first = min(close, key=lambda guess: guess[1].position)
-            self._adopt(*min((guess for guess in close if guess[3] is first[3]), key=lambda guess: guess[0])[1:])
-        return bool(close)
+        return [self._open[r.key] for step in self._run.behind(steps, is_recent) for r in step.outputs if is_recent(r)]
 
-    def _adopt(self, step: Step, ref: Ref, item: Item) -> None:
-        self._pair(step, ref, Hint(item, "structure"), self._run.advance(step))
-        self._run.forget_after(ref)
-        for later in self._unpaired_after(step):
-            self._visited.remove(later)
-            for output in later.outputs:
-                self._open.pop(output.key, None)
-            heapq.heappush(self._agenda, later.position)
+    def _mend(
+        self, steps: list[Step], expected: Mapping[int, Hint], *, quick: bool = False, may_guess: bool = True
+    ) -> bool:
+        """Look for the wrong value at or behind these steps. Says whether one was found."""
+        suspects = self._suspects(steps)
+        guesses = self._mender.guesses(suspects, expected, quick=True)
+        guess = self._mender.confirmed(guesses, expected)
+        if guess is None and not quick:
+            tried, guesses = set(guesses), self._mender.guesses(suspects, expected, quick=False)
+            guess = self._mender.confirmed([each for each in guesses if each not in tried], expected)
+        if guess:
+            self._adopt(guess, sure=True)
+        elif may_guess and (guess := self._mender.nearest([g for g in guesses if _comes_before(g, expected)])):
+            self._unconfirmed += 1
+            self._adopt(guess, sure=False)
+        return guess is not None
 
-    def _unpaired_after(self, step: Step) -> list[Step]:
-        def is_unpaired(later: Step) -> bool:
-            return later in self._visited and any(ref.name and ref.key not in self._run.pairs for ref in later.outputs)
-
-        return self._trace.ahead([step], is_unpaired)[1:]
-
-    def _guesses(self, step: Step, ref: Ref) -> list[Item]:
+    def _adopt(self, guess: Guess, *, sure: bool) -> None:
+        self._mended += 1
+        step, ref = guess.step, guess.ref
         hint = self._reference.hints.get(ref.key)
-        named = [hint.item] if hint and hint.item not in self._claimed else []
-        following = [item for item in self._successors(step) if item.step and item.step.op.type == step.op.type]
-        nearest = self._nearest(ref, self._run.value(ref))
-        alike = nearest[:1] + self._candidates(ref)[:2] if self._reference.ordered else nearest[:4]
-        return list(dict.fromkeys([*named, *alike, *following]))
+        how = "name" if hint and hint.item is guess.item else "structure"
+        found = Hint(guess.item, how, True, guess.layout, sure)
+        if not guess.readers:
+            self._found[ref.key] = found
+            self._visit_again([step])
+        elif self._was_misled(self._guided.pairs[ref.key], guess.item):
+            self._found[ref.key] = found
+            self._pair(step, ref, found, self._guided.advance(step))
+            self._visit_again([reader for reader in self._run.readers[ref.key] if reader in self._mender.visited])
+        else:
+            self._guided.bridge(ref, guess.item, guess.layout, guess.readers)
+            self._visit_again(list(guess.readers))
 
-    def _mends(self, ref: Ref, item: Item, steps: Sequence[Step]) -> int | None:
-        """With the item in the place of `ref`, the position of the first of `steps` that equals a later item."""
-        values = {ref.key: in_place_of(self._trace.value(ref), reshaped(item.load(), ref.shape), strict=False)}
-        for later in steps:
-            outputs = self._run.rerun(later, lambda r: values[r.key] if r.key in values else self._run.value(r))
-            if outputs is None:
-                return None
-            for output, value in zip(later.outputs, outputs, strict=False):
-                values[output.key] = value
-                hint = self._reference.hints.get(output.key)
-                hinted = hint and _is_telling(output, value) and self._equal(later, value, hint.item)
-                match = hint.item if hint and hinted else self._equal_item(later, output, value)
-                if match and match is not item and (match.order > item.order or not self._reference.ordered):
-                    return later.position
-        return None
+    def _was_misled(self, pair: Pair, item: Item) -> bool:
+        """Whether `item` is a step's own, and it was paired with another as it moved data or did nothing."""
+        if pair.ref.key in self._found or pair.kind != "op" or item.kind != pair.step.op.type:
+            return False
+        if not pair.layout.plain and (meaning(pair.step).rearranges or is_port(pair.step.op)):
+            return True
+        source = self._guided.pairs.get(data_of(pair.step).key)
+        return source is not None and source.item is pair.item
 
-    def _equal_item(self, step: Step, ref: Ref, value: Value) -> Item | None:
-        if not self._candidates(ref) or not _is_telling(ref, value):
-            return None
-        ranked = list(self._ranked(ref, value))
-        if not ranked:
-            return None
-        # Of several that are as good, the first leaves the others to the ops that pass the value on.
-        good = 2 * min(gap for gap, _ in ranked)
-        near = (item for gap, item in ranked if gap <= min(good, 8 * self._allowance(step, item)))
-        return next((item for item in near if self._equal(step, value, item)), None)
-
-    def _equal(self, step: Step, value: Value, item: Item) -> bool:
-        return distance(value, reshaped(item.load(), getattr(value, "shape", None))) <= self._allowance(step, item)
-
-    def _allowance(self, step: Step, item: Item) -> float:
-        return rounding(coarsest([item.dtype, *(ref.dtype for ref in step.outputs)]))
-
-    def _nearest(self, ref: Ref, value: Value) -> list[Item]:
-        return [item for _, item in sorted(self._ranked(ref, value), key=lambda entry: entry[0])]
-
-    def _ranked(self, ref: Ref, value: Value) -> Iterator[tuple[float, Item]]:
-        """The candidates, each with an estimate of its distance."""
-        if isinstance(value, Tensor) and value.size:
-            sample = _sample(value)
-            for item in self._candidates(ref):
-                if item not in self._samples and isinstance(theirs := item.load(), Tensor):
-                    self._samples[item] = _sample(theirs)
-                yield array_distance(sample, self._samples[item]), item
-
-    def _candidates(self, ref: Ref) -> list[Item]:
-        """The free items of the same size and kind that the reference may have computed from the same inputs."""
-        items = self._by_size.get(math.prod(ref.shape), []) if ref.shape is not None else []
-        if self._reference.ordered:
-            after = self._anchors[ref.key].order if ref.key in self._anchors else -1
-            start = bisect_left(items, after + 1, key=lambda item: item.order)
-            items = items[start : start + _WINDOW]
-        return [i for i in items if i not in self._claimed and (i.dtype in FLOATS) == (ref.dtype in FLOATS)]
-
-    def _successors(self, step: Step) -> list[Item]:
-        """The free items that the reference computes straight from the counterpart of one of the step's inputs."""
-        pairs = self._run.pairs
-        return self._readers_of([pairs[ref.key].item for ref in step.inputs if ref.key in pairs])
-
-    def _readers_of(self, inputs: Sequence[Item]) -> list[Item]:
-        other, sources = self._reference.trace, [item.ref for item in inputs]
-        readers = {reader for ref in sources if other and ref for reader in other.readers.get(ref.key, ())}
-        items = self._reference.items
-        starts = sorted(bisect_left(items, reader.position, key=lambda item: item.order) for reader in readers)
-        found = [items[start] for start in starts if start < len(items)]
-        return [item for item in found if item.step in readers and item not in self._claimed]
-
-    def _follows(self, step: Step, item: Item) -> bool:
-        return any(other.step is item.step for other in self._successors(step))
+    def _visit_again(self, steps: list[Step]) -> None:
+        """These steps, and those that were computed from them up to the next counterparts."""
+        waiting, visited = list(steps), self._mender.visited
+        for step in waiting:
+            if step not in visited:
+                continue
+            visited.remove(step)
+            heapq.heappush(self._agenda, step.position)
+            for ref in step.outputs:
+                self._open.pop(ref.key, None)
+                if ref.key not in self._guided.pairs:
+                    waiting += self._run.readers.get(ref.key, ())
 
 
-def _is_substantial(ref: Ref) -> bool:
-    """Shapes, indices and flags are too often equal by chance, and say nothing of the values behind them."""
-    return ref.shape is not None and math.prod(ref.shape) > (0 if ref.dtype in FLOATS else 16)
-
-
-def _is_telling(ref: Ref, value: Value) -> bool:
-    """Whether being equal to another tensor says that the two are counterparts."""
-    if not (_is_substantial(ref) and isinstance(value, Tensor) and value.size):
-        return False
-    array = value.numpy()
-    if array.size == 1:
-        return bool(np.isfinite(array).all() and (array != np.round(array)).all())
-    return bool(((array != array.flat[0]) & (array == array)).any())
-
-
-def _sample(tensor: Tensor) -> HostArray:
-    array = tensor.numpy()
-    picked = array.flat[:] if array.size <= len(_SAMPLE) else array.flat[(_SAMPLE * array.size).astype(int)]
-    return picked.astype(np.float32) if tensor.dtype in FLOATS and tensor.dtype.itemsize < 4 else picked
+def _comes_before(guess: Guess, expected: Mapping[int, Hint]) -> bool:
+    return all(guess.item is not hint.item and guess.item.order <= hint.item.order for hint in expected.values())

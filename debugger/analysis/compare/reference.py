@@ -1,21 +1,33 @@
-"""What a session is compared with: the tensors of another session, or tensors that were recorded elsewhere."""
+"""What a session is compared with: a graph of items, and the hints that names give about their counterparts."""
 
+from __future__ import annotations
+
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-
-import numpy as np
+from typing import NamedTuple
 
 from opstep.analysis.compare.distance import distance
+from opstep.analysis.compare.layouts import Layout, Shape, layouts
+from opstep.analysis.compare.steps import are_twins, is_matrix, is_same_op, meaning, stored_values, written
 from opstep.recording.record import is_port
 from opstep.recording.rerun import site
 from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.state import Step
-from opstep.runtime.ir.program import Op, ops_by_name
+from opstep.runtime.ir.program import ops_by_name
 from opstep.runtime.values.dtypes import FLOATS, DType
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Tensor, Value, wrap
+from opstep.runtime.values.tensor import Tensor, Value
+
+CLOSE = 0.25
+"""The error up to which two tensors look like counterparts. Unrelated ones are off by 1 or more."""
+
+
+class Constant(NamedTuple):
+    name: str
+    tensor: Tensor
 
 
 @dataclass(eq=False)
@@ -24,70 +36,116 @@ class Item:
 
     name: str
     dtype: DType | None
-    shape: tuple[int, ...] | None
+    shape: Shape | None
     order: int
     load: Callable[[], Value]
+    kind: str = ""
+    """The type of the op, or the name of the function, that made it. It is only shown, or compared with another."""
+    sources: list[Item] = field(default_factory=list)
+    readers: list[Item] = field(default_factory=list)
+    constants: list[Constant] = field(default_factory=list)
+    """The weights and settings that its op read."""
+    rearranged: bool = False
+    """Its op only changed the layout."""
+    stored: bool = False
+    """It is only a constant in another form."""
+    minor: bool = False
+    """It gets a row only if it differs, as do the tensors inside a torch submodule."""
     step: Step | None = None
     ref: Ref | None = None
+
+    def comes_from(self, sources: list[Item]) -> None:
+        self.sources = list(dict.fromkeys(sources))
+        for source in self.sources:
+            source.readers.append(self)
+
+    @property
+    def size(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape)
+
+    @property
+    def is_layer(self) -> bool:
+        shapes = [constant.tensor.shape for constant in self.constants]
+        return not self.stored and any(map(is_matrix, [*shapes, *(s.shape for s in self.sources if s.stored)]))
+
+    def __str__(self) -> str:
+        return str(self.step.op) if self.step else f'{self.kind} "{self.name}"'.lstrip()
 
 
 @dataclass(frozen=True)
 class Hint:
-    """The item that a value's name or place points to."""
+    """The item that a value's name or place points to, or that an experiment found for it."""
 
     item: Item
     how: str
+    """One of "name", "value", "structure" and "position"."""
     certain: bool = False
     """It holds whatever the values are."""
+    layout: Layout | None = None
+    """None if that is still to be found."""
+    sure: bool = True
+    """False if there is no more to go on than that the two look alike."""
+
+
+@dataclass(frozen=True)
+class End:
+    """An output of the reference, with the session's output that stands for it, if any does."""
+
+    name: str
+    item: Item
+    ref: Ref | None
+    how: str = "name"
 
 
 @dataclass
 class Reference:
     items: list[Item]
+    """In the order in which they were computed, if the reference is a graph."""
+    is_graph: bool
+    """The items know their sources. Recorded tensors do not."""
     hints: dict[int, Hint] = field(default_factory=dict)
     """By the key of a value of the session."""
-    trace: RecordedRun | None = None
-    ordered: bool = False
-    """The items are in the order in which they were computed."""
-    weights: Sequence[Tensor] = ()
+    ends: list[End] = field(default_factory=list)
+    run: RecordedRun | None = None
     astray: set[int] = field(default_factory=set)
     """The keys of the values from a branch or an iteration that the reference has but did not run."""
     notes: list[str] = field(default_factory=list)
 
     def close(self) -> None:
-        if self.trace:
-            self.trace.close()
+        """Free the values now. The items refer to each other, and would wait for the garbage collector."""
+        if self.run:
+            self.run.close()
+        for item in self.items:
+            item.readers, item.sources = [], []
 
 
-def from_run(trace: RecordedRun, other: RecordedRun) -> Reference:
-    items = {
-        ref.key: Item(ref.name, ref.dtype, ref.shape, step.position, partial(other.value, ref), step, ref)
-        for step, ref in written(other)
-    }
-    weights = {ref.pinned for step in other.steps for ref in step.inputs if isinstance(ref.pinned, Tensor)}
-    reference = Reference(list(items.values()), {}, other, True, list(weights))
+def from_run(run: RecordedRun, other: RecordedRun) -> Reference:
+    items = _items_of(other)
+    reference = Reference(list(items.values()), True, run=other)
     by_site = {(site(step), ref.name): items[ref.key] for step, ref in written(other)}
     by_name = {name: items[ref.key] for name, ref in _numbered(other)}
-    for name, ref in _numbered(trace):
-        step = trace.writer(ref)
+    their_ops = ops_by_name(other.program)
+    for name, ref in _numbered(run):
+        step = run.writer(ref)
         if (item := by_site.get((site(step), ref.name))) and are_twins(step, item.step):
-            reference.hints[ref.key] = Hint(item, "name", certain=True)
-        elif _is_same_op(step.op, ops_by_name(other.program).get(step.op.name)) and (site(step)[1] or step.entered):
-            reference.astray.add(ref.key)
-        elif (item := by_name.get(name)) and is_like(ref, item):
             reference.hints[ref.key] = Hint(item, "name")
-    hint_ends(reference, trace, _feeds(trace), {name: items[ref.key] for name, ref in _feeds(other).items()})
-    hint_ends(reference, trace, trace.outputs, {name: items[ref.key] for name, ref in other.outputs.items()})
+        elif is_same_op(step.op, their_ops.get(step.op.name)) and (site(step)[1] or step.entered):
+            reference.astray.add(ref.key)
+        elif item := by_name.get(name):
+            reference.hints[ref.key] = Hint(item, "name")
+    hint_feeds(reference, run, {name: items[ref.key] for name, ref in feeds_of(other).items()})
+    reference.ends = match_ends(run, run.outputs, {name: items[ref.key] for name, ref in other.outputs.items()})
     return reference
 
 
-def from_tensors(trace: RecordedRun, tensors: Mapping[str, Value]) -> Reference:
+def from_tensors(run: RecordedRun, tensors: Mapping[str, Value]) -> Reference:
     """A name stands for the last value that it had in the outermost block that writes it."""
     items = {name: recorded(name, value, 0) for name, value in tensors.items()}
-    refs = sorted(written(trace), key=lambda entry: -len(entry[0].occurrence))
-    last = {ref.name: ref for _, ref in refs} | trace.outputs
+    refs = sorted(written(run), key=lambda entry: -len(entry[0].occurrence))
+    last = {ref.name: ref for _, ref in refs} | run.outputs
     hints = {ref.key: Hint(items[name], "name", certain=True) for name, ref in last.items() if name in items}
-    return Reference(list(items.values()), hints)
+    ends = [End(name, items[name], ref) for name, ref in run.outputs.items() if name in items]
+    return Reference(list(items.values()), False, hints, ends)
 
 
 def recorded(name: str, value: Value, order: int) -> Item:
@@ -95,59 +153,57 @@ def recorded(name: str, value: Value, order: int) -> Item:
     return Item(name, dtype, shape, order, lambda: value)
 
 
-def hint_ends(reference: Reference, trace: RecordedRun, ours: Mapping[str, Ref], theirs: Mapping[str, Item]) -> None:
-    """Pair feeds, or outputs: by name, and those that are left each with the nearest in value."""
-    hints, free = reference.hints, [item for name, item in theirs.items() if name not in ours]
-    for name, ref in ours.items():
-        if name in theirs:
-            hints[ref.key] = Hint(theirs[name], "name", certain=True)
-        elif not (ref.key in hints and hints[ref.key].certain):
-            fitting = [item for item in free if is_like(ref, item)] or (free if len(ours) == len(theirs) else [])
-            if fitting:
-                best = min(fitting, key=lambda item: distance(trace.value(ref), reshaped(item.load(), ref.shape)))
-                hints[ref.key] = Hint(best, "position", certain=True)
-                free.remove(best)
+def hint_feeds(reference: Reference, run: RecordedRun, theirs: Mapping[str, Item]) -> None:
+    for end in match_ends(run, feeds_of(run), theirs):
+        if end.ref:
+            reference.hints[end.ref.key] = Hint(end.item, end.how, certain=True)
 
 
-def written(trace: RecordedRun) -> Iterator[tuple[Step, Ref]]:
-    """Every value that a step wrote. A fetch op that only passes one on is left out."""
-    for step in trace.steps:
-        if not (is_port(step.op, "fetch") and step.inputs[0].key >= 0):
-            yield from ((step, ref) for ref in step.outputs if ref.name)
+def match_ends(run: RecordedRun, ours: Mapping[str, Ref], theirs: Mapping[str, Item]) -> list[End]:
+    """Match feeds, or outputs: by name, then those that are close in value, then the rest in their order."""
+    found = {name: End(name, item, ours[name]) for name, item in theirs.items() if name in ours}
+    free = {name: ref for name, ref in ours.items() if name not in theirs}
+
+    def error(ref: Ref, item: Item) -> float:
+        arranged = (layout.apply(item.load()) for layout in layouts(item.shape, ref.shape))
+        return min((distance(run.value(ref), value) for value in arranged), default=math.inf)
+
+    def is_alike(ref: Ref, item: Item) -> bool:
+        return (ref.dtype in FLOATS) == (item.dtype in FLOATS) and bool(layouts(item.shape, ref.shape))
+
+    tests: list[Callable[[Ref, Item], bool]] = [
+        lambda ref, item: error(ref, item) < CLOSE,
+        is_alike,
+        lambda ref, item: len(ours) == len(theirs),
+    ]
+    for test in tests:
+        for name, item in theirs.items():
+            if name not in found and (fitting := [own for own, ref in free.items() if test(ref, item)]):
+                if test is tests[0]:
+                    fitting.sort(key=lambda own: error(free[own], item))
+                found[name] = End(name, item, free.pop(fitting[0]), "position")
+    return [found.get(name) or End(name, item, None) for name, item in theirs.items()]
 
 
-def are_twins(step: Step, other: Step | None) -> bool:
-    """Whether two steps are the same op of the same model, though attributes and weights may have been changed."""
-    return other is not None and _is_same_op(step.op, other.op)
+def feeds_of(run: RecordedRun) -> dict[str, Ref]:
+    return {step.outputs[0].name: step.outputs[0] for step in run.steps if is_port(step.op, "feed")}
 
 
-def _is_same_op(a: Op, b: Op | None) -> bool:
-    return b is not None and (a.name, a.type, a.inputs, a.outputs) == (b.name, b.type, b.inputs, b.outputs)
+def _items_of(run: RecordedRun) -> dict[int, Item]:
+    stored, items = stored_values(run), {}
+    for step, ref in written(run):
+        item = Item(ref.name, ref.dtype, ref.shape, step.position, partial(run.value, ref), step.op.type)
+        item.step, item.ref, item.stored, item.rearranged = step, ref, ref.key in stored, meaning(step).rearranges
+        if not is_port(step.op):
+            item.constants = [Constant(r.name, r.pinned) for r in step.inputs if isinstance(r.pinned, Tensor)]
+        items[ref.key] = item
+        item.comes_from([items[source.key] for source in step.inputs if source.key in items])
+    return items
 
 
-def is_like(ref: Ref, item: Item) -> bool:
-    """Both are floats or neither is, and their shapes differ at most in axes of size 1."""
-    return (ref.dtype in FLOATS) == (item.dtype in FLOATS) and _squeezed(ref.shape) == _squeezed(item.shape)
-
-
-def reshaped(value: Value, shape: tuple[int, ...] | None) -> Value:
-    """`value` in another shape, if it has as many elements."""
-    if isinstance(value, Tensor) and shape is not None and value.shape != shape and value.size == np.prod(shape):
-        return wrap(value.numpy().reshape(shape))
-    return value
-
-
-def _squeezed(shape: tuple[int, ...] | None) -> list[int] | None:
-    return None if shape is None else [size for size in shape if size != 1]
-
-
-def _numbered(trace: RecordedRun) -> Iterator[tuple[Hashable, Ref]]:
+def _numbered(run: RecordedRun) -> Iterator[tuple[Hashable, Ref]]:
     """Each value with its name and how often that name was written before."""
     counts: Counter[str] = Counter()
-    for _, ref in written(trace):
+    for _, ref in written(run):
         yield (ref.name, counts[ref.name]), ref
         counts[ref.name] += 1
-
-
-def _feeds(trace: RecordedRun) -> dict[str, Ref]:
-    return {step.outputs[0].name: step.outputs[0] for step in trace.steps if is_port(step.op, "feed")}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any, Literal
 
+from opstep.analysis.compare.counterparts import Counterparts
 from opstep.analysis.compare.verdicts import Verdict
 from opstep.analysis.findings import Finding
-from opstep.analysis.report import Report
+from opstep.analysis.report import Line, Report
 from opstep.runtime.ir.program import Op
 from opstep.session import Session
 
@@ -23,7 +24,7 @@ class Row:
 
     op: Op
     ops: tuple[Op, ...]
-    """All the ops between this counterpart and the ones before. `op` is the likeliest of them to be at fault."""
+    """All the ops between this counterpart and the ones before. `op` is the one by which they go."""
     variable: str
     reference: str
     """The counterpart's name."""
@@ -49,11 +50,11 @@ class Row:
 @dataclass(repr=False)
 class Comparison(Report):
     culprit: Op | None
-    """An op of the first session. None if the outputs agree, or if no op is to blame."""
+    """An op of the first session. None if the outputs agree, or if no experiment shows an op to be at fault."""
     ok: bool
     """Whether the outputs agree within the tolerance."""
     error: float
-    """The largest relative L2 error of any output."""
+    """That of the worst output, in relative L2. Unequal integers never agree, however small this is."""
     tolerance: float
     rows: list[Row]
     """By effect on the outputs, then by the error introduced."""
@@ -61,6 +62,15 @@ class Comparison(Report):
     session: Session
     _summary: str
     interrupted: bool = False
+    suspects: list[Op] = field(default_factory=list, kw_only=True)
+    """The culprit if there is one, else the fewest ops among or between which the fault lies, else none."""
+    call: int = field(default=1, kw_only=True)
+    """Which call of a stateful model this is about, from 1."""
+    _counterparts: Counterparts = field(default_factory=Counterparts, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.culprit is not None:
+            self.suspects = [self.culprit]
 
     @property
     def summary(self) -> str:
@@ -69,7 +79,8 @@ class Comparison(Report):
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`. Ops are given by name, and an infinite error as "inf"."""
         rows = [{**vars(row), "op": row.op.name, "ops": [op.name for op in row.ops]} for row in self.rows]
-        own = {"culprit": self.culprit and self.culprit.name, "ok": self.ok, "error": self.error}
+        blamed = {"culprit": self.culprit and self.culprit.name, "suspects": [op.name for op in self.suspects]}
+        own = {**blamed, "ok": self.ok, "error": self.error, "call": self.call}
         return _finite({**own, "tolerance": self.tolerance, **super().to_dict(), "rows": list(map(_finite, rows))})
 
     def __repr__(self) -> str:
@@ -89,15 +100,21 @@ class Comparison(Report):
         table = f'<table class="tex2jax_ignore mathjax_ignore" style="margin-left:0">{"".join(lines)}</table>'
         return super()._repr_html_() + table * bool(lines)
 
-    def _rows(self) -> Sequence[tuple[str, str, str]]:
+    def _rows(self) -> Sequence[Line]:
         """The table stands for the findings about lesser rows."""
         lesser = [finding for finding in self.findings if finding.kind == "difference"][2:]
-        return [(f.severity, f.severity, f.message) for f in self.findings if f not in lesser]
+        return [Line.of(finding) for finding in self.findings if finding not in lesser]
 
     def _table(self) -> list[tuple[str, ...]]:
         rows = [row for row in self.rows[:_SHOWN] if row.verdict == "differs" or row.effect is not None]
         cells = [(number(r.effect), number(r.introduced), number(r.inherited), str(r.op)) for r in rows]
         return [("effect", "introduced", "inherited", "op"), *cells] if cells else []
+
+
+def counterparts_of(comparison: Comparison) -> Counterparts:
+    """For the panels: the reference's value for each paired value of the session."""
+    counterparts: Counterparts = vars(comparison)["_counterparts"]
+    return counterparts
 
 
 def number(value: float | None) -> str:

@@ -16,8 +16,8 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from opstep.analysis.compare.comparison import default_tolerance
-from opstep.analysis.compare.distance import coarsest, distance
+from opstep.analysis.compare.agreement import default_tolerance
+from opstep.analysis.compare.distance import distance
 from opstep.analysis.extract.cutting import Cut, between, cut
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report, counted
@@ -86,7 +86,7 @@ def write_case(session: Session, case: Cut, folder: str | os.PathLike[str], call
     _check_folder(folder)
     path = Path(folder).expanduser()
     tensors = (tensor for value in (case.inputs | case.outputs).values() for tensor in tensors_in(value))
-    tolerance = default_tolerance(coarsest(tensor.dtype for tensor in tensors))
+    tolerance = default_tolerance(tensor.dtype for tensor in tensors)
     try:
         _write(case, tolerance, path, _provider(session), about)
     except OSError as error:

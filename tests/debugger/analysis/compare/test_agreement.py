@@ -106,6 +106,12 @@ def test_large_numbers_are_not_taken_for_masks():
     assert array_distance(np.float32([-1.005e6, 1]), np.float32([-1e6, 1])) == pytest.approx(0.005)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_overflow_on_one_side_is_no_mask(sign):
+    finite, overflowed = sign * np.float16([300, 2, 500, 1]), sign * np.float16([np.inf, 2, np.inf, 1])
+    assert judge("y", finite, overflowed, 1e-2).kind == judge("y", overflowed, finite, 1e-2).kind == "nonfinite"
+
+
 def test_a_near_tie():
     scores = changed(changed(noise(100), 3, 5.0), 0, -np.inf)
     assert is_near_tie(changed(scores, 3, 5.01), scores, 1e-2)

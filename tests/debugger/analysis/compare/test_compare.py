@@ -190,7 +190,8 @@ def test_a_failing_session_is_traced_to_the_op_that_differs():
         ("difference", "turn"),
         ("error", "add"),
     ]
-    assert opstep.compare(opstep.debug(broken, X), opstep.run(sound, X)).culprit.name == "add"
+    unproven = opstep.compare(opstep.debug(broken, X), opstep.run(sound, X))
+    assert unproven.culprit is None and [op.name for op in unproven.suspects] == ["turn", "add"]
     with pytest.raises(opstep.Error, match="reference has no outputs"):
         compared(sound, broken)
 
