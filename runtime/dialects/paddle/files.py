@@ -1,5 +1,7 @@
 """Telling Paddle's files by their content, and finding the program and the weights that belong together."""
 
+import codecs
+import json
 import re
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -22,9 +24,17 @@ EXPORT = (
 )
 
 
-def content_of(path: Path) -> Content | None:
+def _head(path: Path, count: int) -> bytes:
+    """The first bytes of a file. Text that starts with a byte-order mark is given as plain UTF-8."""
     with path.open("rb") as file:
-        head = file.read(64)
+        head = file.read(count)
+    if head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return head.decode(json.detect_encoding(head), "ignore").encode()
+    return head
+
+
+def content_of(path: Path) -> Content | None:
+    head = _head(path, 64)
     return next((content for magic, content in _MAGIC if re.match(magic, head, re.DOTALL)), None)
 
 
@@ -36,10 +46,8 @@ def programs_in(folder: Path) -> list[Path]:
 
 
 def _is_pir(path: Path) -> bool:
-    with path.open("rb") as file:
-        return (
-            path.with_suffix(".pdiparams").is_file() or re.search(rb'"magic"\s*:\s*"pir"', file.read(4096)) is not None
-        )
+    marked = re.search(rb'"magic"\s*:\s*"pir"', _head(path, 4096))
+    return marked is not None or path.with_suffix(".pdiparams").is_file()
 
 
 def with_prefix(prefix: Path) -> Path | None:
@@ -66,7 +74,8 @@ def paddle_files(path: Path) -> tuple[Path, Path | None] | None:
             others = f"Name one of {listed(p.name for p in programs)}." if programs else "None lies beside it."
             raise ModelError(f'"{path}" holds only weights, and needs its .json or .pdmodel program. {others}')
         return programs[0], path if path.suffix == ".pdiparams" else _weights_of(programs[0])
-    if content in ("desc", "json") or path.suffix == ".pdmodel" or path.name == "__model__":
+    named_so = path.suffix == ".pdmodel" or path.name == "__model__" or (path.suffix == ".json" and _is_pir(path))
+    if content in ("desc", "json") or named_so:
         return path, _weights_of(path)
     return None
 

@@ -15,14 +15,12 @@ _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf"}
 _ROLES = {"if": ("true_block", "false_block"), "while": ("body",)}
 _OVERWRITTEN = {"assign_out_": 1, "batch_norm_": None, "sync_batch_norm_": None}
 """An op whose name ends in "_" writes its first result over its first operand, but for these."""
+_AGAIN = "Copy or export the model again."
 
 
 def read_pir(path: Path, weights: Path | None) -> Program:
-    try:
-        file = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f'"{path}" is cut short or damaged: it is not valid JSON ({error}).') from error
-    header = file.get("base_code")
+    file = _parsed(path)
+    header = file.get("base_code") if isinstance(file, dict) else None
     if not isinstance(header, dict) or header.get("magic") != "pir":
         raise ModelError(f'"{path}" is JSON, but not a Paddle program, and so is not a model that opstep reads.')
     try:
@@ -32,8 +30,23 @@ def read_pir(path: Path, weights: Path | None) -> Program:
     except Error:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-        raise ModelError(f'"{path}" is damaged, or is PIR of a kind that opstep does not know: {error!r}.') from error
+        if isinstance(error, KeyError) and isinstance(error.args[0], str):
+            fault = f'the entry "{error.args[0]}" is missing'
+        else:
+            fault = "an entry is empty or holds the wrong kind of value"
+        message = f'"{path}" is damaged, or is PIR of a kind that opstep does not know: {fault}. {_AGAIN}'
+        raise ModelError(message) from error
     return assemble(draft, reader.stored, path, weights)
+
+
+def _parsed(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        fault = "it is not valid JSON"
+        if isinstance(error, json.JSONDecodeError):
+            fault += f" from line {error.lineno:,}, column {error.colno:,} on"
+        raise ModelError(f'"{path}" is cut short or damaged: {fault}. {_AGAIN}') from error
 
 
 class _Reader:

@@ -1,6 +1,8 @@
 """Finding a Paddle model's files, what the user sees of it, and what is said when it is broken."""
 
+import json
 import pickle
+import re
 import subprocess
 import sys
 
@@ -171,6 +173,34 @@ def test_a_program_that_is_cut_short_or_absent(name, tmp_path):
     path.unlink()
     with pytest.raises(opstep.Error, match="holds only weights"):
         opstep.load(path.with_suffix(".pdiparams"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["pir/encoder", "pir/general"], ids=["with weights", "without"])
+def test_json_as_an_editor_saves_it(name, encoding, tmp_path):
+    path = program_file(copy_of(name, tmp_path))
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    for source in (path, path.parent, path.with_suffix("")):
+        assert_runs_as(name, source)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: b"", "it is not valid JSON from line 1, column 1 on. Copy or export the model again."),
+        (lambda data: data + b"\n}", "it is not valid JSON from line 2, column 1 on. Copy"),
+        (lambda data: data.replace(b"ids", b"\xe9"), "it is not valid JSON. Copy"),
+        (lambda data: b"[1, 2]", "is JSON, but not a Paddle program"),
+        (lambda data: data.replace(b'"blocks"', b'"other"'), 'the entry "blocks" is missing. Copy'),
+        (lambda data: data.replace(b'"I":[]', b'"I":7'), "an entry is empty or holds the wrong kind of value. Copy"),
+    ],
+)
+def test_malformed_json_gets_a_sentence(change, message, tmp_path):
+    path = program_file(copy_of("pir/encoder", tmp_path))
+    path.write_bytes(change(path.read_bytes()))
+    for source in (path, path.parent, path.with_suffix(".pdiparams")):
+        with pytest.raises(opstep.Error, match=re.escape(message)):
+            opstep.load(source)
 
 
 class Marker:
