@@ -28,6 +28,8 @@ _FIELDS = dict(
     )
 )
 """Where an attribute of each type keeps its value."""
+_WRONGLY_SHAPED = ("matrix_nms", "multiclass_nms")
+"""The first is declared with a row for each box, and the second with 6 columns even where it gives a single -1."""
 _FRAMEWORK = re.compile(r"(^|[/\\])paddle[/\\]|[/\\]decorator(\.py|[/\\])|^<")
 
 
@@ -73,6 +75,8 @@ class _Reader:
         for name in (name for op in ops if op.slots for name in op.outputs):
             if name in variables and variables[name].shape in ((), (1,)) and name not in self._fed:
                 variables[name] = replace(variables[name], shape=None)
+        for name in _misdeclared(ops) & variables.keys():
+            variables[name] = replace(variables[name], shape=None)
         return Block(f"block {index}", ops, (), outputs, variables, EMPTY)
 
     def _op(self, desc: Any, depth: int) -> Op:
@@ -131,6 +135,15 @@ class _Reader:
             if slot not in ordered and any(name in self._read and name not in self.stored for name in names):
                 ordered[slot] = names
         return ordered
+
+
+def _misdeclared(ops: Sequence[Op]) -> set[str]:
+    """The variables whose declared shapes come from an op for which Paddle works them out wrongly."""
+    names: set[str] = set()
+    for op in ops:
+        if op.type in _WRONGLY_SHAPED or (names and not names.isdisjoint(op.inputs)):
+            names.update(op.outputs)
+    return names
 
 
 def _slots(slots: Iterable[Any]) -> dict[str, tuple[str, ...]]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import Occurrence, Result, call_kernel
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.lod import Lod
-from opstep.runtime.values.tensor import Value, lod_of, with_fitting_lod, wrap
+from opstep.runtime.values.tensor import Value, lod_of, tensors_in, with_fitting_lod, wrap
 
 LodRule: TypeAlias = Callable[..., Lod]
 """Takes the op's attributes, then the kernel's arguments as values, and gives the offsets of the result."""
@@ -38,6 +38,8 @@ class Signature:
     lod: LodRule | None
     lod_outputs: int
     """How many of the output slots get the offsets, if they have the rows for them."""
+    makes_lod: bool
+    """The offsets depend on the data. Before its results, the kernel gives a list with those of the first few."""
     moves: bool
     """The kernel only hands values on. It gets them as they are, on whatever device and with their offsets."""
 
@@ -56,6 +58,11 @@ def run_by_slots(
     if signature.moves:
         start = perf_counter()
         return call_kernel(op, kernel, arguments, seed), "", perf_counter() - start
+    if signature.makes_lod:
+        (made, *outputs), note, seconds = run(replace(op, outputs=("offsets", *op.outputs)), kernel, arguments, seed)
+        for position, offsets in enumerate(tensors_in(made)):
+            outputs[position] = with_fitting_lod(outputs[position], (tuple(offsets.numpy().tolist()),))
+        return outputs, note, seconds
     outputs, note, seconds = run(op, kernel, arguments, seed)
     if signature.lod is not None and (lod := signature.lod(op.attrs, *arguments)):
         chosen = signature.outputs[: signature.lod_outputs]
@@ -99,6 +106,8 @@ def _argument(op: Op, inputs: Sequence[Value], parameter: Parameter, places: lis
     if not parameter.offsets:
         return inputs[places[0]]
     if not (lod := lod_of(inputs[places[0]])):
+        if parameter.optional:
+            return None
         raise ValueError(
             f'"{op.inputs[places[0]]}" has no sequence offsets. Feed them as in opstep.Tensor(data, lod=[[0, 5, 12]])'
         )

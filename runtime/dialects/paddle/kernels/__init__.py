@@ -1,5 +1,19 @@
-"""Paddle's ops, as adapters over the other kernels. Importing this package registers them."""
+"""Paddle's ops, many of them adapters over the ONNX kernels. Importing this package registers them."""
 
-from opstep.runtime.dialects.paddle.kernels import creation, elementwise, moving, nn, reduce, sequences, shape
-
-__all__ = ["creation", "elementwise", "moving", "nn", "reduce", "sequences", "shape"]
+from opstep.runtime.dialects.paddle.kernels import (  # noqa: F401
+    boxes,
+    creation,
+    elementwise,
+    indexing,
+    moving,
+    nn,
+    normalization,
+    pooling,
+    reduce,
+    regions,
+    resizing,
+    sequences,
+    shape,
+    slicing,
+    suppression,
+)

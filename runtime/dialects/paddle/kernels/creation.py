@@ -8,7 +8,7 @@ import numpy as np
 from opstep.runtime.dialects.onnx.kernels.generators import range_
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, numbers, op
 from opstep.runtime.ops.declarations import Semantics, axis_of
-from opstep.runtime.primitives.arrays import counts, dtype_of, full, scalar
+from opstep.runtime.primitives.arrays import counts, dtype_of, full, normal_axis, scalar
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.dtypes import INTS
 
@@ -29,7 +29,14 @@ def filled(*, shape: Sequence[int], value: Any, dtype: int | str) -> Array:
     host_inputs=("sizes", "each_size", "given"),
 )
 def fill_constant(
-    sizes: Any, each_size: Any, given: Any, *, shape: Any = (), value: Any = 0, str_value: str = "", dtype: int = 5
+    sizes: Any,
+    each_size: Any,
+    given: Any,
+    *,
+    shape: Any = (),
+    value: Any = 0,
+    str_value: str = "",
+    dtype: int | str = 5,
 ) -> Array:
     if str_value:  # `value` may be a float32, which cannot hold every integer.
         value = int(str_value) if named_dtype(dtype) in INTS and str_value.lstrip("-").isdigit() else float(str_value)
@@ -58,7 +65,33 @@ def full_like(x: Array, given: Any = None, *, value: Any = 0, dtype: int | str =
     return full(x, x.shape, np.array(number(given, value)).astype(wanted).item(), wanted)
 
 
-@op("paddle.assign_value()", means=Semantics(family="shape"), raw=True, lod=None)  # Its value has no one place.
+@op(
+    "paddle.fill_constant_batch_size_like(Input, Input?.lod)",
+    "pd_op.full_batch_size_like(input)",
+    means=_FILL.but(roles={"like": ("Input", "input"), "sizes": ()}),
+    raw=True,
+    lod=None,
+    host_inputs=("offsets",),
+)
+def fill_batch(
+    x: Array,
+    offsets: Any = None,
+    *,
+    shape: Sequence[int],
+    value: Any = 0,
+    str_value: str = "",
+    dtype: int | str = 5,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Array:
+    sizes = list(shape)
+    sizes[normal_axis(output_dim_idx, len(sizes))] = x.shape[normal_axis(input_dim_idx, x.ndim)]
+    if offsets is not None and input_dim_idx == 0:  # The batch is one of sequences.
+        sizes[output_dim_idx] = len(offsets) - 1
+    return fill_constant(None, None, None, shape=tuple(sizes), value=value, str_value=str_value, dtype=dtype)
+
+
+@op("paddle.assign_value()", means=_FILL, raw=True, lod=None)  # No one attribute is its "value".
 @op("pd_op.assign_value(output?)", means=_FILL.but(roles={"value": "values"}), raw=True, lod=None)
 def assign_value(
     output: Array = None,

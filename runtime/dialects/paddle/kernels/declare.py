@@ -12,6 +12,7 @@ from opstep.runtime.dialects.paddle.slots import LodRule, Parameter, Signature, 
 from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.registry import F, built_in, kernel
 from opstep.runtime.primitives.arrays import ints, scalar
+from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import DType
 
 _SPELLING = re.compile(r"(\w+)\.([\w|]+)\((.*)\)(?: -> (.*))?")
@@ -23,6 +24,7 @@ def op(
     means: Semantics,
     lod: LodRule | None = first_lod,
     lod_outputs: int = 1,
+    makes_lod: bool = False,
     moves: bool = False,
     **traits: Any,
 ) -> Callable[[F], F]:
@@ -43,7 +45,7 @@ def op(
             domain, op_types, inputs, outputs = match.groups()
             parameters = tuple(Parameter(slot, *map(bool, marks)) for slot, *marks in _PARAMETER.findall(inputs))
             results = tuple((outputs or ("Out" if domain == "paddle" else "out")).split(", "))
-            signature = Signature(parameters, results, lod, lod_outputs, moves)
+            signature = Signature(parameters, results, lod, lod_outputs, makes_lod, moves)
             first = tuple(parameter.slot for parameter in parameters[:1])
             semantics = means.but(roles={"data": means.roles.get("data", first)})
             for op_type in op_types.split("|"):
@@ -72,6 +74,18 @@ def numbers(*choices: Any) -> list[int]:
 def number(tensor: Any, attribute: Any) -> Any:
     """An attribute that a tensor replaces, if there is one."""
     return attribute if tensor is None else scalar(tensor, "a scalar operand").item()
+
+
+def offsets_of(counts: Any, offsets: Any, rows: int) -> HostArray:
+    """Where each image's rows start, and where the last one's end, from a tensor of counts or else from a LoD."""
+    if counts is None:
+        if offsets is None:
+            raise ValueError("needs to know the image of each region, from a tensor of counts or from sequence offsets")
+        return np.asarray(offsets)
+    lengths = ints(counts)
+    if min(lengths, default=0) < 0 or sum(lengths) != rows:
+        raise ValueError(f"the counts of regions for each image, {lengths}, must add up to the {rows} regions")
+    return np.cumsum([0, *lengths])
 
 
 def named_dtype(dtype: int | str, default: Any = None) -> DType:

@@ -6,12 +6,14 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from opstep.runtime.dialects.onnx.kernels import activations, elementwise
 from opstep.runtime.dialects.paddle.element_types import element_code
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, onnx_kernel, op
 from opstep.runtime.ops.declarations import ACTIVATION, CAST, COMPARISON, ELEMENTWISE, NEUTRAL, Semantics, same_axis
 from opstep.runtime.ops.failures import SizeMismatch, WrongDtype
-from opstep.runtime.primitives.arrays import astype, choose, dtype_of, namespace, size
+from opstep.runtime.primitives.arrays import astype, beside, choose, dtype_of, namespace, size
 from opstep.runtime.primitives.conversion import convert
 from opstep.runtime.values.device import Array
 from opstep.runtime.values.dtypes import FLOATS, INTS, DType, dtype_name
@@ -29,6 +31,7 @@ _UNARY: list[tuple[str, Semantics, Callable[[Array], Array]]] = [
     ("rsqrt", _POLE, lambda x: 1 / namespace(x).sqrt(x)),
     ("square", ELEMENTWISE, lambda x: x * x),
     ("silu", ACTIVATION, lambda x: activations.swish(x)),
+    ("bitwise_not", ELEMENTWISE, onnx_kernel("BitwiseNot")),
     ("logical_not", ELEMENTWISE, onnx_kernel("Not")),
 ]
 for _name, _meaning, _function in _UNARY:
@@ -86,6 +89,8 @@ for _legacy, _name, _meaning, _operation in [
     ("greater_than", "greater_than", COMPARISON, onnx_kernel("Greater")),
     ("greater_equal", "greater_equal", COMPARISON, onnx_kernel("GreaterOrEqual")),
     ("logical_and", "logical_and", ELEMENTWISE, lambda x, y: onnx_kernel("And")(astype(x, bool), astype(y, bool))),
+    ("bitwise_and", "bitwise_and", ELEMENTWISE, onnx_kernel("BitwiseAnd")),
+    ("bitwise_or", "bitwise_or", ELEMENTWISE, onnx_kernel("BitwiseOr")),
     ("logical_or", "logical_or", ELEMENTWISE, lambda x, y: onnx_kernel("Or")(astype(x, bool), astype(y, bool))),
 ]:
     _meaning = _meaning.but(roles={"broadcast_axis": "axis"})
@@ -136,7 +141,9 @@ def increment_by_value(x: Array, *, value: float = 1) -> Array:
 @op("paddle.pow(X, FactorTensor?)", means=_POLE, host_inputs=("given",))
 def power(x: Array, given: Any = None, *, factor: float = 1) -> Array:
     exponent = number(given, factor)
-    return x ** (int(exponent) if dtype_of(x) in INTS else exponent)
+    if dtype_of(x) in INTS:
+        return x ** int(exponent)
+    return elementwise.power(x, beside(x, np.array(exponent, dtype_of(x))))
 
 
 @op("pd_op.pow(x)", means=_POLE)
@@ -212,6 +219,24 @@ def hard_swish(x: Array, *, threshold: float = 6, scale: float = 6, offset: floa
 @op("paddle.swish(X)", "pd_op.swish(x)", means=ACTIVATION)
 def swish(x: Array, *, beta: float = 1) -> Array:
     return activations.swish(x, alpha=beta)
+
+
+@op("paddle.softplus(X)", "pd_op.softplus(x)", means=ACTIVATION)
+def softplus(x: Array, *, beta: float = 1, threshold: float = 20) -> Array:
+    return namespace(x).where(x * beta > threshold, x, activations.softplus(x * beta) / beta)
+
+
+@op("paddle.mish(X)", means=ACTIVATION)
+def mish(x: Array, *, threshold: float = 20) -> Array:
+    return x * namespace(x).tanh(softplus(x, threshold=threshold))
+
+
+@op("pd_op.mish(x)", means=ACTIVATION)
+def mish_by_lambda(x: Array, **attributes: float) -> Array:
+    # PIR calls the threshold "lambda", which cannot be the name of a parameter.
+    for name in attributes:
+        choose("the attribute", name, ("lambda",))
+    return mish(x, threshold=attributes.get("lambda", 20))
 
 
 @op("paddle.gelu(X)", "pd_op.gelu(x)", means=ACTIVATION)

@@ -1,12 +1,23 @@
 """Reductions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opstep.runtime.dialects.paddle.kernels.declare import named_dtype, number, numbers, onnx_kernel, op
-from opstep.runtime.ops.declarations import Axes, InputAxis, Semantics, listed_axes, plain_values, same_axis, sums_of
+from opstep.runtime.ops.declarations import (
+    Axes,
+    InputAxis,
+    Semantics,
+    listed_axes,
+    one_axis,
+    plain_values,
+    result_itself,
+    same_axis,
+    sums_of,
+)
 from opstep.runtime.ops.operands import Operands
 from opstep.runtime.primitives.arrays import astype, dtype_of
 from opstep.runtime.values.device import Array
@@ -61,11 +72,17 @@ def _register(name: str, means: Semantics, reducer: Callable[..., Array]) -> Non
         return reduce(x, axis=dim, keepdim=keep_dim, reduce_all=reduce_all, dtype=out_dtype)
 
 
+def _of_truths(reducer: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda x, axes, keepdims: reducer(astype(x, bool), axes, keepdims=keepdims)
+
+
 _register("sum", _SUMMING, onnx_kernel("ReduceSum"))
 _register("mean", _SUMMING, onnx_kernel("ReduceMean"))
 _register("max", _REDUCE.but(copies=True), onnx_kernel("ReduceMax"))
 _register("min", _REDUCE.but(copies=True), onnx_kernel("ReduceMin"))
 _register("prod", _REDUCE, onnx_kernel("ReduceProd"))
+_register("any", _REDUCE, _of_truths(onnx_kernel("ReduceMax")))
+_register("all", _REDUCE, _of_truths(onnx_kernel("ReduceMin")))
 
 
 def _register_position(name: str, finder: Callable[..., Array]) -> None:
@@ -94,3 +111,28 @@ def _register_position(name: str, finder: Callable[..., Array]) -> None:
 
 _register_position("max", onnx_kernel("ArgMax"))
 _register_position("min", onnx_kernel("ArgMin"))
+
+
+def _running_axes(operands: Operands) -> Axes | None:
+    return _reduced_axes(operands) if operands.attribute("flatten") else one_axis(operands)
+
+
+@op(
+    "paddle.cumsum(X)",
+    "pd_op.cumsum(x, axis)",
+    means=Semantics(axes=_running_axes, accumulates=result_itself),
+    host_inputs=("given",),
+)
+def cumsum(
+    x: Array,
+    given: Any = None,
+    *,
+    axis: int = -1,
+    flatten: bool = False,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Array:
+    running = functools.partial(onnx_kernel("CumSum"), exclusive=exclusive, reverse=reverse)
+    if flatten:
+        return running(x.reshape(-1), np.array(0))
+    return running(x if x.ndim else x.reshape(1), np.array(number(given, axis))).reshape(x.shape)

@@ -13,6 +13,7 @@ from opstep.runtime.ops.declarations import IDENTITY, Semantics
 from opstep.runtime.ops.failures import SizeMismatch, differing
 from opstep.runtime.primitives.arrays import beside, choose, full, namespace
 from opstep.runtime.primitives.indexing import take
+from opstep.runtime.primitives.reductions import add_up, average
 from opstep.runtime.values.device import Array, HostArray
 from opstep.runtime.values.lod import Lod, checked_lod
 from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod
@@ -166,9 +167,9 @@ def _outer_levels(attrs: Mapping[str, Any], x: Value, offsets: Value) -> Lod:
 def sequence_pool(x: Array, offsets: HostArray, *, pooltype: str = "AVERAGE", pad_value: float = 0) -> Array:
     xp = namespace(x)
     poolers = {
-        "AVERAGE": lambda rows: xp.mean(rows, axis=0),
-        "SUM": lambda rows: xp.sum(rows, axis=0),
-        "SQRT": lambda rows: xp.sum(rows, axis=0) / len(rows) ** 0.5,
+        "AVERAGE": lambda rows: average(rows, (0,))[0],
+        "SUM": lambda rows: add_up(rows, (0,))[0],
+        "SQRT": lambda rows: add_up(rows, (0,))[0] / len(rows) ** 0.5,
         "MAX": lambda rows: xp.max(rows, axis=0),
         "FIRST": lambda rows: rows[0],
         "LAST": lambda rows: rows[-1],

@@ -7,35 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from opstep.runtime.dialects.onnx.kernels import indexing, shape
+from opstep.runtime.dialects.onnx.kernels import shape
 from opstep.runtime.dialects.onnx.kernels.shape import expand as expanded
 from opstep.runtime.dialects.onnx.kernels.shape import reshape as reshaped
 from opstep.runtime.dialects.paddle.kernels.declare import number, numbers, op
 from opstep.runtime.dialects.paddle.kernels.elementwise import same_dtype
 from opstep.runtime.ops.declarations import (
     COPY,
-    GATHER,
+    REARRANGE,
     RESHAPE,
     TRANSPOSE,
-    InputAxis,
     Semantics,
-    axis_of,
-    gathered_source,
-    one_axis,
     same_axis,
 )
-from opstep.runtime.ops.failures import IndexOutOfRange, Size, SizeMismatch
-from opstep.runtime.ops.operands import Operands
+from opstep.runtime.ops.failures import Size, SizeMismatch
 from opstep.runtime.primitives.arrays import (
-    any_true,
-    astype,
     counts,
-    first_true,
-    full,
     namespace,
     normal_axes,
     normal_axis,
-    to_host,
+    on_axis,
+    size,
 )
 from opstep.runtime.primitives.indexing import cut
 from opstep.runtime.values.device import Array, HostArray
@@ -45,11 +37,8 @@ from opstep.runtime.values.tensor import lod_of
 Ints = Sequence[int]
 
 _SHAPE = Semantics(family="shape", measures="sizes")
+_EXPAND_AS = COPY.but(family="shape", roles={"like": ("Y", "y"), "sizes": "target_shape"})
 _SPLIT = COPY.but(roles={"axis": ("AxisTensor", "axis"), "amounts": ("SectionsTensorList", "sections")})
-SLICE = COPY.but(
-    slices=True,
-    roles={"starts": ("StartsTensor", "StartsTensorList", "starts"), "ends": ("EndsTensor", "EndsTensorList", "ends")},
-)
 
 
 @op("paddle.shape(Input)", "pd_op.shape(input)", means=_SHAPE, raw=True, lod=None)
@@ -79,6 +68,11 @@ def flatten(x: Array, *, start_axis: int = 1, stop_axis: int = 1) -> Array:
     if last < first:
         raise ValueError(f"stop_axis {stop_axis} comes before start_axis {start_axis}")
     return x.reshape((*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+@op("paddle.flatten2|flatten(X)", means=RESHAPE, raw=True)
+def flatten_to_matrix(x: Array, *, axis: int = 1) -> Array:
+    return shape.flatten(x, axis=axis)
 
 
 @op(
@@ -173,44 +167,6 @@ def split(x: Array, given_axis: Any, given: Any, *, axis: int = 0, num: int = 0,
     return tuple(split_evenly(x, along, num=num) if num else split_by_sections(x, given or tuple(sections), along))
 
 
-@op("pd_op.slice(input, starts, ends)", means=SLICE, raw=True, lod=None, host_inputs=("starts", "ends"))
-def slice_(x: Array, starts: Any, ends: Any, *, axes: Ints, decrease_axis: Ints = (), infer_flags: Ints = ()) -> Array:
-    if isinstance(x, list):
-        raise NotImplementedError("slicing a tensor array is not implemented")
-    begin, end = numbers(starts), numbers(ends)
-    # An index of -1 that was only known at run time is written as the range from -1 to 0.
-    end = [
-        x.shape[axis] if (a, b) == (-1, 0) and axis in decrease_axis else b
-        for axis, a, b in zip(axes, begin, end, strict=True)
-    ]
-    y = shape.slice_(x, begin, end, axes)
-    return shape.squeeze(y, decrease_axis) if decrease_axis else y
-
-
-@op(
-    "paddle.slice(Input, StartsTensor?, StartsTensorList*?, EndsTensor?, EndsTensorList*?)",
-    means=SLICE,
-    raw=True,
-    lod=None,
-    host_inputs=("all_starts", "each_start", "all_ends", "each_end"),
-)
-def slice_by_slots(
-    x: Array,
-    all_starts: Any,
-    each_start: Any,
-    all_ends: Any,
-    each_end: Any,
-    *,
-    axes: Ints,
-    starts: Ints = (),
-    ends: Ints = (),
-    decrease_axis: Ints = (),
-    infer_flags: Ints = (),
-) -> Array:
-    begin, end = numbers(all_starts, each_start, starts), numbers(all_ends, each_end, ends)
-    return slice_(x, tuple(begin), tuple(end), axes=axes, decrease_axis=decrease_axis)
-
-
 @op(
     "paddle.expand_v2(X, Shape?, expand_shapes_tensor*?)",
     "pd_op.expand(x, shape)",
@@ -235,49 +191,38 @@ def tile(x: Array, first: Any = None, second: Any = None, *, repeat_times: Ints 
     return shape.tile(x, [1] * (x.ndim - len(times)) + times)
 
 
-def _gathered_source(operands: Operands, axis: int) -> InputAxis | None:
-    """A column of indices counts as a vector."""
-    if len(operands.shape("indices") or ()) < 2:
-        return gathered_source(operands, axis)
-    return axis_of(operands, "indices", 0) if one_axis(operands) == (axis,) else same_axis(operands, axis)
+@op("paddle.expand_as_v2(X, Y?)", "pd_op.expand_as(x, y?)", means=_EXPAND_AS, raw=True)
+def expand_as(x: Array, like: Array, *, target_shape: Ints = ()) -> Array:
+    return expand(x, shape=target_shape if like is None else like.shape)
 
 
-@op(
-    "paddle.gather(X, Index, Axis?)",
-    "pd_op.gather(x, index, axis)",
-    means=GATHER.but(roles={"indices": ("Index", "index"), "axis": ("Axis", "axis")}, source_axis=_gathered_source),
-    raw=True,
-    lod=None,
-    host_inputs=("given",),
-)
-def gather(x: Array, index: Array, given: Any = None, *, axis: int = 0, overwrite: bool = True) -> Array:
-    rows = index.reshape(-1) if index.ndim == 2 and index.shape[1] == 1 else index
-    return indexing.gather(x, rows, axis=int(number(given, axis)))
+@op("pd_op.meshgrid(inputs)", means=COPY, raw=True, lod=None)
+def meshgrid(vectors: list[Array]) -> list[Array]:
+    if any(vector.ndim > 1 for vector in vectors):
+        raise ValueError("each operand must be a vector or a scalar")
+    sizes = list(map(size, vectors))
+    return [expanded(on_axis(vector, axis, len(sizes)), sizes) for axis, vector in enumerate(vectors)]
 
 
-def _looked_up_source(operands: Operands, axis: int) -> InputAxis | None:
-    """The first lookup_table drops the last axis of its ids, which has size 1."""
-    if axis == len(operands.shape("indices") or ()) - 1:
-        return axis_of(operands, "data", 1)
-    return axis_of(operands, "indices", axis)
+@op("paddle.meshgrid(X*)", means=COPY, raw=True, lod=None)
+def meshgrid_by_slots(vectors: list[Array]) -> tuple[Array, ...]:
+    return tuple(meshgrid(vectors))
 
 
-_LOOKUP = GATHER.but(roles={"data": ("W", "weight"), "indices": ("Ids", "x")}, defaults={"axis": 0})
+@op("pd_op.unbind|unstack(x)", means=COPY, raw=True, lod=None)
+def unstack(x: Array, *, axis: int = 0, num: int = 0) -> list[Array]:
+    return list(namespace(x).unstack(x, axis=normal_axis(axis, x.ndim)))
 
 
-@op("paddle.lookup_table_v2(Ids, W)", "pd_op.embedding(x, weight)", means=_LOOKUP, raw=True)
-def embedding(ids: Array, table: Array, *, padding_idx: int = -1) -> Array:
-    ids = astype(ids, np.int64)
-    if any_true(ids < 0):  # Paddle does not count these from the end.
-        where, count = tuple(first_true(ids < 0)), table.shape[0]
-        message = f"ids must be from 0 to {count - 1}, but some are negative"
-        raise IndexOutOfRange(message, where, tuple(ids.shape), int(to_host(ids[where])), count, 0)
-    rows = indexing.gather(table, ids)
-    return (
-        rows if padding_idx == -1 else namespace(rows).where((ids == padding_idx)[..., None], full(rows, (), 0), rows)
-    )
+@op("paddle.unbind(X)", "paddle.unstack(X) -> Y", means=COPY, raw=True, lod=None)
+def unstack_by_slots(x: Array, *, axis: int = 0, num: int = 0, n_outputs: int) -> tuple[Array, ...]:
+    parts = unstack(x, axis=axis)
+    if len(parts) != n_outputs:
+        message = f"axis {axis} has size {len(parts)}, but the op has {n_outputs} outputs"
+        raise SizeMismatch(message, [Size(x.shape, normal_axis(axis, x.ndim))])
+    return tuple(parts)
 
 
-@op("paddle.lookup_table(Ids, W)", means=_LOOKUP.but(source_axis=_looked_up_source), raw=True)
-def lookup_table(ids: Array, table: Array, *, padding_idx: int = -1) -> Array:
-    return embedding(shape.squeeze(ids, [-1]), table, padding_idx=padding_idx)
+@op("paddle.flip(X)", "pd_op.flip(x)", means=REARRANGE.but(roles={"axes": "axis"}, source_axis=same_axis), raw=True)
+def flip(x: Array, *, axis: Ints) -> Array:
+    return namespace(x).flip(x, axis=normal_axes(axis, x.ndim))

@@ -22,6 +22,8 @@ def assert_matches(session, expected):
         got = session.scope[name]
         assert_close(got, want, OUTPUT_TOLERANCES, name)
         assert got.lod == want.lod, name
-        if want.dtype.kind == "f" and (largest := np.abs(want).max(initial=0)):
-            worst = max(worst, float(np.abs(got.numpy() - want.numpy()).max() / largest))
+        if want.dtype.kind == "f":
+            finite = np.isfinite(want.numpy())
+            if largest := np.abs(want.numpy()[finite]).max(initial=0):
+                worst = max(worst, float(np.abs(got.numpy()[finite] - want.numpy()[finite]).max() / largest))
     return len(tensors), worst

@@ -11,9 +11,13 @@ from tests.real_models import cached, from_wheel
 from tests.runtime.dialects.paddle.environments import environment
 
 FIXTURES = Path(__file__).with_name("fixtures")
+DETECTORS = [f"{spelling}/{name}" for spelling in ("legacy", "pir") for name in ("yolo", "ssd", "two_stages")]
 EXPORTED = [
     *(f"{spelling}/{name}" for spelling in ("legacy", "pir") for name in ("control", "encoder", "general", "images")),
+    *(f"{spelling}/{name}" for spelling in ("legacy", "pir") for name in ("suppression", "boxes", "features")),
+    *DETECTORS,
     "legacy/sequences",
+    "legacy/first_generation",
 ]
 OCR = ("ocr-det", "ocr-rec", "ocr-cls")
 LAC = ("seg", "lac", "rank")

@@ -1,8 +1,10 @@
 """The networks that Paddle exports for the tests. This file runs in Paddle's environments, never in opstep's."""
 
+import detectors
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from fluid import Fluid
 from paddle import nn
 from paddle.static import InputSpec
 from paddle.vision import models
@@ -166,29 +168,17 @@ def vision(name):
 
 def sequences():
     """A static program of Fluid's sequence ops, most of which have lost their Python API. Gives it with its feeds."""
-    program = paddle.static.Program()
-    block = program.global_block()
-    weights = {}
+    fluid = Fluid()
+    block, op = fluid.block, fluid.op
 
     def weight(name, *shape):
-        weights[name] = normal(*shape) / 2
-        return block.create_var(name=name, shape=shape, dtype="float32", persistable=True)
-
-    def op(op_type, name, inputs, outputs="Out", **attrs):
-        slots = outputs.split()
-        made = [
-            block.create_var(name=name if slot == slots[0] else f"{name}.{slot}", dtype="float32") for slot in slots
-        ]
-        block.append_op(type=op_type, inputs=inputs, outputs=dict(zip(slots, made, strict=True)), attrs=attrs)
-        return made[0]
+        return fluid.weight(name, normal(*shape) / 2)
 
     def fc(name, x, width):
         product = op("mul", f"{name}.mul", {"X": x, "Y": weight(f"{name}.w", x.shape[1], width)})
         return op("elementwise_add", name, {"X": product, "Y": weight(f"{name}.b", width)}, axis=1)
 
-    with paddle.static.program_guard(program):
-        words = paddle.static.data("words", [-1, 1], "int64", lod_level=1)
-        start = paddle.static.data("start", [-1, 3], "float32")
+    words, start = fluid.data("words", [-1, 1], "int64", lod_level=1), fluid.data("start", [-1, 3])
     vectors = op("lookup_table", "vectors", {"Ids": words, "W": weight("table", 12, 4)}, padding_idx=2)
     three, four, states = fc("three", vectors, 9), fc("four", vectors, 12), []
     for name, more, attrs in [
@@ -216,7 +206,10 @@ def sequences():
     for kind in ("AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST"):
         op("sequence_pool", kind.lower(), {"X": scores}, "Out MaxIndex", pooltype=kind, is_test=True)
     feed = {"words": RNG.integers(0, 12, (12, 1)), "words@lod": np.array([[0, 4, 11, 12]]), "start": normal(3, 3)}
-    return program, weights, [words, start], [tags, scores], [feed]
+    return fluid, [tags, scores], [feed]
+
+
+FLUID = {"sequences": sequences, "first_generation": detectors.first_generation}
 
 
 def build(name):
@@ -224,7 +217,8 @@ def build(name):
     paddle.seed(0)
     if name == "transformer":
         return encoder(width=64, heads=4, hidden=128, layers=3, normalize_before=True)
-    if name not in (small := {"encoder": lambda: encoder(activation="gelu"), "control": control, "images": images}):
+    small = {"encoder": lambda: encoder(activation="gelu"), "control": control, "images": images, **detectors.NETWORKS}
+    if name not in small:
         return general() if name == "general" else vision(name)
     net, specs, feeds = small[name]()
     for parameter in net.parameters():  # Ones and zeros would hide a swapped operand.

@@ -12,6 +12,10 @@ from tests.runtime.dialects.paddle.agreement import assert_matches, finished
 from tests.runtime.dialects.paddle.models import EXPORTED, FIXTURES, cases
 
 CONTROL = ["legacy/control", "pir/control"]
+ON_THE_HOST = {
+    *("crf_decoding", "multiclass_nms", "multiclass_nms2", "multiclass_nms3", "matrix_nms"),
+    *("generate_proposals", "generate_proposals_v2", "distribute_fpn_proposals"),
+}
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=str)
@@ -22,7 +26,7 @@ def test_every_variable_matches_paddle(name, backend):
         session = finished(FIXTURES / name, feed, backend=recording)
         assert assert_matches(session, expected)[0] > len(session.outputs)
         assert session.notes == []
-    assert {op.type for op, _ in recording.fallbacks} <= {"crf_decoding"}
+    assert {op.type for op, _ in recording.fallbacks} <= ON_THE_HOST
 
 
 def test_onnxruntime_leaves_paddle_ops_to_numpy_and_says_so():
@@ -59,7 +63,7 @@ def snapshot(session):
 
 
 @pytest.mark.parametrize("history_bytes", [0, 1 << 30])
-@pytest.mark.parametrize("name", [*CONTROL, "legacy/sequences"])
+@pytest.mark.parametrize("name", [*CONTROL, "legacy/sequences", "legacy/first_generation"])
 def test_stepping_back_shows_what_stepping_forwards_did(name, history_bytes):
     feed, expected = cases(FIXTURES / name)[0]
     session, seen = opstep.debug(FIXTURES / name, feed, history_bytes=history_bytes), []
@@ -112,7 +116,7 @@ def test_another_precision_stays_near(name):
             np.testing.assert_allclose(got, expected[output], atol=tolerance * np.abs(expected[output]).max())
 
 
-@pytest.mark.parametrize("name", ["legacy/sequences", *CONTROL])
+@pytest.mark.parametrize("name", ["legacy/sequences", "legacy/first_generation", "pir/two_stages", *CONTROL])
 def test_a_saved_session_goes_on(name, tmp_path):
     feed, expected = cases(FIXTURES / name)[0]
     session = opstep.debug(FIXTURES / name, feed)

@@ -49,6 +49,7 @@ def with_other_json(data, rng):
         ("legacy/control", None),
         ("legacy/sequences", None),
         ("legacy/images", None),
+        ("legacy/first_generation", None),
         ("pir/control", None),
         ("pir/images", None),
         ("pir/control", "model.pdiparams"),

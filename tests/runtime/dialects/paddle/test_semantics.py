@@ -76,7 +76,8 @@ def test_a_slice_has_its_bounds():
 
 def test_a_fill_has_its_value():
     for op, _, operands, result in declaring("fills"):
-        assert np.allclose(result.numpy().ravel(), operands.array("value").ravel()), op
+        if (op.domain, op.type) != ("paddle", "assign_value"):  # It has an attribute for each dtype.
+            assert np.allclose(result.numpy().ravel(), operands.array("value").ravel()), op
 
 
 def test_a_sum_accumulates_its_result():
@@ -85,6 +86,15 @@ def test_a_sum_accumulates_its_result():
     for _, semantics, operands, result in sums:
         held = semantics.accumulates(operands, result.numpy())
         np.testing.assert_allclose(held.ravel(), result.numpy().ravel(), atol=1e-5)
+
+
+def test_every_op_that_holds_sums_can_give_them():
+    for op, semantics, operands, result in declaring("accumulates"):
+        held = semantics.accumulates(operands, result.numpy())
+        assert held.dtype == np.float64, op
+        if op.type == "pool2d" and op.attrs["pooling_type"] == "avg":
+            counts = held[held != 0] / result.numpy()[held != 0]
+            np.testing.assert_allclose(counts, counts.round().clip(1), rtol=1e-3, err_msg=str(op))
 
 
 def test_a_cast_can_be_given_another_target():

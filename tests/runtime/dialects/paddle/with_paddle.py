@@ -23,8 +23,8 @@ PIR = not paddle.__version__.startswith("2.")
 def export(name, folder):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    if name == "sequences":
-        feeds = save_fluid(folder)
+    if name in networks.FLUID:
+        feeds = save_fluid(name, folder)
     else:
         net, specs, feeds = networks.build(name)
         net.eval()
@@ -37,19 +37,20 @@ def export(name, folder):
         record(folder, folder / f"feed{index}.npz", folder / f"expected{index}.npz")
 
 
-def save_fluid(folder):
+def save_fluid(name, folder):
     from paddle.static.io import append_fetch_ops, prepend_feed_ops
 
     paddle.enable_static()
-    program, weights, inputs, outputs, feeds = networks.sequences()
-    prepend_feed_ops(program, [variable.name for variable in inputs])
+    fluid, outputs, feeds = networks.FLUID[name]()
+    program = fluid.program
+    prepend_feed_ops(program, [variable.name for variable in fluid.inputs])
     append_fetch_ops(program, [variable.name for variable in outputs])
     program.desc._set_version()
     (folder / "__model__").write_bytes(program.desc.serialize_to_string())
-    for name, array in weights.items():
+    for weight, array in fluid.weights.items():
         tensor = paddle.base.core.LoDTensor()
         tensor.set(array, paddle.CPUPlace())
-        paddle.base.core.save_lod_tensor(tensor, str(folder / name))
+        paddle.base.core.save_lod_tensor(tensor, str(folder / weight))
     return feeds
 
 
@@ -115,23 +116,28 @@ def run_pir(folder, arrays, executor, scope):
     listed = json.loads(path.read_text())["program"]["regions"][0]["blocks"][0]["ops"]
     fetches = [op for op in listed if op["#"] == "1.fetch"]
     outputs = [next(a["AT"]["D"] for a in op["A"] if a["N"] == "name") for op in fetches]
+    # An in-place op's result is the variable that it overwrites, which is seen with its last value.
+    in_place = [op for op in listed if op["#"].endswith("_") and op["#"] != "1.batch_norm_"]
+    roots = {}
+    for op in in_place:
+        roots[op["O"][0]["%"]] = roots.get(op["I"][0]["%"], op["I"][0]["%"])
     names = {op["I"][0]["%"]: name for op, name in reversed(list(zip(fetches, outputs, strict=True)))}
     body = [op for op in program.global_block().ops if op.name() != "pd_op.fetch"]
-    # What an in-place op overwrites is seen with its last value, under the op's result.
-    overwritten = {op["I"][0]["%"] for op in listed if op["#"].endswith("_") and op["#"] != "1.batch_norm_"}
+    overwritten = {op["I"][0]["%"] for op in in_place}
     wanted = {}
     for entry, op in zip([op for op in listed if op["#"] != "1.fetch"], body, strict=True):
         if entry["#"] in ("p", "1.data"):
             continue
         assert op.name().partition(".")[2] == entry["#"].partition(".")[2]
-        inference = 1 if entry["#"] in ("1.batch_norm_", "1.dropout") else None  # The others hold no data.
+        # The other results of these ops serve training.
+        inference = 1 if entry["#"] in ("1.batch_norm_", "1.dropout", "1.instance_norm") else None
         for result, value in zip(entry["O"][:inference], op.results(), strict=False):
             if result["TT"]["#"] == "0.t_dtensor" and result["%"] not in overwritten:
-                wanted[names.get(result["%"], f"%{result['%']}")] = value
+                wanted[names.get(result["%"], f"%{roots.get(result['%'], result['%'])}")] = value
     for op in [op for op in program.global_block().ops if op.name() == "pd_op.fetch"]:
         op.erase()
-    results = executor.run(program, arrays, list(wanted.values()))
-    return {"@outputs": np.array(outputs), **dict(zip(wanted, results, strict=True))}
+    results = executor.run(program, arrays, list(wanted.values()), return_numpy=False)
+    return {"@outputs": np.array(outputs), **dict(zip(wanted, map(np.array, results), strict=True))}
 
 
 if __name__ == "__main__":
