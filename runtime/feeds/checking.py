@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opstep.runtime.errors import Error, FeedError, listed, nearest
-from opstep.runtime.feeds.sources import is_file_name, read_array
+from opstep.runtime.feeds.files import is_file_name, read_input
 from opstep.runtime.ir.program import Variable
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS, INTS, DType, dtype_name
@@ -82,16 +82,18 @@ def check_feed(named: Mapping[str, Any], variables: Sequence[Variable], unneeded
 
 def fit(data: Any, variable: Variable) -> Given:
     """A copy of `data` as a value of the variable's type, or the reason why it is none."""
-    if data is None:
-        return Given(variable, None, "None", "" if variable.optional else "the input is not optional")
     try:
         if is_file_name(data, variable):
-            data = read_array(Path(data), variable.name)
+            data = read_input(Path(data), variable)
+        if data is None:
+            return Given(variable, None, "None", "" if variable.optional else "the input is not optional")
         if variable.kind == "map" and isinstance(data, Mapping):
             return Given(variable, dict(data), describe(data))
         if variable.kind == "sequence":
             return _fit_sequence(data, variable)
         return _fit_tensor(data, variable)
+    except MemoryError:
+        return Given(variable, None, f"a {type(data).__name__}", "a copy of it does not fit in free memory")
     except Error as error:
         return Given(variable, None, f"a {type(data).__name__}", str(error)[0].lower() + str(error)[1:].rstrip("."))
 

@@ -1,12 +1,14 @@
 """Opening an ONNX file without reading its large weights."""
 
 import mmap
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from opstep.runtime.dialects.onnx.text_forms import HEAD_BYTES, read_text_model, text_form
 from opstep.runtime.errors import ModelError
 
 LARGE_FILE = 16 << 20
@@ -21,31 +23,40 @@ _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _FIXED_SIZES = {1: 8, 5: 4}
 
 _OTHER_FORMATS = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model itself: run `git lfs pull` to fetch it",
-    b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint or an .npz file, not an ONNX model",
-    b"\x80": "is a Python pickle, not an ONNX model: export the model with torch.onnx.export or the like",
-    b"<": "is an HTML or XML page, not an ONNX model: the download may have saved an error page",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the model itself: run `git lfs pull` to fetch it",
+    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint or an .npz file, not an ONNX model",
+    rb"\x1f\x8b": "is compressed with gzip: unpack it first, for example with `gunzip`",
+    rb"....ORTM": "is in ONNX Runtime's own .ort format, not ONNX: open the .onnx file that it was made from",
+    rb"....TFL3": "is a TensorFlow Lite model, not an ONNX model: convert it first, for example with tf2onnx",
+    rb"\x80": "is a Python pickle, not an ONNX model: export the model with torch.onnx.export or the like",
+    rb"<": "is an HTML or XML page, not an ONNX model: the download may have saved an error page",
 }
+"""What a file is that starts in each way."""
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, Spans]:
     """The model, less the data of its large inline weights, and where to find that data."""
     with path.open("rb") as file:
-        head = file.read(64)
-        if not head:
-            raise ModelError(f'"{path}" is empty.')
-        for magic, complaint in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise ModelError(f'"{path}" {complaint}.')
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                content, spans = _without_weights(data)
-                model = onnx.ModelProto.FromString(content)
-            except (EOFError, DecodeError) as error:
-                raise ModelError(f'"{path}" {_diagnosis(head, error)}.') from error
+        head = file.read(HEAD_BYTES)
+    if not head:
+        raise ModelError(f'"{path}" is empty.')
+    form = text_form(head)
+    model, spans = _read_binary(path, head) if form is None else (read_text_model(path, form), {})
     if not model.HasField("graph"):
         raise ModelError(f'"{path}" is not an ONNX model: it holds no graph.')
     return model, spans
+
+
+def _read_binary(path: Path, head: bytes) -> tuple[onnx.ModelProto, Spans]:
+    for magic, complaint in _OTHER_FORMATS.items():
+        if re.match(magic, head, re.DOTALL):
+            raise ModelError(f'"{path}" {complaint}.')
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            content, spans = _without_weights(data)
+            return onnx.ModelProto.FromString(content), spans
+        except (EOFError, DecodeError) as error:
+            raise ModelError(f'"{path}" {_diagnosis(head, error)}.') from error
 
 
 def _diagnosis(head: bytes, error: Exception) -> str:

@@ -11,7 +11,7 @@ from opstep.runtime.errors import ModelError, listed
 Content: TypeAlias = Literal["desc", "json", "weights", "pickle"]
 
 _MAGIC: list[tuple[bytes, Content]] = [
-    (rb'\s*\{\s*"', "json"),
+    (rb'\s*\{\s*"(?!ir_?[vV]ersion"|graph")', "json"),  # Not the keys that ONNX's JSON starts with.
     (rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\x08\x00", "desc"),  # The first block, which starts with its index.
     (rb"\0\0\0\0.\0{7}", "weights"),
     (rb"\x80[\x02-\x05]", "pickle"),
