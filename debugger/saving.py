@@ -17,7 +17,7 @@ from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import ModelError, UnknownName, UsageError
 from opstep.runtime.execution.precision import choose_precision
 from opstep.runtime.feeds.checking import Feed, Given
-from opstep.runtime.ir.wiring import wired
+from opstep.runtime.ir.wiring import fetch_names, wired
 from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.values.tensor import to_python
 from opstep.session import Options, Session, options_of, stepper_of
@@ -30,7 +30,7 @@ def save_session(session: Session, path: str | os.PathLike[str], embed_weights: 
         write_program(writer, options.program)
         message, feed, precision = writer.manifest.session, stepper.first_feed, stepper.setup.precision
         arguments = {
-            "fetch": None if options.fetch is None else [variable.name for variable in stepper.program.fetches],
+            "fetch": fetch_names(options.program, options.fetch),
             "backend": session.backend,
             "precision": precision and precision.dtype.name,
             "float32_ops": precision.float32_ops if precision else (),

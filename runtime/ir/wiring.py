@@ -1,9 +1,11 @@
 """Feed and fetch ops: adding them to a copy of a program, and checking those that it has."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain, filterfalse
 from types import MappingProxyType
+from typing import NamedTuple
 
 from opstep.runtime.errors import ModelError, UnknownName, UsageError, did_you_mean, listed
 from opstep.runtime.ir.plan import column, plan_of
@@ -12,6 +14,18 @@ from opstep.runtime.ir.variables import Variables, declarations
 from opstep.runtime.values.layouts import PLAIN
 
 Fetch = str | Op | Sequence[str | Op] | None
+
+
+class _Wanted(NamedTuple):
+    """A value to fetch."""
+
+    variable: str
+    writer: str = ""
+    """The name of the op that writes it, if a later op writes the variable again."""
+
+    def __str__(self) -> str:
+        return f"{self.variable}@{self.writer}" if self.writer else self.variable
+
 
 _PORTS = ("feed", "fetch")
 
@@ -25,7 +39,7 @@ def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> P
     overridden = tuple(variable for variable in overridable_of(program) if variable.name in fed)
     # Planning takes time in proportion to the program, so the last few copies are kept with it.
     cache = vars(program).setdefault("wired", {})
-    key = None if fetch is None else _names(program, fetch), overridden
+    key = None if fetch is None else _wanted(program, fetch), overridden
     if key not in cache:
         if len(cache) >= 4:
             cache.clear()
@@ -34,21 +48,48 @@ def wired(program: Program, fetch: Fetch = None, fed: Collection[str] = ()) -> P
     return copy
 
 
-def _names(program: Program, fetch: str | Op | Sequence[str | Op]) -> tuple[str, ...]:
-    """An op stands for its outputs, and so does its name where no variable has that name."""
+def fetch_names(program: Program, fetch: Fetch) -> list[str] | None:
+    """The same request as plain names, which can be saved."""
+    return None if fetch is None else [str(wanted) for wanted in _wanted(program, fetch)]
+
+
+def _wanted(program: Program, fetch: str | Op | Sequence[str | Op]) -> tuple[_Wanted, ...]:
     items = (fetch,) if isinstance(fetch, str | Op) else fetch
     if not (isinstance(items, Collection) and items and all(isinstance(item, str | Op) for item in items)):
         raise UsageError(f"fetch must be a variable's name, an op or a list of those, not {fetch!r}.")
-    names: list[str] = []
-    for item in items:
-        if isinstance(item, str) and (item in program.block.variables or item not in ops_by_name(program)):
-            names.append(item)
-            continue
-        op = program.op(item) if isinstance(item, str) else item
-        if not any(op.outputs):
-            raise UsageError(f"{op} has no output to fetch.")
-        names += filter(None, op.outputs)
-    return tuple(dict.fromkeys(names))
+    found = (_outputs_of(program, item) if isinstance(item, Op) else _named(program, item) for item in items)
+    return tuple(dict.fromkeys(chain.from_iterable(found)))
+
+
+def _named(program: Program, name: str) -> list[_Wanted]:
+    """A name is a variable's, or else an op's, or else "VARIABLE@OP" for the value that the op gave the variable."""
+    if name in program.block.variables:
+        return [_Wanted(name)]
+    ops = ops_by_name(program)
+    if name in ops:
+        return _outputs_of(program, ops[name])
+    for at in (index for index, letter in enumerate(name) if letter == "@"):
+        variable, op = name[:at], ops.get(name[at + 1 :])
+        if op is not None and variable in op.outputs:
+            return [wanted for wanted in _outputs_of(program, op) if wanted.variable == variable]
+    return [_Wanted(name)]
+
+
+def _outputs_of(program: Program, op: Op) -> list[_Wanted]:
+    if not any(op.outputs):
+        raise UsageError(f"{op} has no output to fetch.")
+    plan = plan_of(program.block)
+    index = plan.indices.get(op.name)
+    if index is None and op.name in ops_by_name(program):
+        owner = next(outer for _, outer in program.block.walk() if _holds(outer, op.name))
+        raise UsageError(f"{op} runs only inside {owner}, so it cannot be fetched. Step into that op to see it.")
+    names = list(filter(None, op.outputs))
+    replaced = {name for name in names if index is not None and plan.writers.get(name, [index])[-1] != index}
+    return [_Wanted(name, op.name if name in replaced else "") for name in names]
+
+
+def _holds(outer: Op, name: str) -> bool:
+    return any(op.name == name for block in outer.blocks.values() for op in block.ops)
 
 
 def ports(block: Block, op_type: str) -> list[Op]:
@@ -60,7 +101,7 @@ def _in_col_order(own: Sequence[Op], op_type: str) -> list[Op]:
     return sorted((op for op in own if op.type == op_type), key=lambda op: op.attrs.get("col", -1))
 
 
-def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Variable, ...]) -> Program:
+def _wire(program: Program, fetch: tuple[_Wanted, ...] | None, overridden: tuple[Variable, ...]) -> Program:
     block = program.block
     own = [op for op in block.ops if op.domain == OWN_DOMAIN and op.type in _PORTS]
     feed_ops = _checked(own, "feed", program.feeds)
@@ -69,8 +110,9 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
         return program  # It has all its own, and they keep their names and places.
     body: Sequence[Op] = list(filterfalse(set(own).__contains__, block.ops)) if own else block.ops
     feeds, fetches = (*program.feeds, *overridden), program.fetches
+    wanted = fetch or tuple(_Wanted(variable.name) for variable in fetches)
     if fetch is not None:
-        fetches = tuple(_fetchable(program, name) for name in fetch)
+        fetches = _fetched_variables(program, fetch)
         body, needed = _needed(block, body, fetch)
         feeds = tuple(variable for variable in feeds if variable.name in needed)
 
@@ -86,11 +128,16 @@ def _wire(program: Program, fetch: tuple[str, ...] | None, overridden: tuple[Var
         attrs = MappingProxyType({"col": col} if layout == PLAIN else {"col": col, "layout": layout})
         return Op(op_names.claim(f"{op_type}:{name}"), op_type, (inputs,), (outputs,), attrs, OWN_DOMAIN)
 
-    ops = (
-        *(port("feed", col, v.name, feed_holder, v.name) for col, v in enumerate(feeds)),
-        *body,
-        *(port("fetch", col, v.name, v.name, fetch_holder) for col, v in enumerate(fetches)),
-    )
+    feed_ops = [port("feed", col, v.name, feed_holder, v.name) for col, v in enumerate(feeds)]
+    # A value that will be replaced is fetched right after the op that writes it. All others are fetched at the end.
+    after: defaultdict[str, list[Op]] = defaultdict(list)
+    for col, (name, writer) in enumerate(wanted):
+        after[writer].append(port("fetch", col, name, name, fetch_holder))
+    last = after.pop("", [])
+    if after:
+        first = [fetch_op for op in own for fetch_op in after.get(op.name, ())]  # The file's own feed op wrote these.
+        body = [*first, *(placed for op in body for placed in (op, *after.get(op.name, ())))]
+    ops = (*feed_ops, *body, *last)
     inputs = {column(feed_holder, col): variable for col, variable in enumerate(feeds)}
     outputs = {column(fetch_holder, col): variable for col, variable in enumerate(fetches)}
     replaced = {variable.name for variable in overridden}
@@ -114,7 +161,7 @@ def _checked(own: Sequence[Op], op_type: str, variables: Sequence[Variable]) -> 
     ends = [(op.inputs, op.outputs) if op_type == "feed" else (op.outputs, op.inputs) for op in ops]
     if ops and (
         [op.attrs.get("col") for op in ops] != list(range(len(variables)))
-        or [names for _, names in ends] != [(variable.name,) for variable in variables]
+        or not all(_stands_for(names, variable) for (_, names), variable in zip(ends, variables, strict=True))
         or {holder for holder, _ in ends} != {ends[0][0][:1] or None}
     ):
         found = ", ".join(f"col {op.attrs.get('col')}: {listed(op.inputs)} to {listed(op.outputs)}" for op in ops)
@@ -123,6 +170,17 @@ def _checked(own: Sequence[Op], op_type: str, variables: Sequence[Variable]) -> 
             f"on one holder and with cols from 0, but it has {found}."
         )
     return ops
+
+
+def _stands_for(names: Sequence[str], variable: Variable) -> bool:
+    return len(names) == 1 and (variable.name == names[0] or variable.name.startswith(f"{names[0]}@"))
+
+
+def _fetched_variables(program: Program, fetch: Sequence[_Wanted]) -> tuple[Variable, ...]:
+    """An output has its variable's name, unless several values of that variable are fetched."""
+    counts = Counter(wanted.variable for wanted in fetch)
+    variables = ((wanted, _fetchable(program, wanted.variable)) for wanted in fetch)
+    return tuple(v if counts[v.name] == 1 else replace(v, name=str(wanted)) for wanted, v in variables)
 
 
 def _fetchable(program: Program, name: str) -> Variable:
@@ -135,11 +193,17 @@ def _fetchable(program: Program, name: str) -> Variable:
     raise UnknownName(f'There is no variable "{name}" to fetch.{did_you_mean(name, variables)}')
 
 
-def _needed(block: Block, body: Sequence[Op], fetch: Sequence[str]) -> tuple[list[Op], set[str]]:
+def _needed(block: Block, body: Sequence[Op], fetch: Sequence[_Wanted]) -> tuple[list[Op], set[str]]:
     """The ops that the fetched variables depend on, and the names that they use."""
     plan = plan_of(block)
-    names, kept, effects = set(fetch), set(), set(plan.effects)
-    pending = [index for name in fetch for index in plan.writers.get(name, ())]
+    names, kept, effects = set[str](), set(), set(plan.effects)
+    pending = []
+    for name, writer in fetch:
+        if writer:
+            pending.append(plan.indices[writer])
+        else:
+            names.add(name)
+            pending += plan.writers.get(name, ())
     # An op with no outputs is a check, such as a recording's guard, and holds for all that comes after it.
     earlier = enumerate(block.ops[: max(pending, default=0)])
     pending += [index for index, op in earlier if not op.outputs and op.domain != OWN_DOMAIN]
@@ -152,4 +216,4 @@ def _needed(block: Block, body: Sequence[Op], fetch: Sequence[str]) -> tuple[lis
             if index in effects:  # Any of them may be what fills a channel that is read.
                 pending += effects
                 effects = set()
-    return [op for op in body if op in kept], names
+    return [op for op in body if op in kept], names.union(wanted.variable for wanted in fetch)
