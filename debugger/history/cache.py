@@ -10,10 +10,13 @@ from numpy import ndarray
 
 from opstep.runtime.values.device import HOST
 from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.sequences import Grown, Growth
 from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, held_array, tensors_in
 
 ENTRY_BYTES = 400
 """What Python needs to hold a tensor in the cache, beside its data."""
+
+_POINTER_BYTES = 8
 
 _SMALL = 1024
 """A host allocation of fewer bytes is counted again for each view of it, which is quicker than keeping track."""
@@ -63,6 +66,8 @@ class ValueCache:
     def _count(self, value: Value, change: int) -> int:
         """Note one holder more or less for the value's memory. Returns the bytes that this takes or frees."""
         if type(value) is not Tensor:
+            if type(value) is Grown:
+                return ENTRY_BYTES + _POINTER_BYTES * len(value) + self._count_growth(value.growth, change)
             return ENTRY_BYTES + sum(self._count(tensor, change) for tensor in tensors_in(value))
         array, device = held_array(value), device_of(value)
         if array is None:  # A weight that an op passed on as it was. Its program holds it anyway.
@@ -76,6 +81,19 @@ class ValueCache:
         if after := before + change:
             self._holders[allocation] = after
         return ENTRY_BYTES if before and after else ENTRY_BYTES + size
+
+    def _count_growth(self, growth: Growth | None, change: int) -> int:
+        """Sequences that grew out of one another share their items, which count while any of them is held."""
+        size = 0
+        while growth is not None:
+            before = self._holders.pop(growth, 0)
+            if after := before + change:
+                self._holders[growth] = after
+            if before and after:
+                break
+            size += sum(self._count(item, change) for item in growth.added)
+            growth = growth.earlier
+        return size
 
 
 def fingerprint(value: Value) -> tuple[int, ...]:

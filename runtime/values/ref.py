@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opstep.runtime.values.dtypes import dtype_name
+from opstep.runtime.values.sequences import nbytes_of
 from opstep.runtime.values.tensor import Tensor, Value, describe, format_shape, tensors_in
 
 T = TypeVar("T")
@@ -37,9 +38,9 @@ class Ref:
         if type(value) is Tensor:
             self.dtype, self.shape, self.place, self.summary = value.dtype, value.shape, value.place, None
         else:
-            tensors = list(tensors_in(value))
-            self.dtype, self.shape, self.place = None, None, tensors[0].place if tensors else "cpu"
-            self.summary = describe(value), sum(tensor.nbytes for tensor in tensors)
+            self.dtype, self.shape = None, None
+            self.place = next((tensor.place for tensor in tensors_in(value)), "cpu")
+            self.summary = describe(value), nbytes_of(value)
 
     @property
     def position(self) -> int | None:

@@ -9,13 +9,14 @@ from typing import Any
 import onnx
 
 from opstep.runtime.dialects.onnx import control, fallback, functions, reader, writer
+from opstep.runtime.dialects.onnx.long_sequences import SHORTCUTS
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.signatures import check_dtypes
 from opstep.runtime.dialects.widening import call_widened
 from opstep.runtime.ir.program import Block, Op, Program, Slots
-from opstep.runtime.ops.calling import Caller, Result, call_kernel
+from opstep.runtime.ops.calling import Caller, Occurrence, Result, call_kernel
 from opstep.runtime.ops.control import Control
-from opstep.runtime.ops.dialect import Dialect
+from opstep.runtime.ops.dialect import Dialect, Runner
 from opstep.runtime.ops.registry import Kernel, built_in
 from opstep.runtime.values.dtypes import DType
 from opstep.runtime.values.tensor import Value
@@ -57,6 +58,16 @@ class Onnx(Dialect):
 
     def expand(self, op: Op, inputs: Sequence[Value]) -> Block | None:
         return reader.read_definition(op, functions.signature(inputs))
+
+    def run(
+        self, runner: Runner, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence
+    ) -> Result:
+        if op.type in SHORTCUTS and inputs and isinstance(inputs[0], tuple) and inputs[0]:
+            is_standard = kernel is not None and not kernel.user and not op.domain and len(op.outputs) == 1
+            run = functools.partial(runner, op, kernel, occurrence=occurrence)
+            if is_standard and (result := SHORTCUTS[op.type](run, inputs[0], inputs[1:])):
+                return result
+        return runner(op, kernel, inputs, occurrence)
 
     def caller(self, op: Op, kernel: Kernel, dtypes: tuple[DType | None, ...]) -> Caller:
         roundings = check_dtypes(op.domain, op.type, op.version, dtypes)
