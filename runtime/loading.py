@@ -1,6 +1,8 @@
 """From whatever names a model to a Program."""
 
 import os
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -39,7 +41,19 @@ def load_with_feed(source: Any, feed: Any) -> tuple[Program, Any]:
     for dialect in dialects():
         if found := dialect.read_with_feed(source, feed):
             return found
-    return load(source), feed
+    program = load(source)
+    if isinstance(source, str | os.PathLike) and _holds_session(path := model_file(Path(source).expanduser())):
+        advice = (
+            f'"{path.name}" is a saved session, and only its program was opened. '
+            f"To get its feed, edits, breakpoints and position too, call opstep.restore({os.fspath(source)!r})."
+        )
+        warnings.warn(advice, stacklevel=3)
+        program = replace(program, notes=(advice, *program.notes))
+    return program, feed
+
+
+def _holds_session(path: Path) -> bool:
+    return is_archive(path) and bool(Archive(path).manifest.HasField("session"))
 
 
 def _read(source: object) -> Program:

@@ -1,12 +1,12 @@
 """The container of a saved file: a header, the data of large tensors, and a protobuf manifest.
 
-protobuf cannot hold 2 GB, and copies what it holds, so large tensors lie outside the manifest, where they are mapped.
+protobuf cannot hold 2 GB, and copies what it holds, so large tensors lie outside the manifest, to be mapped.
 """
 
 import contextlib
 import hashlib
+import math
 import os
-import secrets
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,15 +15,22 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from opstep.runtime.archive.partial_files import new_partial, remove_abandoned
 from opstep.runtime.errors import ModelError, UsageError
 from opstep.runtime.files.schemas import message_classes
 from opstep.runtime.files.weight_file import Extent, WeightFile, inside_folder
 from opstep.runtime.values.device import HostArray, flat_pieces
+from opstep.runtime.values.dtypes import DType
+from opstep.runtime.values.tensor import Tensor, deferred, wrap
 
 VERSION = 1
 MAGIC = b"\x89opstep\n"
 HEADER = struct.Struct("<8sQQQ32s")
 """The magic, the version, and the manifest's offset, length and SHA-256."""
+
+LARGEST_READ_WHOLE = 1 << 30
+"""A saved file up to this size is read and closed. A larger one is mapped, except on Windows, where a file that is
+open cannot be saved again."""
 
 _ALIGNMENT = 64
 
@@ -72,16 +79,25 @@ class Archive:
         except (DecodeError, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise ModelError(f'"{self.path}" is damaged: {error}') from error
 
-    def file_of(self, extent: Any, length: int, name: str) -> WeightFile:
-        """The file that holds an extent, once the bytes are known to be those that were saved."""
+    def tensor(self, extent: Any, dtype: DType, shape: tuple[int, ...], name: str) -> Tensor:
+        """The tensor that an extent holds, once its bytes are known to be those that were saved."""
         if extent.file not in self._files:
             self._files[extent.file] = WeightFile(inside_folder(self.path, extent.file))
-        file = self._files[extent.file]
+        file, length = self._files[extent.file], math.prod(shape) * dtype.itemsize
         if not 0 <= extent.offset <= file.size - length or file.digest(extent.offset, length) != extent.sha256:
             if extent.file:
                 raise ModelError(f'The weight "{name}" in "{file.path}" has changed since "{self.path}" was saved.')
             raise ModelError(f'"{self.path}" is damaged: the data of "{name}" does not match its checksum.')
-        return file
+
+        def decode(raw: HostArray) -> HostArray:
+            return raw.view(dtype).reshape(shape)
+
+        if extent.file or (file.size > LARGEST_READ_WHOLE and os.name != "nt"):
+            return deferred(dtype, shape, file.loader(extent.offset, length, decode))
+        try:
+            return wrap(decode(file.read(extent.offset, length, False)))
+        except MemoryError as error:
+            raise ModelError(f'The data of "{name}" in "{self.path}" does not fit in free memory.') from error
 
 
 class Writer:
@@ -123,8 +139,9 @@ def writing(target: str | os.PathLike[str], embed_weights: bool) -> Iterator[Wri
     if not isinstance(target, str | os.PathLike):
         raise UsageError(f"A file is named by a path, not a {type(target).__name__}.")
     path = Path(target).expanduser()
-    scratch = [path.parent / f".{secrets.token_hex(8)}.partial" for _ in range(2)]
+    scratch = [new_partial(path.parent) for _ in range(2)]
     try:
+        remove_abandoned(path.parent)
         if path.is_file() and path.stat().st_size and not is_archive(path):
             raise UsageError(f'"{path}" exists and was not saved by opstep, so it is not overwritten.')
         with scratch[0].open("xb") as file, scratch[1].open("xb") as weights:

@@ -1,6 +1,5 @@
 """Tensors, attributes and types, to and from the messages of saved.proto."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -161,9 +160,6 @@ def _read_tensor(archive: Archive, message: Any, name: str) -> Tensor:
     if min(shape, default=0) < 0:
         raise ValueError(f'"{name}" has a negative size')
 
-    def decode(raw: HostArray) -> HostArray:
-        return raw.view(dtype).reshape(shape)
-
     def refuse() -> HostArray:
         raise ModelError(missing)
 
@@ -174,12 +170,9 @@ def _read_tensor(archive: Archive, message: Any, name: str) -> Tensor:
             np.array([item.decode(errors="surrogateescape") for item in message.strings], object).reshape(shape)
         )
     elif message.HasField("extent"):
-        length = math.prod(shape) * dtype.itemsize
-        tensor = deferred(
-            dtype, shape, archive.file_of(message.extent, length, name).loader(message.extent.offset, length, decode)
-        )
+        tensor = archive.tensor(message.extent, dtype, shape, name)
     else:
-        tensor = wrap(decode(np.frombuffer(message.data, np.uint8).copy()))
+        tensor = wrap(np.frombuffer(message.data, np.uint8).copy().view(dtype).reshape(shape))
     return (
         with_lod(tensor, checked_lod(_read_values(archive, message.lod, name), shape)) if message.lod.items else tensor
     )

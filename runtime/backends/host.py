@@ -8,6 +8,7 @@ import numpy as np
 
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import UsageError
+from opstep.runtime.files.weight_file import guard_views
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import QUIET, Caller, Occurrence, Result, call_kernel
 from opstep.runtime.ops.dialect import dialect_of
@@ -38,8 +39,12 @@ class NumpyBackend(Backend):
         results = context.run(call, op, kernel, arguments, occurrence)
         seconds = perf_counter() - start
         if len(results) == 1 and type(results[0]) is np.ndarray:
-            return (wrap(results[0]),), "", seconds
-        return list(map(_value, results)), "", seconds
+            outputs: Sequence[Value] = (wrap(results[0]),)
+            if results[0].base is None:
+                return outputs, "", seconds
+        else:
+            outputs = list(map(_value, results))
+        return guard_views(outputs, inputs), "", seconds
 
 
 def _value(result: Any) -> Value:

@@ -2,12 +2,13 @@
 
 from time import perf_counter
 
+import numpy as np
+
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import Result
 from opstep.runtime.values.device import HOST
-from opstep.runtime.values.layouts import PLAIN
-from opstep.runtime.values.tensor import Tensor, Value, lod_of, with_lod, wrap
+from opstep.runtime.values.tensor import Tensor, Value, loader_of, lod_of, with_lod, wrap
 
 
 def transfer(op: Op, value: Value, backend: Backend) -> Result:
@@ -19,6 +20,9 @@ def transfer(op: Op, value: Value, backend: Backend) -> Result:
 def _to_host(value: Value) -> Value:
     if isinstance(value, tuple):
         return tuple(map(_to_host, value))
-    if isinstance(value, Tensor) and (value.place != HOST.name or value.layout != PLAIN):
-        return with_lod(wrap(value.numpy()), lod_of(value))
+    if not isinstance(value, Tensor):
+        return value
+    # A result must outlast the model's file. A tensor with a loader may be mapped from it, and so may one of torch's.
+    if value.place != HOST.name or loader_of(value) is not None:
+        return with_lod(wrap(np.array(value.numpy())), lod_of(value))
     return value

@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from opstep.runtime.errors import ModelError
 from opstep.runtime.primitives.arrays import check_fits
 from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.tensor import Tensor, Value, array_of, deferred, loader_of, tensors_in
 
 _ALIGNMENT = 8
 _PIECE = 1 << 20
@@ -96,12 +97,41 @@ class Extent:
         self.file, self.offset, self.length = file, offset, length
         self._decode = decode
         self._array: HostArray | None = None
-        self._mapped = False
+        self.mapped = False
 
     def __call__(self) -> HostArray:
-        if self._array is None or self._mapped:
+        if self._array is None or self.mapped:
             self.file.check_unchanged()
         if self._array is None:
-            self._mapped = self.file.can_map(self.offset)
-            self._array = self._decode(self.file.read(self.offset, self.length, self._mapped))
+            self.mapped = self.file.can_map(self.offset)
+            self._array = self._decode(self.file.read(self.offset, self.length, self.mapped))
         return self._array
+
+
+class View:
+    """What an op made of a mapped weight without copying it. Like the weight, it is refused once the file changes."""
+
+    def __init__(self, file: WeightFile, array: HostArray) -> None:
+        self.file, self._array = file, array
+
+    def __call__(self) -> HostArray:
+        self.file.check_unchanged()
+        return self._array
+
+
+def guard_views(outputs: Sequence[Value], inputs: Sequence[Value]) -> Sequence[Value]:
+    """An op's outputs on the host, where each that shares the memory of a mapped input has become a `View`."""
+    for tensor in tensors_in(tuple(inputs)):
+        source = loader_of(tensor)
+        if isinstance(source, View) or (isinstance(source, Extent) and source.mapped):
+            memory = source()
+            outputs = [_guarded(output, source.file, memory) for output in outputs]
+    return outputs
+
+
+def _guarded(value: Value, file: WeightFile, memory: HostArray) -> Value:
+    if isinstance(value, tuple):
+        return tuple(_guarded(item, file, memory) for item in value)
+    if isinstance(value, Tensor) and loader_of(value) is None and np.may_share_memory(array_of(value), memory):
+        return deferred(value.dtype, value.shape, View(file, array_of(value)))
+    return value
