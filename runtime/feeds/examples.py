@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from opstep.runtime.errors import FeedError
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Program, Variable
 from opstep.runtime.ops.semantics import semantics_of
+from opstep.runtime.primitives.arrays import check_fits
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS
-from opstep.runtime.values.tensor import Tensor
+from opstep.runtime.values.tensor import Tensor, format_shape
 
 _LENGTH = 16
 _IMAGE_SIDE = 224
 _SAMPLES = 512
+_WORKING_DTYPE = np.dtype(np.complex128)
+"""An element takes at most this much while it is drawn as float64, converted and then copied into the feed."""
 
 
 def example_feed(program: Program, seed: int) -> dict[str, Any]:
@@ -24,7 +28,15 @@ def example_feed(program: Program, seed: int) -> dict[str, Any]:
     symbols: dict[str, int] = {}
     feed: dict[str, Any] = {}
     for variable in program.feeds:
-        array = _values(variable, _shape(variable, symbols), program.block, rng)
+        shape = _shape(variable, symbols)
+        try:
+            check_fits(None, shape, _WORKING_DTYPE)
+            array = _values(variable, shape, program.block, rng)
+        except MemoryError as error:
+            raise FeedError(
+                f'No feed was given, and an example for "{variable.name}" of the shape {format_shape(shape)} does not '
+                "fit in free memory. Pass a feed, or look at the program alone with opstep.load."
+            ) from error
         feed[variable.name] = {"tensor": array, "sequence": [array], "map": {}}[variable.kind]
         if variable.lod_level and array.ndim:
             feed[variable.name] = Tensor(array, [[0, 1]] * (variable.lod_level - 1) + [[0, len(array)]])

@@ -81,24 +81,23 @@ class Misdeclared:
     """Finds the variables whose values are not what the model declares. That changes no result."""
 
     def __init__(self) -> None:
-        self._checked: list[Ref] = []
-        self._wrong: dict[int, str] = {}
-        """By index in `_checked`."""
+        self._found: tuple[list[Ref], dict[int, str]] = [], {}
+        """The values that were checked, and by index what is wrong with them. An interrupt cannot part the two."""
 
     def notes(self, program: Program, written: Mapping[str, Ref]) -> list[str]:
         """Panels ask after every step, so only the values that are new since the last call are looked at."""
         refs = list(written.values())
-        known = min(len(refs), len(self._checked))
-        known = known if refs[:known] == self._checked[:known] else 0
-        self._checked = refs
-        self._wrong = {index: text for index, text in self._wrong.items() if index < known} | {
-            index: f'"{name}" is declared as {variable} but is {ref}'
-            for index, (name, ref) in enumerate(islice(written.items(), known, None), known)
-            if ref.key >= 0
-            and ref.shape is not None
-            and not (variable := program.block.variables[name]).admits(ref.shape)
-            and name not in program.block.outputs
-        }
-        wrong = list(self._wrong.values())
+        checked, faults = self._found
+        known = min(len(refs), len(checked))
+        if refs[:known] != checked[:known]:
+            known = 0
+        faults = {index: text for index, text in faults.items() if index < known}
+        for index, (name, ref) in enumerate(islice(written.items(), known, None), known):
+            if ref.key < 0 or ref.shape is None or name in program.block.outputs:
+                continue
+            if not (variable := program.block.variables[name]).admits(ref.shape):
+                faults[index] = f'"{name}" is declared as {variable} but is {ref}'
+        self._found = refs, faults
+        wrong = list(faults.values())
         more = f", and {len(wrong) - 3:,} more declarations are wrong" if len(wrong) > 3 else ""
         return ["; ".join(wrong[:3]) + more + "."] if wrong else []

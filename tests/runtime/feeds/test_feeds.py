@@ -192,3 +192,11 @@ def test_example_inputs_are_seeded_and_in_range():
 
     assert example(0) == example(0) != example(1)
     assert set(example(0)[0]) == {5, 6, 7}
+
+
+@pytest.mark.parametrize("shape", ["100000, 100000, 100", "4611686018427387904, 4"])
+@pytest.mark.parametrize("dtype", ["float", "int64", "string"])
+def test_an_example_that_is_too_large_is_refused_by_name(dtype, shape):
+    model = parse(f"g ({dtype}[{shape}] huge) => ({dtype}[{shape}] y) {{ y = Identity(huge) }}")
+    with pytest.raises(opstep.Error, match=r'example for "huge" .* does not fit in free memory'):
+        opstep.debug(model)
