@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 
 BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: bench paddle-check gpu-check software-gpu lab test test-slow lint lint-js links layers types descriptors
+.PHONY: bench paddle-check gpu-check software-gpu lab test test-slow test-lowest lint lint-js links layers types descriptors
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
@@ -15,6 +15,19 @@ test: lint lint-js types
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
+
+# Runs the tests with each dependency at the floor that pyproject.toml gives it. TESTS picks some.
+# torch stays at the version that the tests pin. The tests of the descriptor sets need a newer protobuf for protoc.
+test-lowest: build/lowest/.installed
+	OMP_NUM_THREADS=1 build/lowest/bin/pytest --ignore tests/runtime/test_descriptors.py $(TESTS)
+
+build/lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv build/lowest
+	sed -n '/^dependencies/,/^dev/p' $< | grep -v '^gpu\|^webgpu' | grep -oE '[a-z][a-z0-9_-]*>=[0-9.]+' | sed 's/>=/==/' \
+		> build/lowest/floors.txt
+	build/lowest/bin/pip install --quiet --no-compile -c build/lowest/floors.txt -e ".[ort,ops,image,examples]" \
+		filelock hypothesis nbclient notebook onnxscript playwright polygraphy pytest safetensors torch==2.13.0
+	touch $@
 
 bench: $(VENV)/.dev
 	set -e; for name in $(BENCHMARKS); do echo "## $$name"; $(BIN)/python -m benchmarks.$$name; done
