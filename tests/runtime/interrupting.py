@@ -1,5 +1,6 @@
 """Interrupts opstep with real signals, and then checks that it still works. `test_interrupts.py` runs this."""
 
+import contextlib
 import faulthandler
 import gc
 import random
@@ -51,38 +52,35 @@ def jobs(folder):
     }
 
 
-def interrupted(job, delay):
-    try:
-        signal.setitimer(signal.ITIMER_REAL, delay)
-        job()
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    except KeyboardInterrupt:
-        return True
-    except opstep.Error:  # The signal became a pause, so there are no outputs yet.
-        return True
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    return False
+def interrupt(job, delay):
+    """A session takes the signal for a pause, after which it has no outputs. An analysis returns what it has."""
+    with contextlib.suppress(KeyboardInterrupt, opstep.Error):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            job()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def main(folder, rounds):
     faulthandler.dump_traceback_later(20 + rounds, exit=True)  # A hang then shows where it is.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    sent = []
+    signal.signal(signal.SIGALRM, lambda *_: sent.append(True) or signal.raise_signal(signal.SIGINT))
     rng = random.Random(0)
     for name, job in jobs(folder).items():
         expected, start = job(), time.perf_counter()
         job()
         seconds = time.perf_counter() - start
-        hits = 0
+        sent.clear()
         for _ in range(rounds):
-            hits += interrupted(job, rng.uniform(1e-5, seconds))
+            interrupt(job, rng.uniform(1e-5, seconds))
             assert gc.isenabled(), name
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, name
         # Another thread would wait for ever on a lock that this one still holds.
         np.testing.assert_equal(ThreadPoolExecutor(1).submit(job).result(), expected, name)
         np.testing.assert_equal(job(), expected, name)
-        print(name, hits, flush=True)
+        print(name, len(sent), flush=True)
 
 
 if __name__ == "__main__":
