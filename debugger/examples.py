@@ -1,5 +1,6 @@
 """Small models to try the debugger on, with no download. Each function returns a model and a feed for it."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -75,11 +76,23 @@ def shapes(shape: str = "circle") -> tuple[onnx.ModelProto, dict[str, Any]]:
         "prototypes": np.float32(np.outer([0, -100, 20], upright)),
         "offsets": np.array([0, -28, 0], np.float32),
     }
-    model = onnx.parser.parse_model(_SHAPES)
+    model = _parsed(_SHAPES)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
     return model, {"image": image[None, None].astype(np.float32)}
 
 
 def newton() -> tuple[onnx.ModelProto, dict[str, Any]]:
     """Square roots by Newton's method, in a Loop that runs until they settle. An input of 0 gives NaN."""
-    return onnx.parser.parse_model(_NEWTON), {"x": np.array([2, 9, 100, 12345], np.float32)}
+    return _parsed(_NEWTON), {"x": np.array([2, 9, 100, 12345], np.float32)}
+
+
+def _parsed(text: str) -> onnx.ModelProto:
+    """The oldest supported onnx cannot parse an op's name, so each is set afterwards, by the op's first output."""
+    label = re.compile(r'\["(.+?)"\] (\w+)')
+    names = {output: name for name, output in label.findall(text)}
+    model = onnx.parser.parse_model(label.sub(r"\2", text))
+    nodes = list(model.graph.node)
+    for node in nodes:
+        node.name = names[node.output[0]]
+        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    return model

@@ -1,11 +1,27 @@
 """Small models for the tests of the executor and the debugger."""
 
+import re
+
 import numpy as np
 import onnx.parser
 
+_LABEL = re.compile(r'(?<![\w)])\[(?:"([^"]*)"|(\w+))\](?= +[\w", ]+ = [\w.]+ *[(<])')
+
 
 def parse(text, opset=21):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
+    return parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
+
+
+def parse_model(text):
+    """The oldest supported onnx cannot parse an op's [name], so each passes through as an extra first output."""
+    names = {f"label_at_{match.start()}": match[2] or match[1] for match in _LABEL.finditer(text)}
+    model = onnx.parser.parse_model(_LABEL.sub(lambda match: f"label_at_{match.start()},", text))
+    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node] if names else []
+    for node in nodes:
+        if node.output and node.output[0] in names:
+            node.name = names[node.output.pop(0)]
+        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    return model
 
 
 def diamond():

@@ -9,9 +9,10 @@ from typing import Any
 import onnx
 from onnx import checker, helper, shape_inference
 
+from opstep.runtime.dialects.onnx.encoding import write_tensor
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.tensors import read_variable
-from opstep.runtime.dialects.onnx.writer import write_node, write_tensor, write_type
+from opstep.runtime.dialects.onnx.writer import write_node, write_type
 from opstep.runtime.ir.program import Op, Variable
 from opstep.runtime.values.tensor import Tensor
 

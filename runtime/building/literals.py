@@ -6,11 +6,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.ir.program import Variable
-from opstep.runtime.values.dtypes import DTYPES_BY_NAME, FLOATS, DType, dtype_name
+from opstep.runtime.values.dtypes import DTYPES_BY_NAME, FLOATS, DType, dtype_name, onnx_code
 from opstep.runtime.values.tensor import Tensor, host_copy, wrap
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
@@ -107,7 +106,7 @@ def as_attribute(schema: Any, name: str, value: Any) -> Any:
             raise UsageError(f'{schema.name} has no attribute "{name}".{hint}')
         declared = schema.attributes[name].type.name
     if name in _DTYPE_ATTRIBUTES and declared == "INT" and not isinstance(value, Integral):
-        return int(helper.np_dtype_to_tensor_dtype(as_dtype(value)))
+        return onnx_code(as_dtype(value))
     if declared == "TENSOR" or (not declared and isinstance(value, np.ndarray | Tensor)):
         array = as_tensor(value).numpy()
         return array.reshape(-1) if schema is not None and schema.name == "ConstantOfShape" else array

@@ -36,12 +36,26 @@ def limits(dtype: DType) -> Any:
     return info(dtype)
 
 
-@functools.cache
+_ONNX_NAMES = (
+    *("float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool", "float16", "float64"),
+    *("uint32", "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
+    *("float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn"),
+    "float6_e3m2fn",
+)
+ONNX_DTYPES: dict[int, DType] = {code: DTYPES_BY_NAME[name] for code, name in enumerate(_ONNX_NAMES, 1)}
+"""By their numbers in ONNX. onnx's own table has float32 in place of the narrow floats before version 1.19."""
+
+_ONNX_CODES = {dtype: code for code, dtype in ONNX_DTYPES.items()}
+
+
 def onnx_dtype(code: int) -> DType:
     """The dtype that an attribute such as Cast's `to` names by its number."""
-    from onnx.helper import tensor_dtype_to_np_dtype
+    if code not in ONNX_DTYPES:
+        raise ValueError(f"{code!r} is not the number of an element type")
+    return ONNX_DTYPES[code]
 
-    try:
-        return np.dtype(tensor_dtype_to_np_dtype(code))
-    except KeyError:
-        raise ValueError(f"{code!r} is not the number of an element type") from None
+
+def onnx_code(dtype: DType) -> int:
+    if dtype not in _ONNX_CODES:
+        raise ValueError(f"ONNX has no element type {dtype_name(dtype)}")
+    return _ONNX_CODES[dtype]

@@ -21,7 +21,8 @@ from opstep.analysis.compare.distance import distance
 from opstep.analysis.extract.cutting import Cut, between, cut
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report, counted
-from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
+from opstep.runtime.dialects.onnx.encoding import write_tensor
+from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.errors import UsageError
 from opstep.runtime.extras import import_problem
 from opstep.runtime.ir.program import Op

@@ -12,6 +12,7 @@ from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_node
 from opstep.runtime.errors import ModelError
 from opstep.runtime.ir.program import MAX_DEPTH, Op
+from opstep.runtime.values.dtypes import onnx_code
 from opstep.runtime.values.tensor import Tensor, Value
 
 _GRAPH = onnx.AttributeProto.GRAPH
@@ -63,10 +64,7 @@ def definition(op: Op, inputs: Signature) -> tuple[onnx.FunctionProto, list[onnx
         body = _mean_variance_normalization(inputs[0][0]).SerializeToString()
     elif versions := schema.context_dependent_function_opset_versions:
         types = [
-            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(spec[0]), spec[1])
-            if spec
-            else onnx.TypeProto()
-            for spec in inputs
+            helper.make_tensor_type_proto(onnx_code(spec[0]), spec[1]) if spec else onnx.TypeProto() for spec in inputs
         ]
         body = schema.get_context_dependent_function_with_opset_version(
             _nearest(versions, op.version), node.SerializeToString(), [type_.SerializeToString() for type_ in types]

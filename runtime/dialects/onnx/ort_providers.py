@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from opstep.runtime.dialects.onnx.writer import write_tensor
+from opstep.runtime.dialects.onnx.encoding import write_tensor
 from opstep.runtime.ops.user_kernels import op_libraries
 from opstep.runtime.values.device import HostArray
 

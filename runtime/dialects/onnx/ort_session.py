@@ -16,18 +16,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper
 
+from opstep.runtime.dialects.onnx.encoding import read_array, write_tensor
 from opstep.runtime.dialects.onnx.functions import has_definition
 from opstep.runtime.dialects.onnx.ort_providers import CPU, drop, lock_of, new_session, plain_options, traits_of
 from opstep.runtime.dialects.onnx.schemas import schema_of
-from opstep.runtime.dialects.onnx.writer import write_model, write_tensor
+from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.ir.plan import is_weight
 from opstep.runtime.ir.program import EMPTY, Block, Op, Variable
 from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.ops.user_kernels import op_libraries
 from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.dtypes import dtype_name
+from opstep.runtime.values.dtypes import dtype_name, onnx_code
 from opstep.runtime.values.tensor import Tensor, Value, host_operands, wrap
 
 _SESSIONS_PER_WEIGHT = 8
@@ -185,7 +186,7 @@ def _scalar_code(item: Any) -> int:
     if isinstance(item, str):
         return int(onnx.TensorProto.STRING)
     dtype = np.float32 if type(item) is float else np.asarray(item).dtype
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    return onnx_code(np.dtype(dtype))
 
 
 def _make_session(signature: _Signature, constants: Mapping[int, Tensor]) -> Session | str:
@@ -249,7 +250,7 @@ def _write_type(kind: Any, shape: Sequence[int | None] | None = None) -> onnx.Ty
             return helper.make_sequence_type_proto(_write_type(dtype))
         case ("map", key, item):
             return helper.make_map_type_proto(key, helper.make_tensor_type_proto(item, []))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind), shape)
+    return helper.make_tensor_type_proto(onnx_code(kind), shape)
 
 
 def _value(result: Any) -> Value:
@@ -276,7 +277,7 @@ def _to_ort(array: HostArray) -> Any:
 def _from_ort(value: Any) -> HostArray:
     size = value.tensor_size_in_bytes()
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
-    return numpy_helper.to_array(onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data))
+    return read_array(onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data))
 
 
 def _reason(message: str) -> str:

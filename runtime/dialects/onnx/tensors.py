@@ -1,32 +1,22 @@
 """ONNX's tensors and types, as ours."""
 
-import math
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
+from opstep.runtime.dialects.onnx.encoding import from_raw, read_array, stored_size
 from opstep.runtime.errors import ModelError
 from opstep.runtime.files.weight_file import WeightFile, inside_folder
 from opstep.runtime.ir.program import Variable
 from opstep.runtime.primitives.arrays import check_fits
-from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.dtypes import dtype_name
+from opstep.runtime.values.dtypes import ONNX_DTYPES, dtype_name
 from opstep.runtime.values.tensor import Tensor, array_of, deferred, format_shape, wrap
 
-_DTYPES: dict[int, np.dtype[Any]] = {
-    code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in helper.get_all_tensor_dtypes()
-}
 _EXTERNAL = onnx.TensorProto.EXTERNAL
-_PACKED_BITS = {
-    code: bits
-    for name, code in onnx.TensorProto.DataType.items()
-    for prefix, bits in [("INT4", 4), ("FLOAT4", 4), ("INT2", 2), ("FLOAT6", 6)]
-    if name.removeprefix("U").startswith(prefix)
-}
 
 
 def read_variable(name: str, declared: onnx.TypeProto) -> Variable:
@@ -34,7 +24,7 @@ def read_variable(name: str, declared: onnx.TypeProto) -> Variable:
     if kind == "tensor_type":
         tensor = declared.tensor_type
         shape = tuple(map(_size, tensor.shape.dim[:])) if tensor.HasField("shape") else None
-        return Variable(name, _DTYPES.get(tensor.elem_type), shape)
+        return Variable(name, ONNX_DTYPES.get(tensor.elem_type), shape)
     if kind == "sequence_type":
         element = read_variable(name, declared.sequence_type.elem_type)
         return Variable(name, element.dtype, element.shape, "sequence")
@@ -74,20 +64,19 @@ class TensorReader:
     def read(self, proto: onnx.TensorProto, name: str, span: tuple[int, int] | None = None) -> Tensor:
         """`span` is where the data lies in the model's own file, if it was left there."""
         code = proto.data_type
-        if code not in _DTYPES:
+        if code not in ONNX_DTYPES:
             raise ModelError(f'The tensor "{name}" has the unknown element type {code}.')
-        dtype, shape = _DTYPES[code], tuple(proto.dims[:])
+        dtype, shape = ONNX_DTYPES[code], tuple(proto.dims[:])
         if span is None and proto.data_location != _EXTERNAL:
             try:
-                raw = proto.raw_data if dtype.kind in "fiu" and code not in _PACKED_BITS else None
-                array = np.frombuffer(raw, dtype).reshape(shape) if raw else numpy_helper.to_array(proto)
+                array = read_array(proto)
                 if array.shape != shape:
                     raise ValueError("a size is negative")
             except (ValueError, TypeError, IndexError) as error:
                 raise ModelError(_misfit(name, dtype, shape)) from error
             return wrap(array)
 
-        length = (math.prod(shape) * _PACKED_BITS.get(code, 8 * dtype.itemsize) + 7) // 8
+        length = stored_size(dtype, shape)
         if span is None:
             file, offset, stored = self._external(proto, name)
         else:
@@ -101,11 +90,7 @@ class TensorReader:
                 f'but "{name}" ends at byte {offset + length:,}.'
             )
 
-        def decode(raw: HostArray) -> HostArray:
-            if code in _PACKED_BITS:
-                return numpy_helper.to_array(onnx.TensorProto(data_type=code, dims=shape, raw_data=raw.tobytes()))
-            return raw.view(dtype).reshape(shape)
-
+        decode = functools.partial(from_raw, dtype=dtype, shape=shape)
         return deferred(dtype, shape, file.loader(offset, length, decode))
 
     def read_sparse(self, proto: onnx.SparseTensorProto, name: str) -> Tensor:

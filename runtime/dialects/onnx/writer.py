@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, helper
 
+from opstep.runtime.dialects.onnx.encoding import write_tensor
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.ir.program import Block, Op, Variable
-from opstep.runtime.values.device import HostArray
+from opstep.runtime.values.dtypes import onnx_code
 
 _IR_VERSION = 10  # The first with overloaded functions. Runtimes refuse one that is newer than they are.
 _USUAL_OPSET = 21
@@ -46,15 +47,11 @@ def write_node(op: Op) -> onnx.NodeProto:
     return node
 
 
-def write_tensor(array: HostArray, name: str = "") -> onnx.TensorProto:
-    return numpy_helper.from_array(array, name)
-
-
 def write_type(variable: Variable) -> onnx.TypeProto:
     """The type is left empty, for a runtime to infer, where the variable does not give enough for one."""
     if variable.dtype is None or variable.kind == "map":
         return onnx.TypeProto()
-    written = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(variable.dtype), variable.shape)
+    written = helper.make_tensor_type_proto(onnx_code(variable.dtype), variable.shape)
     if variable.kind == "sequence":
         written = helper.make_sequence_type_proto(written)
     return helper.make_optional_type_proto(written) if variable.optional else written

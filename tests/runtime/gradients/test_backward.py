@@ -1,12 +1,12 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx.parser
 import pytest
 import torch
 
 import opstep
 from tests.backends import BACKENDS
+from tests.programs import parse_model
 
 X = np.float32([[1, -2, 3, 0.5], [0, 4, -1, 2]])
 
@@ -23,7 +23,7 @@ def gradient(b, y, feed=X, **options):
 
 
 def parsed(graph):
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 13, "my": 1]> {graph}')
+    return parse_model(f'<ir_version: 8, opset_import: ["": 13, "my": 1]> {graph}')
 
 
 def test_split_gives_a_concat_with_zeros_and_concat_a_split():

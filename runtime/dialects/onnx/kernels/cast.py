@@ -5,7 +5,6 @@ from types import MappingProxyType
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
 
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.declarations import CAST, ELEMENTWISE, Semantics, same_axis
@@ -14,7 +13,7 @@ from opstep.runtime.ops.registry import kernel
 from opstep.runtime.primitives.arrays import dtype_of, native_dtype
 from opstep.runtime.primitives.conversion import convert
 from opstep.runtime.values.device import Array
-from opstep.runtime.values.dtypes import FLOATS, INTS, DType, dtype_name, limits, onnx_dtype
+from opstep.runtime.values.dtypes import FLOATS, INTS, DType, dtype_name, limits, onnx_code, onnx_dtype
 
 _WITHOUT_SIGNED_ZERO = frozenset(map(np.dtype, (ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz)))
 
@@ -24,7 +23,7 @@ def _target(op: Op) -> DType:
 
 
 def _with_target(op: Op, dtype: DType) -> Op:
-    return replace(op, attrs=MappingProxyType({**op.attrs, "to": int(helper.np_dtype_to_tensor_dtype(dtype))}))
+    return replace(op, attrs=MappingProxyType({**op.attrs, "to": onnx_code(dtype)}))
 
 
 _CAST = CAST.but(roles={"dtype": "to"}, result_dtype=_target, with_result_dtype=_with_target)
