@@ -1,18 +1,18 @@
 """The executor: take a ready op, read its inputs, call it, record what it wrote."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 
 from opstep.runtime.errors import OpError
 from opstep.runtime.execution.channels import Effect, Outcome, regroup, take_effect, values_of
 from opstep.runtime.execution.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
 from opstep.runtime.execution.transfer import transfer
-from opstep.runtime.ir.plan import has_effect, plan_of
+from opstep.runtime.ir.plan import Plan, has_effect, plan_of
 from opstep.runtime.ir.program import OWN_DOMAIN, Op
 from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.control import Call, Control, Turn
-from opstep.runtime.ops.dialect import control_of, dialect_of
+from opstep.runtime.ops.dialect import Dialect, control_of, dialect_of, kernel_of
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.ref import INDEX_BITS, INDEX_MASK, Ref
 from opstep.runtime.values.tensor import Tensor, Value, laid_out
@@ -28,9 +28,11 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
     frame = frames[-1]
     if index == RESUME:
         return _resume(state, task, setup, recall)
-    plan, op, kernel = frame.plan, frame.block.ops[index], None
-    if state.overrides and op.name in state.overrides:
-        op, kernel = state.overrides[op.name]
+    plan = frame.plan
+    op = frame.block.ops[index]
+    dialect, kernel = plan.routes[index] or _first_route(plan, index, op)
+    if setup.kernels or state.overrides:
+        op, kernel = _replaced(op, state, setup)
     ticket = frame.ticket_of(index) if state.fifo else index
     position, occurrence = state.position, frame.occurrence
     refs: list[Ref] = []
@@ -46,16 +48,13 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
                 inputs.append(live[ref.key])
         if len(inputs) < len(refs):
             inputs = _read(state, refs, recall)
-        if kernel is None:
-            kernel = setup.kernels.get((op.domain, op.type)) if setup.kernels else None
-            kernel = kernel or dialect_of(op).kernel(op)
         step = Step(position, state.turn, task, ticket, op, tuple(refs), (), setup, kernel, occurrence, 0.0, "")
         if op.domain == OWN_DOMAIN and has_effect(op):
             return step, _communicate(state, step, inputs, recall)
         if (op.blocks or kernel is None) and (control := _control(op, kernel, setup, inputs)):
             step.opener = Opener(op, control, ticket, position)
             return step, _take_turn(state, step, frame, inputs, recall)
-        outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence)
+        outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence, dialect)
         names = plan.writes[index]
         # Nearly every op has one plain output under a new name, which needs only this much of `_record_outputs`.
         if len(outputs) == 1 == len(names) and not plan.layouts and names[0] not in local:
@@ -64,6 +63,24 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
         return step, _record_outputs(step, frame, outputs)
     except Exception as error:
         raise _failure(op, position, refs, error) from error
+
+
+def _first_route(plan: Plan, index: int, op: Op) -> tuple[Dialect, Kernel | None]:
+    dialect = dialect_of(op)
+    route = plan.routes[index] = _shared_route(dialect, dialect.kernel(op))
+    return route
+
+
+@cache
+def _shared_route(dialect: Dialect, kernel: Kernel | None) -> tuple[Dialect, Kernel | None]:
+    """All ops with one kernel share one pair, which leaves the collector less to walk."""
+    return dialect, kernel
+
+
+def _replaced(op: Op, state: State, setup: Setup) -> tuple[Op, Kernel | None]:
+    """The op and its kernel, after the user's edits of the op and the user's own kernels."""
+    op, kernel = state.overrides.get(op.name, (op, None))
+    return op, kernel or setup.kernels.get((op.domain, op.type)) or kernel_of(op)
 
 
 def commit(state: State, step: Step, values: Sequence[Value]) -> None:
@@ -90,8 +107,18 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         raise _failure(step.op, step.position, step.inputs, error) from error
 
 
-def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
-    """Every op that computes passes through here. It changes no state, so it may be interrupted at any point."""
+def call_op(
+    op: Op,
+    kernel: Kernel | None,
+    setup: Setup,
+    inputs: Sequence[Value],
+    occurrence: Occurrence,
+    dialect: Dialect | None = None,
+) -> Result:
+    """Every op that computes passes through here. It changes no state, so it may be interrupted at any point.
+
+    A caller that knows the op's `dialect` passes it, to save looking it up.
+    """
     if op.domain == OWN_DOMAIN:
         if op.type not in ("feed", "fetch"):
             return regroup(op, inputs), "", 0.0
@@ -99,7 +126,7 @@ def call_op(op: Op, kernel: Kernel | None, setup: Setup, inputs: Sequence[Value]
     runner = setup.backend.run if kernel is None or kernel.runner is None else kernel.runner
     if setup.precision is not None:
         runner = partial(setup.precision.run, runner)
-    return dialect_of(op).run(runner, op, kernel, inputs, occurrence)
+    return (dialect or dialect_of(op)).run(runner, op, kernel, inputs, occurrence)
 
 
 def _operands(op: Op, setup: Setup, inputs: Sequence[Value]) -> Sequence[Value]:

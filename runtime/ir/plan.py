@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
+from typing import Any
 from weakref import WeakSet
 
 from opstep.runtime.collector import collector_paused
@@ -54,6 +55,8 @@ class Plan:
         self.writes = [op.outputs for op in block.ops]
         self.uses = self.reads.copy()
         """What an op reads, itself or through its blocks."""
+        self.routes: list[Any] = [None] * len(block.ops)
+        """Room for the executor to note how each op runs, the first time that it does."""
         self.effects: list[int] = []
         """The ops that keep their order."""
         self.special = {index: op for index, op in enumerate(block.ops) if op.domain == OWN_DOMAIN or op.blocks}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -80,7 +80,7 @@ class Slots(NamedTuple):
     outputs: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False, init=False)
 class Op:
     """One op of the user's model. An omitted input or output has the name ""."""
 
@@ -88,25 +88,59 @@ class Op:
     type: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    attrs: Mapping[str, Any] = field(default_factory=lambda: EMPTY)
+    attrs: Mapping[str, Any]
     """Numbers, strings, tuples of them, and read-only arrays."""
-    domain: str = ""
-    version: int = 1
+    domain: str
+    version: int
     """The model's opset for the domain."""
-    module: tuple[str, ...] = ()
-    source: Source | None = None
-    blocks: Mapping[str, Block] = field(default_factory=lambda: EMPTY)
+    module: tuple[str, ...]
+    source: Source | None
+    blocks: Mapping[str, Block]
     """Branches and loop bodies, by attribute name. A call to one of the model's functions has "function"."""
-    slots: Slots | None = None
+    slots: Slots | None
     """None in a format where operands go by position alone."""
-    forward: str | None = None
+    forward: str | None
     """For an op of a backward pass: the name of the forward op whose gradient it helps to compute."""
+
+    def __init__(
+        self,
+        name: str,
+        type: str,
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+        attrs: Mapping[str, Any] = EMPTY,
+        domain: str = "",
+        version: int = 1,
+        module: tuple[str, ...] = (),
+        source: Source | None = None,
+        blocks: Mapping[str, Block] = EMPTY,
+        slots: Slots | None = None,
+        forward: str | None = None,
+    ) -> None:
+        """A frozen dataclass's own constructor looks each field up by name, which takes a third of a model's load."""
+        _set_name(self, name)
+        _set_type(self, type)
+        _set_inputs(self, inputs)
+        _set_outputs(self, outputs)
+        _set_attrs(self, attrs)
+        _set_domain(self, domain)
+        _set_version(self, version)
+        _set_module(self, module)
+        _set_source(self, source)
+        _set_blocks(self, blocks)
+        _set_slots(self, slots)
+        _set_forward(self, forward)
 
     def __str__(self) -> str:
         return f'{self.type} "{self.name}"'
 
     def __repr__(self) -> str:
         return f"<Op {self}>"
+
+
+_OP_SETTERS = [vars(Op)[member.name].__set__ for member in fields(Op)]
+_set_name, _set_type, _set_inputs, _set_outputs, _set_attrs, _set_domain = _OP_SETTERS[:6]
+_set_version, _set_module, _set_source, _set_blocks, _set_slots, _set_forward = _OP_SETTERS[6:]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -24,10 +24,12 @@ class Tensor:
     A tensor in a scope never changes. One that you made can be filled through `mutable_data`.
     """
 
-    __slots__ = ("__weakref__", "_array", "_device", "_load", "_lod", "_memory", "dtype", "shape")
+    __slots__ = ("__weakref__", "_array", "_device", "_load", "_lod", "_memory", "dtype", "place", "shape")
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    place: str
+    """The device that holds the data, such as "cpu" or "cuda:0"."""
     _array: Array
     _device: Device
     _load: Callable[[], HostArray] | None
@@ -43,6 +45,7 @@ class Tensor:
         """
         array = host_copy(data)
         self.dtype, self.shape, self._array, self._device, self._load = array.dtype, array.shape, array, HOST, None
+        self.place = HOST.name
         self._lod = lod_of(data) if lod is None else checked_lod(lod, array.shape)
         self._memory = array.reshape(-1)
 
@@ -77,7 +80,7 @@ class Tensor:
                 zeros = np.full(count, "", object) if self.dtype.kind == "O" else np.zeros(count, self.dtype)
             except (MemoryError, ValueError):
                 raise UsageError(f"A tensor of the shape {format_shape(sizes)} does not fit in free memory.") from None
-            self._memory, self._device = device.upload(zeros), device
+            self._memory, self._device, self.place = device.upload(zeros), device, device.name
         if sizes[:1] != self.shape[:1]:
             self._lod = ()
         self.shape, self._array, self._load = sizes, self._memory[:count].reshape(sizes), None
@@ -110,13 +113,6 @@ class Tensor:
     def lod(self) -> list[list[int]]:
         """The offsets of the sequences, outermost level first. Empty for a plain tensor."""
         return [list(level) for level in lod_of(self)]
-
-    @property
-    def place(self) -> str:
-        """The device that holds the data, such as "cpu" or "cuda:0"."""
-        if self._load is not None and isinstance(self._load, Resident):
-            return self._load.place
-        return self._device.name
 
     @property
     def size(self) -> int:
@@ -164,6 +160,7 @@ def wrap(array: Array, device: Device = HOST) -> Tensor:
     else:
         tensor.dtype, tensor.shape = device.dtype_of(array), tuple(array.shape)
     tensor._array, tensor._device, tensor._load = array, device, None
+    tensor.place = device.name
     return tensor
 
 
@@ -171,6 +168,7 @@ def deferred(dtype: np.dtype[Any], shape: tuple[int, ...], load: Callable[[], Ho
     """A host tensor whose storage is asked of `load` at every use, and never before the first."""
     tensor = object.__new__(Tensor)
     tensor.dtype, tensor.shape, tensor._array, tensor._device, tensor._load = dtype, shape, None, HOST, load
+    tensor.place = HOST.name
     return tensor
 
 

@@ -17,7 +17,7 @@ from onnx import AttributeProto
 from opstep.runtime.dialects.onnx.file import Spans, read_model
 from opstep.runtime.dialects.onnx.functions import Signature, count_ops, definition
 from opstep.runtime.dialects.onnx.origin import origin
-from opstep.runtime.dialects.onnx.tensors import TensorReader, read_variable, text, texts
+from opstep.runtime.dialects.onnx.tensors import TensorReader, read_variable, text
 from opstep.runtime.errors import ModelError, listed
 from opstep.runtime.ir.program import (
     EMPTY,
@@ -159,11 +159,14 @@ class _Reader:
         kinds = functools.cache(functools.partial(_kind, context.opsets))
         for index, node in enumerate(chain.from_iterable(nodes[at : at + 64] for at in range(0, len(nodes), 64))):
             op_type, domain, version = kinds(node.op_type, node.domain)
-            outputs = texts(node.output[:])
+            given, inputs, outputs = node.name, tuple(node.input[:]), tuple(node.output[:])
+            try:
+                "".join((given, *inputs, *outputs))
+            except TypeError:  # protobuf gives bytes for a name that is not valid UTF-8.
+                given, inputs, outputs = text(given), tuple(map(text, inputs)), tuple(map(text, outputs))
             if op_type == "Constant" and not domain and len(outputs) == 1:
                 weights[outputs[0]] = self._constant(outputs[0], node, context)
                 continue
-            given = text(node.name)
             name = prefix + given
             if not given or name in given_out:
                 name = self._claim(name if given else f"{prefix}{op_type}_{index}")
@@ -174,7 +177,6 @@ class _Reader:
             if (attributes := node.attribute) or self.functions:
                 attrs, blocks = self._attributes(node, _resolved(attributes, context), name, context)
             module, source = origin(node, given)
-            inputs = texts(node.input[:])
             ops.append(Op(name, op_type, inputs, outputs, attrs, domain, version, module, source, blocks))
         return ops
 

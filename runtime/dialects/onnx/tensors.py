@@ -1,7 +1,6 @@
 """ONNX's tensors and types, as ours."""
 
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +43,6 @@ def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
 def text(string: str | bytes) -> str:
     """protobuf gives bytes for a string field that is not valid UTF-8."""
     return string if isinstance(string, str) else string.decode(errors="backslashreplace")
-
-
-def texts(strings: Sequence[str]) -> tuple[str, ...]:
-    for string in strings:
-        if type(string) is not str:
-            return tuple(map(text, strings))
-    return tuple(strings)
 
 
 class TensorReader:
