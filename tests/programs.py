@@ -6,6 +6,7 @@ import numpy as np
 import onnx.parser
 
 _LABEL = re.compile(r'(?<![\w)])\[(?:"([^"]*)"|(\w+))\](?= +[\w", ]+ = [\w.]+ *[(<])')
+_OMITTED = re.compile(r'(?<=\()""(?=[,)])|(?<=, )""(?=\)| =|, [\w", ]+(?:\)| =))')
 
 
 def parse(text, opset=21):
@@ -13,13 +14,16 @@ def parse(text, opset=21):
 
 
 def parse_model(text):
-    """The oldest supported onnx cannot parse an op's [name], so each passes through as an extra first output."""
+    """The oldest supported onnx cannot parse an op's [name], nor "" for an omitted input, so stand-ins pass through."""
     names = {f"label_at_{match.start()}": match[2] or match[1] for match in _LABEL.finditer(text)}
-    model = onnx.parser.parse_model(_LABEL.sub(lambda match: f"label_at_{match.start()},", text))
-    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node] if names else []
+    text = _LABEL.sub(lambda match: f"label_at_{match.start()},", text)
+    model = onnx.parser.parse_model(_OMITTED.sub("left_out", text))
+    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node]
     for node in nodes:
         if node.output and node.output[0] in names:
             node.name = names[node.output.pop(0)]
+        for side in (node.input, node.output):
+            side[:] = ["" if name == "left_out" else name for name in side]
         nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
     return model
 

@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper
 
 from opstep.runtime.dialects.onnx.encoding import write_tensor
 from opstep.runtime.dialects.onnx.schemas import schema_of
-from opstep.runtime.ir.program import Block, Op, Variable
+from opstep.runtime.ir.program import Block, Names, Op, Variable
 from opstep.runtime.values.dtypes import onnx_code
 
 _IR_VERSION = 10  # The first with overloaded functions. Runtimes refuse one that is newer than they are.
@@ -20,12 +20,26 @@ _USUAL_OPSET = 21
 def write_model(block: Block) -> onnx.ModelProto:
     """A model whose graph is `block`, with the opsets and functions that its ops need."""
     ops = [op for _, op in block.walk()]
-    return helper.make_model(
+    model = helper.make_model(
         write_graph(block),
         ir_version=_IR_VERSION,
         opset_imports=_opsets(ops),
         functions=[_write_function(op) for op in ops if "function" in op.blocks],
     )
+    _name_functions_apart(model)
+    return model
+
+
+def _name_functions_apart(model: onnx.ModelProto) -> None:
+    """ONNX Runtime 1.23 ignores a function's overload, and would give every call the body of the last one."""
+    names = Names()
+    renamed = {function.overload: names.claim(function.name) for function in model.functions}
+    for function in model.functions:
+        function.name = renamed[function.overload]
+    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node] if renamed else []
+    for node in nodes:
+        node.op_type = renamed.get(node.overload, node.op_type)
+        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
 
 
 def write_graph(block: Block) -> onnx.GraphProto:

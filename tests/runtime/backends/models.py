@@ -6,11 +6,12 @@ import onnxruntime
 
 import opstep
 from tests.backends import Recording
+from tests.programs import parse_model
 
 
 def model(graph, opset=21, **weights):
     domains = ", ".join(f'"{domain}": 1' for domain in ("com.microsoft", "ai.onnx.ml", "ai.onnx.contrib", "my"))
-    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, {domains}]>\n{graph}')
+    proto = parse_model(f'<ir_version: 10, opset_import: ["": {opset}, {domains}]>\n{graph}')
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     return proto
 

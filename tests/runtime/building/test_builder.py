@@ -118,7 +118,6 @@ MISTAKES = [
     (lambda b, x: b.op("Reshape", X, [5, 5]), r"24 elements do not fill the shape \[5, 5\]"),
     (lambda b, x: b.op("Conv", X[None], X[:, :3, None]), "Conv: .*channel"),
     (lambda b, x: b.op("Tan h", x), 'no op "Tan h". Did you mean "Tanh"'),
-    (lambda b, x: b.op("Attention", x, x, x), r"Opset 21 has no Attention. Use Builder\(opset=23\)"),
     (lambda b, x: b.op("Softmax", x, axes=1), 'no attribute "axes". Did you mean "axis"'),
     (lambda b, x: b.op("ReduceSum", x, axes=[1]), "it is an input"),
     (lambda b, x: b.op("Softmax", x, axis=2), "axis"),
@@ -158,6 +157,8 @@ MISTAKES = [
     (lambda b, x: b.split(x, sections=[-1, -1], axis=1), "one -1"),
     (lambda b, x: b.split(x, 2, axis=-3), "no axis -3"),
 ]
+if onnx.defs.has("Attention"):  # The oldest supported onnx has no op that is newer than the Builder's opset.
+    MISTAKES.append((lambda b, x: b.op("Attention", x, x, x), r"Opset 21 has no Attention. Use Builder\(opset=23\)"))
 
 
 @pytest.mark.parametrize(("mistake", "message"), MISTAKES, ids=[message[:30] for _, message in MISTAKES])

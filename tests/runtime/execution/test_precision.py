@@ -86,13 +86,14 @@ def test_a_loop_may_gather_a_constant_and_then_computed_values():
 def test_stored_constants_are_clamped_with_a_note(precision):
     model = parse("""
         g (float x) => (float[6] y, float[1] filled, float[6] passed)
-        <float[6] c = {-3.4e38, 3.4e38, 1e-44, -1e-44, 0, -inf}, int64[1] one = {1}> {
+        <float[6] c = {-3.4e38, 3.4e38, 0, 0, 0, -inf}, int64[1] one = {1}> {
             y = Mul(x, c)
             filled = ConstantOfShape<value = float[1] {-3.4e38}>(one)
             passed = local.Times(x, c)
         }
         <domain: "local", opset_import: ["": 21]>
         Times (a, b) => (c) { c = Mul(a, b) }""")
+    model.graph.initializer[0].float_data[2:4] = [1e-44, -1e-44]  # Older parsers refuse a subnormal number.
     session, limits = opstep.debug(model, {"x": 1.0}, precision=precision), ml_dtypes.finfo(precision)
     large, small = (note for note in session.notes if "clamped" in note)
     assert '"c"' in large and '"filled"' in large and '"c"' in small

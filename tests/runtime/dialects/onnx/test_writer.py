@@ -23,6 +23,7 @@ def test_branches_functions_and_weights_survive():
     proto = model(graph, w=normal(2))
     written = write_model(opstep.load(proto).block)
     onnx.checker.check_model(written)
+    assert [function.name for function in written.functions] == ["Scale", "Scale_1"]
     for flag in (True, False):
         feed = {"x": np.float32([1, -1]), "flag": np.array(flag)}
         np.testing.assert_array_equal(run_whole(written, feed), run_whole(proto, feed))
