@@ -14,19 +14,28 @@ class Gate:
     """A re-entrant lock that a long run can hand to whoever is waiting, between two ops."""
 
     def __init__(self) -> None:
-        self._condition = threading.Condition(threading.RLock())
-        self.queue: list[None] = []
+        self._lock = threading.RLock()
+        self._condition = threading.Condition(self._lock)
+        self.queue: set[object] = set()
 
     def __enter__(self) -> None:
-        self.queue.append(None)
+        """An interrupt may land after any call here, and must leave the lock as it was."""
+        ticket, taken = object(), list[bool]()
         try:
-            self._condition.acquire()
-        finally:
-            self.queue.pop()
+            self.queue.add(ticket)
+            taken.extend(map(self._lock.acquire, [True]))  # This is one call, so `taken` is never behind the lock.
+            self.queue.discard(ticket)
+            self._condition.notify_all()
+        except BaseException:
+            self.queue.discard(ticket)
+            if taken:
+                self._lock.release()
+            raise
 
-    def __exit__(self, *exception: object) -> None:
-        self._condition.notify_all()
-        self._condition.release()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        """The lock's own, which is written in C. An interrupt could stop a method of ours before its first line."""
+        return self._lock.__exit__
 
     def let_others_in(self) -> None:
         self._condition.wait(0.05)
