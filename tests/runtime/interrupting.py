@@ -46,6 +46,7 @@ def jobs(folder):
     return {
         "run": lambda: (opstep.run(path, feed), opstep.run(*loops)),
         "step": step,
+        "look": lambda: [len(session.ready) for _ in range(500)],
         "save": save,
         "diagnose": lambda: str(opstep.diagnose(program, feed).culprit),
         "compare": lambda: str(opstep.compare(opstep.debug(program, feed), reference).culprit),

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from opstep.runtime.dialects.onnx import control, fallback, functions, reader, writer
-from opstep.runtime.dialects.onnx.long_sequences import SHORTCUTS
+from opstep.runtime.dialects.onnx.long_sequences import SHORTCUTS, run_shortcut
 from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.signatures import check_dtypes
 from opstep.runtime.dialects.widening import call_widened
@@ -62,11 +62,8 @@ class Onnx(Dialect):
     def run(
         self, runner: Runner, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence
     ) -> Result:
-        if op.type in SHORTCUTS and inputs and isinstance(inputs[0], tuple) and inputs[0]:
-            is_standard = kernel is not None and not kernel.user and not op.domain and len(op.outputs) == 1
-            run = functools.partial(runner, op, kernel, occurrence=occurrence)
-            if is_standard and (result := SHORTCUTS[op.type](run, inputs[0], inputs[1:])):
-                return result
+        if op.type in SHORTCUTS and (result := run_shortcut(runner, op, kernel, inputs, occurrence)):
+            return result
         return runner(op, kernel, inputs, occurrence)
 
     def caller(self, op: Op, kernel: Kernel, dtypes: tuple[DType | None, ...]) -> Caller:

@@ -37,7 +37,8 @@ def read_array(proto: onnx.TensorProto) -> HostArray:
     # Each number has the bits of one element or, for the types of 2 and 4 bits, of one byte of raw data.
     units = np.array(proto.int32_data, np.int32).astype(f"u{dtype.itemsize}")
     if _bits(dtype) == 6:
-        return (units & 0b111111).view(dtype).reshape(shape)
+        codes: HostArray = units & 0b111111
+        return codes.view(dtype).reshape(shape)
     return from_raw(units, dtype, shape)
 
 
@@ -47,7 +48,9 @@ def write_tensor(array: HostArray, name: str = "") -> onnx.TensorProto:
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if (bits := _bits(array.dtype)) < 8:
         raw = _regrouped(raw & ((1 << bits) - 1), bits, 8)[: stored_size(array.dtype, array.shape)]
-    return onnx.TensorProto(name=name or None, data_type=onnx_code(array.dtype), dims=array.shape, raw_data=raw.tobytes())
+    return onnx.TensorProto(
+        name=name or None, data_type=onnx_code(array.dtype), dims=array.shape, raw_data=raw.tobytes()
+    )
 
 
 def _bits(dtype: DType) -> int:

@@ -9,7 +9,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opstep.runtime.ops.calling import Result
+from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.calling import Occurrence, Result
+from opstep.runtime.ops.dialect import Runner
+from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.values.sequences import appended
 from opstep.runtime.values.tensor import Tensor, Value, wrap
 
@@ -61,3 +64,14 @@ def _integer(value: Value) -> int | None:
 
 SHORTCUTS = {"SequenceInsert": _insert, "SequenceAt": _at, "SequenceLength": _length, "Identity": _identity}
 """Each takes a sequence that is not empty and the op's other inputs. It gives None where it does not apply."""
+
+
+def run_shortcut(
+    runner: Runner, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence
+) -> Result | None:
+    """For an op whose type is in `SHORTCUTS`. None means that it takes the plain path."""
+    if not inputs or not isinstance(inputs[0], tuple) or not inputs[0]:
+        return None
+    if kernel is None or kernel.user or op.domain or len(op.outputs) != 1:
+        return None
+    return SHORTCUTS[op.type](lambda few: runner(op, kernel, few, occurrence), inputs[0], inputs[1:])

@@ -36,7 +36,7 @@ def _name_functions_apart(model: onnx.ModelProto) -> None:
     renamed = {function.overload: names.claim(function.name) for function in model.functions}
     for function in model.functions:
         function.name = renamed[function.overload]
-    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node] if renamed else []
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)] if renamed else []
     for node in nodes:
         node.op_type = renamed.get(node.overload, node.op_type)
         nodes += [inner for attribute in node.attribute for inner in attribute.g.node]

@@ -27,7 +27,8 @@ def test_an_array_comes_back(code):
         proto = write_tensor(array)
         back = read_array(proto)
         assert (proto.data_type, len(proto.raw_data)) == (code, stored_size(array.dtype, shape))
-        assert (back.dtype, back.shape, back.astype(float).tolist()) == (array.dtype, shape, array.astype(float).tolist())
+        assert (back.dtype, back.shape) == (array.dtype, shape)
+        assert back.astype(float).tolist() == array.astype(float).tolist()
 
 
 @knows_narrow_types
