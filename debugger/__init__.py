@@ -18,7 +18,7 @@ from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import load
 from opstep.runtime.ops.user_kernels import kernel, load_op_library
 from opstep.runtime.values.tensor import Tensor
-from opstep.saving import restore
+from opstep.saving.restoring import restore
 from opstep.session import Session, debug
 
 if TYPE_CHECKING:

@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import operator
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from opstep.control import editing, navigation
+import numpy as np
+
+from opstep.control import editing, navigation, restarting, undoing
 from opstep.control.breakpoints import Breakpoint, BreakRule
-from opstep.control.carry import carried
 from opstep.control.lookup import known_blocks
 from opstep.control.scope import Scope
 from opstep.control.stepper import Stepper
 from opstep.control.stop import Stop
 from opstep.control.watches import Watch, WatchRule
-from opstep.history.journal import History
+from opstep.history.calls import Calls, Options
 from opstep.history.profile import Profile
 from opstep.recording.recorder import Visit, record_to_end
 from opstep.recording.run import RecordedRun, make_room
 from opstep.runtime.backends import get_backend
 from opstep.runtime.errors import UnknownName, UsageError, did_you_mean
-from opstep.runtime.execution.launch import fetched, first_state, prepare
+from opstep.runtime.execution.launch import prepare
 from opstep.runtime.execution.precision import choose_precision
-from opstep.runtime.execution.state import Step
+from opstep.runtime.execution.state import Setup, Step
 from opstep.runtime.feeds.checking import Feed
-from opstep.runtime.feeds.sources import named_feed
 from opstep.runtime.ir.program import Block, Op, Program
 from opstep.runtime.ir.validation import Misdeclared
 from opstep.runtime.ir.wiring import Fetch
 from opstep.runtime.loading import Model, load_with_feed
+from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.values.tensor import to_python
 
 if TYPE_CHECKING:
@@ -68,31 +67,16 @@ def debug(
     loaded, feed = load_with_feed(source, feed)
     options = Options(loaded, fetch, order == "fifo", _count(history_bytes, "history_bytes"), _count(seed, "seed"))
     program, checked = prepare(options.program, feed, fetch, options.seed)
-    _warn(checked)
-    stepper = Stepper(program, checked, options.history(program, checked), runner)
-    stepper.setup = stepper.setup._replace(precision=choose_precision(program, precision, float32_ops))
-    return Session(stepper, options)
-
-
-@dataclass(frozen=True)
-class Options:
-    """What a session was opened with, and needs again in order to restart."""
-
-    program: Program
-    fetch: Fetch
-    fifo: bool
-    budget: int
-    seed: int
-
-    def history(self, program: Program, feed: Feed) -> History:
-        return History(first_state(program, feed, self.fifo, self.seed), self.budget)
+    restarting.warn_about(checked)
+    setup = Setup(runner, user_kernels(), choose_precision(program, precision, float32_ops))
+    return Session(Stepper(Calls(options, program, checked), setup))
 
 
 class Session:
     """Made by `opstep.debug`. Each move and each edit returns a `Stop`. An op argument is an `Op` or its name."""
 
-    def __init__(self, stepper: Stepper, options: Options) -> None:
-        self._stepper, self._options = stepper, options
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
         self._misdeclared = Misdeclared()
 
     @property
@@ -113,24 +97,36 @@ class Session:
 
     @property
     def position(self) -> int:
-        """How many steps are complete."""
+        """How many steps of the present call are complete."""
         with self._stepper.gate:
-            return self._stepper.state.position
+            return self._stepper.position
+
+    @property
+    def call(self) -> int:
+        """Which call of a stateful model the session is in, from 1."""
+        return self._stepper.call
+
+    @property
+    def calls(self) -> int:
+        """How many calls are recorded, which is the number of the last."""
+        return self._stepper.calls.last
+
+    @property
+    def tokens(self) -> list[int]:
+        """Of a session from `opstep.generate`: the new ids, one for each call that has finished."""
+        return self._stepper.calls.tokens
 
     @property
     def done(self) -> bool:
+        """Whether the present call has ended."""
         with self._stepper.gate:
-            return self._stepper.state.done
+            return self._stepper.done
 
     @property
     def outputs(self) -> dict[str, Any]:
         """NumPy arrays by name, in fetch order. Raises until the run is done."""
-        stepper = self._stepper
-        with stepper.reading():
-            if not stepper.state.done:
-                raise UsageError(f"The run has not finished, so it has no outputs yet. {stepper.stop.message}")
-            refs = [stepper.frames[0].refs[name] for name in stepper.program.block.outputs]
-            return fetched(stepper.program, stepper.recaller.values(refs))
+        with self._stepper.reading():
+            return {name: to_python(value, np.array) for name, value in self._stepper.outputs().items()}
 
     @property
     def stop(self) -> Stop:
@@ -154,14 +150,15 @@ class Session:
     @property
     def backend(self) -> str:
         """Where the next op runs. Setting it keeps the position; values move when an op needs them."""
-        return self._stepper.setup.backend.name
+        with self._stepper.gate:
+            return self._stepper.next_setup().backend.name
 
     @backend.setter
     def backend(self, name: str) -> None:
         backend = get_backend(name)
         with self._stepper.gate:
             if backend.name != self.backend:
-                self._stepper.setup = self._stepper.setup._replace(backend=backend)
+                self._stepper.switch_backend(backend)
                 self._stepper.notify()
 
     def step(self, op: Op | str | None = None) -> Stop:
@@ -174,7 +171,7 @@ class Session:
             chosen = op if isinstance(op, Op) else stepper.find_op(op)
             return stepper.run(lambda step: True, navigation.choice_of(stepper, chosen))
 
-        return stepper.command(move)
+        return stepper.command(lambda: navigation.forwards(stepper, move))
 
     def step_over(self) -> Stop:
         """Run the next op with all that is inside it."""
@@ -189,24 +186,32 @@ class Session:
         return self._stepper.command(lambda: navigation.run_to(self._stepper, self._stepper.find_op(op)))
 
     def cont(self) -> Stop:
-        """Run to a breakpoint, a watch, a failure or the end. An interrupt pauses the run."""
-        return self._stepper.command(lambda: self._stepper.run(None))
+        """Run to a breakpoint, a watch, a failure or the end of the call. An interrupt pauses the run.
+
+        With a breakpoint or a watch armed, it goes on through the later calls that are recorded.
+        """
+        return self._stepper.command(lambda: navigation.cont(self._stepper))
 
     def pause(self) -> None:
         """From another thread: end the run that is under way, after its present op."""
         self._stepper.pause()
 
     def back(self) -> Stop:
-        """Undo the last step."""
-        return self._stepper.command(lambda: self._stepper.seek(max(self._stepper.state.position - 1, 0)))
+        """Undo the last step. From the start of a call, go to the end of the one before."""
+        return self._stepper.command(lambda: navigation.back(self._stepper))
 
     def seek(self, position: int) -> Stop:
         """Go to where `position` steps are complete, along the recorded run and past any breakpoint."""
         position = _count(position, "A position")
         return self._stepper.command(lambda: self._stepper.seek(position))
 
+    def seek_call(self, call: int) -> Stop:
+        """Go to the start of a recorded call, counted from 1."""
+        call = _count(call, "A call")
+        return self._stepper.command(lambda: navigation.seek_call(self._stepper, call))
+
     def reverse_cont(self) -> Stop:
-        """Go back to the previous breakpoint, or to the start."""
+        """Go back to the previous breakpoint, in this call or an earlier one, or else to the start."""
         return self._stepper.command(lambda: navigation.reverse_cont(self._stepper))
 
     def seek_writer(self, name: str) -> Stop:
@@ -257,7 +262,9 @@ class Session:
         """
         with self._stepper.gate:
             ops = [op for block in self._blocks() for op in block.ops]
-            rule = BreakRule(ops, name.name if isinstance(name, Op) else name, type, module, source, when, hit)
+            rule = BreakRule(
+                ops, name.name if isinstance(name, Op) else name, type, module, source, when, hit, self.call
+            )
             self._stepper.add(rule)
             self._stepper.notify()
             return rule.handle
@@ -282,7 +289,7 @@ class Session:
             rule = WatchRule(
                 [name for block in self._blocks() for name in block.variables], condition, on, share, low, high
             )
-            rule.learn(stepper.recaller, 0, stepper.history.horizon)
+            rule.learn((self.call, 0), (self.call + 1, 0), stepper.steps)
             stepper.add(rule)
             stepper.notify()
             return rule.handle
@@ -313,28 +320,30 @@ class Session:
         return stepper.command(lambda: editing.set_op(stepper, stepper.find_op(op), attrs or {}, function))
 
     def undo(self) -> Stop:
-        """Take back the last edit, and go to where it was made."""
-        return self._stepper.command(lambda: editing.undo(self._stepper))
+        """Take back the last edit, and go to where it was made. A recorded future that was dropped comes back."""
+        return self._stepper.command(lambda: undoing.undo(self._stepper))
 
     def restart(self, feed: Any = None, *, carry: Mapping[str, str] | bool = False) -> Stop:
         """Start again with the same feed or a new one. Breakpoints, watches and corrections to the feed are kept.
 
         With `carry`, this is the next call of a stateful model: outputs become inputs, `feed` need only hold what
-        else changes, and hit counts go on. `carry` maps output names to input names; True pairs them by name.
+        else changes, and the earlier calls stay in history. Hit counts, and edits to weights and ops, go on. `carry`
+        maps output names to input names; True pairs them by name.
         """
-        return self._stepper.command(lambda: self._restart(feed, carry))
+        if carry:
+            return self._stepper.command(lambda: restarting.call_again(self._stepper, feed, carry))
+        return self._stepper.command(lambda: restarting.restart(self._stepper, feed))
 
     def fork(self) -> Session:
         """An independent session at the same position, which shares the values so far."""
-        return Session(self._stepper.fork(), self._options)
+        return Session(self._stepper.fork())
 
     def close(self) -> None:
         """End any run, and free the session's history and the results of its analyses. It cannot move after this."""
         from opstep.inspection.results import forget_results
 
-        stepper = self._stepper
         forget_results(self)
-        stepper.close(self._options.history(stepper.program, stepper.first_feed))
+        self._stepper.close()
 
     def explain(self, name: str, index: Any = None) -> Explanation:
         """Follow one element back to where it was born, and light that path in the graph. The session does not move.
@@ -350,7 +359,7 @@ class Session:
 
         Python functions (predicates, kernels) are left out, with a warning that names them.
         """
-        from opstep.saving import save_session
+        from opstep.saving.writing import save_session
 
         save_session(self, path, embed_weights)
 
@@ -391,40 +400,10 @@ class Session:
 
             return stepper.run(arrived)
 
-        return stepper.command(move)
+        return stepper.command(lambda: navigation.forwards(stepper, move))
 
     def _blocks(self) -> list[Block]:
         return known_blocks(self.program, self._stepper.frames)
-
-    def _restart(self, feed: Any, carry: Mapping[str, str] | bool) -> Stop:
-        stepper, options = self._stepper, self._options
-        program, checked = stepper.program, stepper.feed
-        if carry:
-            pairs, outputs = carried(program, carry), self.outputs
-            if stepper.setup.precision is not None:
-                dtypes = {v.name: v.dtype for v in program.feeds if v.kind == "tensor" and v.dtype}
-                outputs |= {out: outputs[out].astype(dtypes[name]) for out, name in pairs.items() if name in dtypes}
-            kept = {given.variable.name: to_python(given.value) for given in checked.columns}
-            changing = [variable for variable in program.feeds if variable.name not in pairs.values()]
-            fresh = {} if feed is None else named_feed(feed, changing)[0]
-            feed = {**kept, **{name: outputs[output] for output, name in pairs.items()}, **fresh}
-        if feed is not None:
-            program, checked = prepare(options.program, feed, options.fetch, options.seed)
-            _warn(checked)
-            stepper.call = stepper.call + 1 if carry else 1
-        for trap in stepper.traps:
-            if carry:
-                trap.begin_next_call(stepper.state.position, stepper.recaller)
-            elif feed is not None:
-                trap.begin_first_call()
-            trap.forget_from(0)
-        lost = sum(not getattr(edit, "feed", None) for edit in stepper.history.edits())
-        stepper.begin(program, checked, options.history(program, checked))
-        if lost:
-            stepper.remarks.append(f"{lost} edit{'s were' if lost > 1 else ' was'} dropped.")
-        return stepper.feed_stop() or stepper.here(
-            "start", f"Call {stepper.call}." if stepper.call > 1 else "Restarted."
-        )
 
 
 def stepper_of(session: Session) -> Stepper:
@@ -433,7 +412,7 @@ def stepper_of(session: Session) -> Stepper:
 
 
 def options_of(session: Session) -> Options:
-    return session._options
+    return session._stepper.calls.options
 
 
 def feed_of(session: Session) -> Feed:
@@ -442,17 +421,24 @@ def feed_of(session: Session) -> Feed:
         return session._stepper.feed
 
 
-def record_run(session: Session, visit: Visit | None = None, *, in_place: bool = False) -> RecordedRun:
-    """A session's whole run, to its end or to the op that fails. `visit` sees each step on the way.
+def record_run(
+    session: Session, visit: Visit | None = None, *, call: int | None = None, in_place: bool = False
+) -> RecordedRun:
+    """One call of a session, by default the present one, to its end or to the op that fails.
 
-    A fork is run, so the session does not move, unless `in_place` says that the caller opened it for this.
+    `visit` sees each step on the way. A fork is run, so the session does not move, unless `in_place` says that the
+    caller opened it for this.
     """
-    if in_place:
-        return record_to_end(session._stepper, visit)
-    fork = session._stepper.fork()
-    fork.breakpoints, fork.watches = [], []
-    make_room(fork.history)
-    return record_to_end(fork, visit)
+    stepper = session._stepper if in_place else session._stepper.fork()
+    if not in_place:
+        stepper.breakpoints, stepper.watches = [], []
+    if call is not None and call != stepper.call:
+        stepper.command(lambda: navigation.seek_call(stepper, call))
+        if stepper.call != call:
+            raise KeyboardInterrupt
+    if not in_place:
+        make_room(stepper.history)
+    return record_to_end(stepper, visit)
 
 
 def recorded_so_far(session: Session) -> RecordedRun:
@@ -468,8 +454,3 @@ def _count(value: Any, what: str) -> int:
     except TypeError:
         pass
     raise UsageError(f"{what} must be a whole number from 0 up, not {value!r}.")
-
-
-def _warn(feed: Feed) -> None:
-    for message in filter(None, [feed.problems, *feed.notes]):
-        warnings.warn(message, stacklevel=3)

@@ -52,7 +52,7 @@ Program.input_templates()
 Program.op(name)
 Program.save(path, *, embed_weights=True)
 Scope: parent
-Session: backend breakpoints done notes outputs position program ready scope stop watches
+Session: backend breakpoints call calls done notes outputs position program ready scope stop tokens watches
 Session.back()
 Session.break_at(name=None, type=None, when=None, *, module=None, hit=None, source=None)
 Session.close()
@@ -67,6 +67,7 @@ Session.reverse_cont()
 Session.run_to(op)
 Session.save(path, *, embed_weights=True)
 Session.seek(position)
+Session.seek_call(call)
 Session.seek_iteration(iteration, loop=None)
 Session.seek_writer(name)
 Session.set(name, value, *, index=None, check=True)
@@ -77,7 +78,7 @@ Session.step_over()
 Session.undo()
 Session.watch(condition, on=None, *, share=None, low=None, high=None)
 Session.writes(name, summary=None)
-Stop: error message op reason
+Stop: call error message op reason
 Tensor: dtype layout lod nbytes place shape size
 Tensor.empty(dtype, shape)
 Tensor.mutable_data(place='cpu', shape=None)

@@ -10,8 +10,8 @@ from typing import Any
 from opstep.control.gate import call_predicate
 from opstep.control.patterns import matcher, matching_lines
 from opstep.control.stop import Stop
-from opstep.control.traps import Rule, Trap
-from opstep.history.recall import Read, Recaller
+from opstep.control.traps import Moment, Rule, Steps, Trap
+from opstep.history.recall import Read
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.ref import Ref
@@ -32,6 +32,7 @@ class BreakRule(Rule[Breakpoint]):
         source: str | None,
         when: Callable[..., Any] | None,
         hit: int | None,
+        call: int,
     ) -> None:
         if when is not None and not callable(when):
             raise UsageError(f"when must be a function of the op's inputs, not a {type(when).__name__}.")
@@ -55,9 +56,13 @@ class BreakRule(Rule[Breakpoint]):
             raise UsageError(f"No op matches all of {self}.")
         self.when, self.hit = when, hit
         self.globs = {"name": name, "type": op_type, "module": module, "source": source}
-        self.hits: list[int] = []
-        """The positions of the first hits, up to the one that stops. Those of earlier calls are -1."""
-        self._counted_to = 0
+        self.first_call = call
+        """Hits are counted from the call in which this was set, or from an earlier one that the session goes to."""
+        self.unrecorded_hits = 0
+        """Those in calls that a restored session does not have."""
+        self._hits: list[Moment] = []
+        """The first hits, up to the one that stops."""
+        self._counted_to = call, 0
 
     def selects(self, op: Op) -> bool:
         return bool(
@@ -67,48 +72,55 @@ class BreakRule(Rule[Breakpoint]):
             and (self._sources is None or op.source in self._sources)
         )
 
-    def stop(self, op: Op, position: int, inputs: Sequence[Ref], read: Read, recaller: Recaller) -> Stop | None:
-        """Whether to stop before a selected op, which runs at `position`."""
+    def stop(self, op: Op, moment: Moment, inputs: Sequence[Ref], read: Read, steps: Steps) -> Stop | None:
+        """Whether to stop before a selected op, which runs at `moment`."""
         try:
             passes = self._passes(inputs, read)
         except Exception as error:
             return Stop("breakpoint", op, f"The breakpoint's predicate raised {error!r} before {op}.", error)
         if passes and self.hit is not None:
-            self._count_to(position, recaller)
-            passes = bisect_left(self.hits, position) == self.hit - 1
+            self._count_to(moment, steps)
+            before = self.unrecorded_hits + bisect_left(self._hits, moment)
+            passes = moment[0] >= self.first_call and before == self.hit - 1
         hit = f", hit {self.hit}" if self.hit else ""
         return Stop("breakpoint", op, f"Breakpoint before {op}{hit}.") if passes else None
 
     def _passes(self, inputs: Sequence[Ref], read: Read) -> bool:
         return self.when is None or call_predicate(self.when, *(to_python(read(ref)) for ref in inputs))
 
-    def _count_to(self, position: int, recaller: Recaller) -> None:
+    def _count_to(self, moment: Moment, steps: Steps) -> None:
         """Hits are counted along the recorded run, so it makes no difference how the session got here."""
-        if self.hit is None or len(self.hits) >= self.hit:
+        if self.hit is None or len(self._hits) >= self.hit:
             return
-        for step, read in recaller.steps(self._counted_to, position):
+        for call, step, read in steps(self._counted_to, moment):
             if step.begins and self.selects(step.op):
                 with contextlib.suppress(Exception):
                     if self._passes(step.inputs[: len(step.op.inputs)], read):
-                        self.hits.append(step.position)
-            self._counted_to = step.position + 1
-            if len(self.hits) >= self.hit:
-                break
+                        self._hits.append((call, step.position))
+            self._counted_to = call, step.position + 1
+            if len(self._hits) >= self.hit:
+                return
+        self._counted_to = max(self._counted_to, moment)
 
-    def forget_from(self, position: int) -> None:
-        del self.hits[bisect_left(self.hits, position) :]
-        self._counted_to = min(self._counted_to, position)
+    def forget_from(self, moment: Moment) -> None:
+        del self._hits[bisect_left(self._hits, moment) :]
+        self._counted_to = min(self._counted_to, moment)
 
-    def begin_next_call(self, end: int, recaller: Recaller) -> None:
-        self._count_to(end, recaller)
-        self.hits = [-1] * len(self.hits)
+    def begin_next_call(self, end: Moment, steps: Steps) -> None:
+        """Counting later would mean running this call again."""
+        if self.enabled:
+            self._count_to((end[0] + 1, 0), steps)
+
+    def jump_to_call(self, call: int, steps: Steps) -> None:
+        if call < self.first_call:
+            self.first_call, self._hits, self._counted_to = call, [], (call, 0)
 
     def begin_first_call(self) -> None:
-        self.hits = []
+        self.first_call, self.unrecorded_hits, self._hits, self._counted_to = 1, 0, [], (1, 0)
 
     def copy(self) -> BreakRule:
         twin = super().copy()
-        twin.hits = self.hits.copy()
+        vars(twin)["_hits"] = self._hits.copy()
         return twin
 
 

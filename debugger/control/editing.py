@@ -48,7 +48,8 @@ def set_value(stepper: Stepper, name: str, data: Any, index: Any, check: bool) -
     else:
         edit = WeightEdit(state.position, name, state.weights, frame.plan.weights[name], after)
     readers = frame.plan.readers.get(name, ())
-    if name in frame.refs and name not in frame.block.outputs and all(frame.waiting[i] == DONE for i in readers):
+    comes_again = name not in frame.refs and any(outer.opener and outer.opener.control.repeats for outer in frames)
+    if name not in frame.block.outputs and not comes_again and all(frame.waiting[i] == DONE for i in readers):
         stepper.remarks.append("Every op that reads it has already run, so go back first for the edit to matter.")
     return _commit(stepper, edit, f'Set "{name}" to {describe(value)}.')
 
@@ -61,17 +62,6 @@ def set_op(stepper: Stepper, op: Op, attrs: Mapping[str, Any], function: Callabl
     if (place := locate(stepper, op)) and place[0].waiting[place[1]] == DONE:
         stepper.remarks.append("It has already run, so the edit matters only if it runs again.")
     return _commit(stepper, edit, f"Edited {op}.")
-
-
-def undo(stepper: Stepper) -> Stop:
-    if not (edits := stepper.history.edits()):
-        raise UsageError("There is no edit to undo.")
-    stop = stepper.seek(edits[-1].position)
-    if stepper.state.position != edits[-1].position:
-        return stop
-    stepper.drop_future()
-    stepper.history.remove_edit()
-    return stepper.feed_stop() or stepper.here("edit", f'Undid the edit of "{edits[-1].name}".')
 
 
 def _set_feed(stepper: Stepper, col: int, data: Any, index: Any, check: bool) -> Stop:
@@ -100,6 +90,6 @@ def _type_of(stepper: Stepper, ref: Ref, name: str) -> Variable:
 
 
 def _commit(stepper: Stepper, edit: Edit, message: str) -> Stop:
-    stepper.drop_future()
+    stepper.drop_future(edit)
     stepper.history.add_edit(edit)
     return stepper.feed_stop() or stepper.here("edit", message)

@@ -1,6 +1,9 @@
 """Moves that first have to work out where to go."""
 
-from opstep.control.lookup import require_ref
+from collections.abc import Callable
+from functools import partial
+
+from opstep.control.lookup import find_ref, no_value
 from opstep.control.stepper import Stepper
 from opstep.control.stop import Stop
 from opstep.history.edits import OpEdit
@@ -9,6 +12,7 @@ from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.execution.state import DONE, RESUME, Choice, Frame, State, Step
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.dialect import control_of
+from opstep.runtime.values.ref import Ref
 
 _ARRIVED = ("step", "done", "deadlock")
 
@@ -46,7 +50,11 @@ def choice_of(stepper: Stepper, op: Op) -> Choice:
 def run_to(stepper: Stepper, op: Op) -> Stop:
     def arrived(_: object = None) -> bool:
         state = stepper.state
-        return not state.done and (choice := state.first_choice())[1] != RESUME and state.op_of(choice).name == op.name
+        return (
+            not state.done
+            and (choice := stepper.history.script.choice(state))[1] != RESUME
+            and state.op_of(choice).name == op.name
+        )
 
     place = locate(stepper, op)
     frames = stepper.frames
@@ -63,31 +71,85 @@ def run_to(stepper: Stepper, op: Op) -> Stop:
     return stop
 
 
+def forwards(stepper: Stepper, move: Callable[[], Stop]) -> Stop:
+    """Make a move, unless the session is at the end of a call that has a recorded successor: then go to its start."""
+    if stepper.done and stepper.call < stepper.calls.last:
+        return seek_call(stepper, stepper.call + 1)
+    return move()
+
+
+def cont(stepper: Stepper) -> Stop:
+    """Run to the end of a call. With a breakpoint or a watch armed, go on through the later calls that are recorded."""
+    while True:
+        if stepper.done and stepper.call < stepper.calls.last:
+            stepper.enter_call(stepper.call + 1)
+        stop = stepper.run(None)
+        armed = any(trap.enabled for trap in stepper.traps)
+        if not (stop.reason == "done" and armed and stepper.call < stepper.calls.last):
+            return stop
+
+
+def back(stepper: Stepper) -> Stop:
+    if stepper.position or stepper.call == stepper.calls.first:
+        return stepper.seek(max(stepper.position - 1, 0))
+    stepper.enter_call(stepper.call - 1)
+    return stepper.seek(stepper.calls[stepper.call].horizon)
+
+
+def seek_call(stepper: Stepper, number: int) -> Stop:
+    first, last = stepper.calls.first, stepper.calls.last
+    if not first <= number <= last:
+        recorded = f"only call {last:,} is" if first == last else f"calls {first:,} to {last:,} are"
+        raise UsageError(f"There is no call {number:,}: {recorded} recorded.")
+    if number != stepper.call:
+        stepper.enter_call(number)
+    stop = stepper.seek(0)
+    stepper.unannounced = True
+    return stepper.here("start") if stop.reason == "step" else stop
+
+
 def reverse_cont(stepper: Stepper) -> Stop:
+    armed = [breakpoint for breakpoint in stepper.breakpoints if breakpoint.enabled]
     stop: Stop | None = None
 
-    def stops(step: Step, read: Read) -> bool:
+    def stops(call: int, step: Step, read: Read) -> bool:
         nonlocal stop
-        for breakpoint in stepper.breakpoints:
-            if step.begins and breakpoint.enabled and breakpoint.selects(step.op):
-                found = breakpoint.stop(
-                    step.op, step.position, step.inputs[: len(step.op.inputs)], read, stepper.recaller
-                )
-                if found:
-                    stop = found
-                    return True
+        operands = step.inputs[: len(step.op.inputs)]
+        for breakpoint in armed if step.begins else ():
+            moment = call, step.position
+            if breakpoint.selects(step.op) and (
+                found := breakpoint.stop(step.op, moment, operands, read, stepper.steps)
+            ):
+                stop = found
+                return True
         return False
 
-    armed = any(breakpoint.enabled for breakpoint in stepper.breakpoints)
-    step = stepper.recaller.last_step(stepper.state.position, stops) if armed else None
-    arrival = stepper.seek(step.position if step else 0)
+    call, position = stepper.calls.first, 0
+    for number in range(stepper.call, call - 1, -1) if armed else ():
+        before = stepper.position if number == stepper.call else stepper.calls[number].horizon
+        if step := stepper.recaller_of(number).last_step(before, partial(stops, number)):
+            call, position = number, step.position
+            break
+    if call != stepper.call:
+        stepper.enter_call(call)
+    arrival = stepper.seek(position)
     if arrival.reason != "step":
         return arrival
     return stop or stepper.here("start", "No earlier breakpoint, so this is the start.")
 
 
+def _last_written(stepper: Stepper, name: str) -> Ref:
+    """What the name means here or else, as in a block that has finished, the last value that a step wrote to it."""
+    if ref := find_ref(stepper.state, stepper.frames, name):
+        return ref
+    step = stepper.recaller.last_step(stepper.position, lambda step, _: any(ref.name == name for ref in step.outputs))
+    if step is None or not name:
+        raise no_value(stepper.frames, name)
+    return next(ref for ref in step.outputs if ref.name == name)
+
+
 def seek_writer(stepper: Stepper, name: str) -> Stop:
-    ref = require_ref(stepper.state, stepper.frames, name)
+    ref = _last_written(stepper, name)
     if ref.position is None:
         for edit in stepper.history.edits():
             if not isinstance(edit, OpEdit) and edit.after is ref:

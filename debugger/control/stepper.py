@@ -6,9 +6,10 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -16,11 +17,14 @@ from opstep.control import lookup
 from opstep.control.breakpoints import BreakRule
 from opstep.control.gate import Gate, interrupts_call
 from opstep.control.stop import Stop
-from opstep.control.traps import Rule
+from opstep.control.traps import Moment, Rule
 from opstep.control.watches import WatchRule
-from opstep.history.edits import VariableEdit
+from opstep.history.call import Call
+from opstep.history.calls import Calls
+from opstep.history.edits import Edit, VariableEdit
+from opstep.history.future import Future
 from opstep.history.journal import History
-from opstep.history.recall import Recaller
+from opstep.history.recall import Read, Recaller
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import FeedError, OpError, UsageError
 from opstep.runtime.execution.executor import compute
@@ -32,11 +36,15 @@ from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.primitives.arrays import free_bytes
 from opstep.runtime.primitives.buffers import POOL
 from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.tensor import Value
 
 _UPDATE_INTERVAL = 0.05
 """The seconds between two notices to the subscribers during a run."""
 _MEMORY_RESERVE = 256 << 20
 """A loop that gathers outputs is paused when fewer bytes than this are free."""
+
+_UNDOABLE = 100
+"""So many dropped futures are kept."""
 
 CLOSED = "The session is closed. Open another with opstep.debug."
 
@@ -47,33 +55,91 @@ Goal = Callable[[Step], bool]
 class Stepper:
     """Whoever reads or changes this holds `gate`. Whoever moves or edits the run does so inside `command`."""
 
-    def __init__(self, program: Program, feed: Feed, history: History, backend: Backend) -> None:
+    def __init__(self, calls: Calls, setup: Setup) -> None:
         self.gate = Gate()
-        self.setup = Setup(backend, user_kernels())
+        self.setup = setup
+        """What runs the ops beyond the recorded run. Within it, `next_setup` says what does."""
         self.breakpoints: list[BreakRule] = []
         self.watches: list[WatchRule] = []
         self.subscribers: list[Callable[[], None]] = []
-        self.call = 1
         self.running = self.closed = False
         self.revision = 0
-        """Goes up whenever recorded steps are thrown away."""
-        self._commands = 0
-        self._commanders: set[int] = set()
-        self._pause = False
-        self._lease: object = POOL.lease()
-        self.begin(program, feed, history)
-
-    def begin(self, program: Program, feed: Feed, history: History) -> None:
-        self.program, self.first_feed, self.history = program, feed, history
-        self.recaller = Recaller(history, _weakly(self._poll), _weakly(self._differs))
-        self.warnings: list[str] = []
-        self._twins: dict[tuple[Op, Choice], Op] = {}
+        """Goes up whenever the positions that were recorded come to mean other steps."""
+        self.run_mark = 0
+        """Goes up whenever the run changes: by a restart, a further call, an edit or another order of steps."""
         self.remarks: list[str] = []
         """Sentences for the next stop's message."""
+        self._commands = 0
+        self._commanders: set[int] = set()
+        self._pause = self._new_kernels = False
+        self._lease: object = POOL.lease()
+        self.begin(calls)
+
+    def begin(self, calls: Calls) -> None:
+        """Start on a run in which nothing is recorded beyond the start of the present call."""
+        self.calls = calls
+        self.warnings: list[str] = []
+        self.dropped: list[Future] = []
+        """The futures that Undo can bring back, the latest last."""
+        self.run_mark += 1
+        self._arrive()
+        for trap in self.traps:
+            trap.forget_from((self.call, 0))
+        self.stop = replace(self.feed_stop() or self.here("start", "Ready."), call=self.call)
+
+    def enter_call(self, number: int) -> None:
+        """Go to the start of a recorded call."""
+        follows = number == self.call + 1 and self.done
+        for trap in self.traps:
+            if follows:
+                trap.begin_next_call((self.call, self.position), self.steps)
+            else:
+                trap.jump_to_call(number, self.steps)
+        self.calls.enter(number, self._poll)
+        self._arrive()
+
+    def append_call(self, program: Program, feed: Feed, carry: Mapping[str, str]) -> None:
+        """From the end of the present call, begin another in place of any that were recorded."""
+        self.drop_future()
+        for trap in self.traps:
+            trap.begin_next_call((self.call, self.position), self.steps)
+        self.calls.append(program, feed, carry, self.calls.history.state)
+        self.run_mark += 1
+        self._arrive()
+
+    def _arrive(self) -> None:
+        """Take up the call that has just become the present one."""
+        self._recaller = Recaller(self.calls.history, _weakly(self._poll), _weakly(self._differs))
+        self._twins: dict[tuple[Op, Choice], Op] = {}
+        self._switched = False
+        """The user has chosen another backend than the record's, at this position."""
         self.revision += 1
         self.unannounced = True
         """No stop has yet shown the user the next op, so a breakpoint on it has yet to fire."""
-        self.stop = self.feed_stop() or self.here("start", "Ready.")
+
+    @property
+    def program(self) -> Program:
+        return self.calls.program
+
+    @property
+    def call(self) -> int:
+        return self.calls.present
+
+    @property
+    def history(self) -> History:
+        return self.calls.history
+
+    @property
+    def recaller(self) -> Recaller:
+        return self._recaller
+
+    @property
+    def position(self) -> int:
+        return self.state.position
+
+    @property
+    def done(self) -> bool:
+        return self.state.done
 
     @property
     def state(self) -> State:
@@ -88,33 +154,80 @@ class Stepper:
     @property
     def task(self) -> int:
         """That of the next op, or the main one."""
-        return next(self.state.choices(), (0, 0))[0]
+        return next(self.choices(), (0, 0))[0]
 
     @property
     def feed(self) -> Feed:
         """The feed, with the corrections made up to the present position."""
-        feed = self.first_feed
+        feed = self.calls.feed
         for edit in self.history.edits():
             if isinstance(edit, VariableEdit) and edit.feed and edit.position <= self.state.position:
                 feed = feed.replacing(*edit.feed)
         return feed
 
-    @property
-    def run_mark(self) -> object:
-        """Changes when the run does: by a restart, an edit or another order of steps."""
-        return self.revision, len(self.history.edits())
+    def outputs(self, *, on_device: bool = False) -> dict[str, Value]:
+        """By name. With `on_device`, an output that its fetch op copied from a device is given as it is there."""
+        if not self.done:
+            raise UsageError(f"The run has not finished, so it has no outputs yet. {self.stop.message}")
+        refs = [self.frames[0].refs[name] for name in self.program.block.outputs]
+        for col, ref in enumerate(refs if on_device else ()):
+            fetch = None if ref.position is None else self.history.recorded(ref.position)
+            if fetch is not None and fetch.inputs[0].place != ref.place:
+                refs[col] = fetch.inputs[0]
+        return dict(zip((variable.name for variable in self.program.fetches), self.recaller.values(refs), strict=True))
+
+    def steps(self, start: Moment, stop: Moment) -> Iterator[tuple[int, Step, Read]]:
+        """The recorded steps between two moments, in any calls. The session does not move."""
+        for number in range(max(start[0], self.calls.first), min(stop[0], self.calls.last) + 1):
+            first = start[1] if number == start[0] else 0
+            end = stop[1] if number == stop[0] else self.calls[number].horizon
+            if first < end:
+                yield from ((number, step, read) for step, read in self.recaller_of(number).steps(first, end))
+
+    def recaller_of(self, number: int) -> Recaller:
+        """The way to the steps and values of any recorded call."""
+        if number == self.call:
+            return self.recaller
+        return Recaller(self.calls.open(number, self._poll), self._recaller.poll, self._recaller.differs)
+
+    def choices(self) -> Iterator[Choice]:
+        """What may run now, the next first. Where the recorded run took a step out of turn, that is the next."""
+        recorded = self.history.script.choices.get(self.state.position)
+        if recorded is None or recorded not in self.state.choices():
+            return self.state.choices()
+        return chain([recorded], (choice for choice in self.state.choices() if choice != recorded))
+
+    def next_setup(self) -> Setup:
+        """What runs the next op: the record's, unless the user has chosen otherwise since coming back here."""
+        history = self.calls.history
+        if self.position >= history.horizon or self._switched:
+            return self.setup
+        recorded = history.script.setup(self.position)
+        if self._new_kernels and (op := self.next_op()):
+            key = op.domain, op.type
+            if self.setup.kernels.get(key) is not recorded.kernels.get(key):
+                return recorded._replace(kernels=self.setup.kernels)
+        return recorded
+
+    def switch_backend(self, backend: Backend) -> None:
+        self._switched = False
+        if self.position < self.calls.history.horizon and backend.name == self.next_setup().backend.name:
+            return
+        if backend.name != self.setup.backend.name:
+            self.setup = self.setup._replace(backend=backend)
+        self._switched = self.position < self.calls.history.horizon
 
     def find_op(self, op: Op | str) -> Op:
         return lookup.find_op(self.program, self.frames, op)
 
     def next_op(self) -> Op | None:
-        choice = next(self.state.choices(), None)
+        choice = next(self.choices(), None)
         return None if choice is None else self.state.op_of(choice)
 
     def ready(self) -> list[tuple[Op, Choice]]:
         """An op that several tasks could run is a copy for each but the first, so that `step` can tell them apart."""
         entries: dict[Op, Choice] = {}
-        for choice in self.state.choices():
+        for choice in self.choices():
             op = self.state.op_of(choice)
             entries[self._twins.setdefault((op, choice), replace(op)) if op in entries else op] = choice
         return list(entries.items())
@@ -152,14 +265,14 @@ class Stepper:
             self.history.drop_values()
             self.state.live.clear()
             if self.running:
-                self.running, self.stop = False, self.here("paused", "Paused.")
+                self.running, self.stop = False, replace(self.here("paused", "Paused."), call=self.call)
             self.notify()
 
-    def close(self, empty: History) -> None:
+    def close(self) -> None:
         """End any run, and give up the history for an empty one. No command is taken after this."""
         with self.gate:
             self._commands += 1
-            self.begin(self.program, self.first_feed, empty)
+            self.begin(Calls(self.calls.options, self.program, self.calls.feed))
             self.running, self.closed, self._lease = False, True, None
             self.stop = Stop("paused", None, CLOSED)
             self.notify()
@@ -168,8 +281,9 @@ class Stepper:
         """An independent stepper at the same position, which shares the values so far."""
         with self.gate:
             self.require_open()
-            twin = Stepper(self.program, self.first_feed, self.history.copy(), self.setup.backend)
-            twin.setup, twin.stop, twin.call = self.setup, self.stop, self.call
+            twin = Stepper(self.calls.copy(), self.setup)
+            twin.stop, twin.dropped = self.stop, self.dropped.copy()
+            vars(twin).update(_switched=self._switched, _new_kernels=self._new_kernels)
             twin.unannounced, twin.warnings = self.unannounced, self.warnings.copy()
             for trap in self.traps:
                 twin.add(trap.copy())
@@ -214,11 +328,11 @@ class Stepper:
             self.require_open()
             self._commanders.add(thread)
             self._commands += 1
-            self._pause = False
+            self._pause, took_over = False, self.running
             try:
                 stop = action()
             except _Superseded:
-                return Stop("paused", self.next_op(), "Paused by another command.")
+                return Stop("paused", self.next_op(), "Paused by another command.", call=self.call)
             except KeyboardInterrupt:
                 stop = self.here("paused", "Paused.")
             except Deadlock:
@@ -227,14 +341,17 @@ class Stepper:
                 stop = self._failed(error)
             except BaseException:
                 self.remarks = []
-                if self.running:  # The command was refused, but the run that it took over from has ended.
-                    self.running, self.stop = False, self.here("paused", "Paused.")
+                if took_over:  # The command was refused, but the run that it took over from has ended.
+                    self.stop = replace(self.here("paused", "Paused."), call=self.call)
+                if self.running:
+                    self.running = False
                     self.notify()
                 raise
             finally:
                 self._commanders.discard(thread)
             remarks, self.remarks, self.running = self.remarks, [], False
-            self.stop = Stop(stop.reason, stop.op, " ".join([stop.message, *remarks]), stop.error)
+            lead = [f"Call {self.call:,}."] if self.calls.last > 1 else []
+            self.stop = replace(stop, message=" ".join([*lead, stop.message, *remarks]), call=self.call)
             self.notify()
             return self.stop
 
@@ -252,6 +369,7 @@ class Stepper:
             return stop
         if self.setup.kernels is not user_kernels():
             self.setup = self.setup._replace(kernels=user_kernels())
+            self._new_kernels = state.position < history.horizon
         self.running = True
         update = perf_counter() + _UPDATE_INTERVAL
         main, recall = state.tasks[0], self.recaller.values
@@ -287,35 +405,69 @@ class Stepper:
         return self.here("step")
 
     def seek(self, position: int) -> Stop:
+        """Move within the present call, along the record."""
+        if self.position == self.history.horizon:
+            self._new_kernels = False
+        if position != self.position:
+            self._switched = False
         self.history.approach(position)
         self.unannounced = False
         if self.state.position < position:
             return self.run(lambda step: step.position + 1 >= position, travel=True)
         return self.feed_stop() or self.here("step")
 
-    def drop_future(self) -> None:
-        if self.state.position < self.history.horizon:
+    def drop_future(self, cause: Edit | None = None) -> None:
+        """Make the present the horizon, for the edit `cause` or for another way to go on. Undo reverses this."""
+        calls, setup = self.calls, self.setup
+        if self.position == calls.history.horizon and self.call == calls.last:
+            self.discard_future()
+            return
+        self.setup = setup._replace(backend=self.next_setup().backend)
+        call = calls[self.call]
+        call = replace(call, script=call.script.until(call.horizon))
+        later = self.discard_future()
+        _, last_edit = calls.last_edit()
+        future = Future(self.call, self.position, call, later, setup, last_edit, cause)
+        self.dropped = [*self.dropped, future][-_UNDOABLE:]
+        if future.contents:
+            self.remarks.append(f"The recorded future was dropped{future.contents}. Undo brings it back.")
+
+    def discard_future(self) -> list[Call]:
+        """Make the present the horizon, for good. Returns the later calls."""
+        if self.position < self.calls.history.horizon:
+            self.history.drop_future()
+            self.calls.set_token(None)
             self.revision += 1
-            if lost := self.history.drop_future():
-                self.remarks.append(f"The recorded future was dropped, with its {lost} edit{'s' * (lost > 1)}.")
         for trap in self.traps:
-            trap.forget_from(self.state.position)
+            trap.forget_from((self.call, self.position))
+        self.run_mark += 1
+        self._switched = self._new_kernels = False
+        return self.calls.drop_later()
+
+    def restore_future(self) -> None:
+        """Bring back the future that was dropped last. The session stands where that happened."""
+        future = self.dropped.pop()
+        self.discard_future()
+        self.history.take_future(future.call.script, future.call.horizon)
+        self.calls.set_token(future.call.token)
+        self.calls.restore_later(future.later)
+        self.setup = future.setup
 
     def _step(self, choice: Choice | None) -> Step:
+        """Take the recorded step if that is the one asked for, and else a new one in place of the recorded future."""
         history = self.history
-        state = history.state
-        in_turn = state.first_choice()
-        choice = choice or in_turn
+        state, script, setup = history.state, history.script, self.next_setup()
         recorded = state.position < history.horizon
-        if recorded and history.follows_record(choice, self.setup):
+        choice = choice or script.choice(state)
+        if recorded and choice == script.choice(state) and setup == script.setup(state.position):
             step = history.redo(self.recaller.values)
-            for edit in history.script.edits.get(state.position, ()):
+            for edit in script.edits.get(state.position, ()):
                 self.remarks.append(f'The edit of "{edit.name}" at step {edit.position:,} applies again.')
             return step
-        step, values = compute(state, choice, self.setup, self.recaller.values)
+        step, values = compute(state, choice, setup, self.recaller.values)
         if recorded:
             self.drop_future()
-        history.record(step, values, None if choice == in_turn else choice)
+        history.record(step, values, None if choice == state.first_choice() else choice)
         return step
 
     def _watch_stop(self, step: Step, travel: bool) -> Stop | None:
@@ -323,19 +475,19 @@ class Stepper:
         for watch in self.watches:
             armed = watch.enabled and not travel
             if armed or watch.sees_every_step:
-                stop = watch.stop(step, self.recaller.value)
+                stop = watch.stop(self.call, step, self.recaller.value)
                 first = first or (stop if armed else None)
         return first
 
     def _breakpoint_stop(self) -> Stop | None:
         state = self.state
-        if state.done or (choice := state.first_choice())[1] == RESUME or choice[0] in state.traffic.woken:
+        if state.done or (choice := self.history.script.choice(state))[1] == RESUME or choice[0] in state.traffic.woken:
             return None
         op = state.op_of(choice)
         for breakpoint in self.breakpoints:
             if breakpoint.enabled and breakpoint.selects(op):
                 inputs = [state.find(self.frames, name) for name in self.frames[-1].plan.reads[choice[1]]]
-                if stop := breakpoint.stop(op, state.position, inputs, self.recaller.value, self.recaller):
+                if stop := breakpoint.stop(op, (self.call, state.position), inputs, self.recaller.value, self.steps):
                     return stop
         return None
 

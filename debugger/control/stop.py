@@ -14,6 +14,8 @@ class Stop:
     message: str
     error: Exception | None = None
     """What the op or a predicate raised."""
+    call: int = 1
+    """Which call of a stateful model the session is in, from 1."""
 
     def __repr__(self) -> str:
         return self.message

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
-from opstep.history.recall import Recaller
+from opstep.history.recall import Read
+from opstep.runtime.execution.state import Step
+
+Moment: TypeAlias = tuple[int, int]
+"""A call, and a position in it."""
+
+Steps: TypeAlias = Callable[[Moment, Moment], Iterator[tuple[int, Step, Read]]]
+"""Gives the recorded steps from one moment to another, each with its call and a way to read its values."""
 
 
 class Trap:
@@ -55,12 +62,16 @@ class Rule(ABC, Generic[T]):
         return twin
 
     @abstractmethod
-    def forget_from(self, position: int) -> None:
-        """The steps from `position` on have been thrown away."""
+    def forget_from(self, moment: Moment) -> None:
+        """The steps from `moment` on have been thrown away."""
 
     @abstractmethod
-    def begin_next_call(self, end: int, recaller: Recaller) -> None:
-        """A call of a stateful model has ended at `end`. What the rule saw in it still counts in the next."""
+    def begin_next_call(self, end: Moment, steps: Steps) -> None:
+        """The session is at the `end` of a call, and goes on to the next."""
+
+    @abstractmethod
+    def jump_to_call(self, call: int, steps: Steps) -> None:
+        """The session goes to the start of a call, but not from the end of the one before."""
 
     @abstractmethod
     def begin_first_call(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from opstep.control.gate import call_predicate
 from opstep.control.patterns import matcher
 from opstep.control.stop import Stop
-from opstep.control.traps import Rule, Trap
-from opstep.history.recall import Read, Recaller
+from opstep.control.traps import Moment, Rule, Steps, Trap
+from opstep.history.recall import Read
 from opstep.runtime.errors import UsageError, did_you_mean, listed
 from opstep.runtime.execution.state import Step
 from opstep.runtime.primitives import statistics
@@ -51,20 +51,20 @@ class WatchRule(Rule[Watch]):
             "low": low,
             "high": high,
         }
-        self.shapes: dict[tuple[str, str], list[tuple[int, tuple[int, ...]]]] = {}
-        """For the shape watch, by op and variable: the positions at which the shape changed, and to what."""
+        self.shapes: dict[tuple[str, str], list[tuple[Moment, tuple[int, ...]]]] = {}
+        """For the shape watch, by op and variable: the moments at which the shape changed, and to what."""
 
     @property
     def sees_every_step(self) -> bool:
         """The shape watch compares a step with earlier ones, so it must see those at which it cannot stop too."""
         return self._condition is None
 
-    def stop(self, step: Step, read: Read) -> Stop | None:
+    def stop(self, call: int, step: Step, read: Read) -> Stop | None:
         for ref in step.outputs:
             if self._needs_floats and ref.dtype in INTS:  # In some models, half the ops work on shapes.
                 continue
             try:
-                found = self._watches(ref) and self._test(step, ref, read)
+                found = self._watches(ref) and self._test(call, step, ref, read)
                 if found and not self._inherits(step, read):
                     return Stop("watch", step.op, f'Stopped after {step.op}: "{ref.name}" {found}.')
             except Exception as error:
@@ -75,8 +75,8 @@ class WatchRule(Rule[Watch]):
     def _watches(self, ref: Ref) -> bool:
         return bool(ref.name) and (not self._patterns or any(matches(ref.name) for matches in self._patterns))
 
-    def _test(self, step: Step, ref: Ref, read: Read) -> str:
-        found = self._new_shape(step, ref) if self._condition is None else self._find(ref, read)
+    def _test(self, call: int, step: Step, ref: Ref, read: Read) -> str:
+        found = self._new_shape((call, step.position), step, ref) if self._condition is None else self._find(ref, read)
         if found or ref.known(self._key):
             ref.remember(self._key, found)
         return found
@@ -98,30 +98,33 @@ class WatchRule(Rule[Watch]):
     def _key(self) -> object:
         return self._condition or "new shape"
 
-    def _new_shape(self, step: Step, ref: Ref) -> str:
+    def _new_shape(self, moment: Moment, step: Step, ref: Ref) -> str:
         if ref.shape is None:
             return ""
         changes = self.shapes.setdefault((step.op.name, ref.name), [])
-        earlier = bisect_left(changes, (step.position,))
+        earlier = bisect_left(changes, (moment,))
         before = changes[earlier - 1][1] if earlier else None
-        if before != ref.shape and changes[earlier : earlier + 1] != [(step.position, ref.shape)]:
-            changes.insert(earlier, (step.position, ref.shape))
+        if before != ref.shape and changes[earlier : earlier + 1] != [(moment, ref.shape)]:
+            changes.insert(earlier, (moment, ref.shape))
         if before is None or before == ref.shape:
             return ""
         return f"changed shape from {format_shape(before)} to {format_shape(ref.shape)}"
 
-    def learn(self, recaller: Recaller, start: int, stop: int) -> None:
+    def learn(self, start: Moment, stop: Moment, steps: Steps) -> None:
         """The shape watch needs to know the steps that it did not see."""
         if self._condition is None:
-            for step, read in recaller.steps(start, stop):
+            for call, step, read in steps(start, stop):
                 for ref in filter(self._watches, step.outputs):
-                    self._test(step, ref, read)
+                    self._test(call, step, ref, read)
 
-    def forget_from(self, position: int) -> None:
-        self.shapes = {key: changes[: bisect_left(changes, (position,))] for key, changes in self.shapes.items()}
+    def forget_from(self, moment: Moment) -> None:
+        self.shapes = {key: changes[: bisect_left(changes, (moment,))] for key, changes in self.shapes.items()}
 
-    def begin_next_call(self, end: int, recaller: Recaller) -> None:
-        self.shapes = {key: [(-1, changes[-1][1])] for key, changes in self.shapes.items() if changes}
+    def begin_next_call(self, end: Moment, steps: Steps) -> None:
+        """The watch has seen the call that ends."""
+
+    def jump_to_call(self, call: int, steps: Steps) -> None:
+        self.learn((call - 1, 0), (call, 0), steps)
 
     def begin_first_call(self) -> None:
         self.shapes = {}

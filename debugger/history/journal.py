@@ -16,7 +16,7 @@ from opstep.history.edits import Edit
 from opstep.history.script import Script
 from opstep.runtime.execution.executor import Recall, commit, compute
 from opstep.runtime.execution.replay import Decision, replay
-from opstep.runtime.execution.state import Choice, Setup, State, Step
+from opstep.runtime.execution.state import Choice, State, Step
 from opstep.runtime.values.ref import INDEX_BITS, INDEX_MASK, Ref
 from opstep.runtime.values.tensor import Value
 
@@ -48,12 +48,6 @@ class History:
         """The record of the step taken from `position`, if the journal has it."""
         index = position - self.journal_start
         return self.journal[index] if 0 <= index < len(self.journal) else None
-
-    def follows_record(self, choice: Choice, setup: Setup) -> bool:
-        position = self.state.position
-        if position >= self.horizon or self.script.choice(self.state) != choice:
-            return False
-        return setup == self.script.setup(position)
 
     def record(self, step: Step, values: Sequence[Value], out_of_turn: Choice | None) -> None:
         """Take a new step from the horizon."""
@@ -99,18 +93,20 @@ class History:
                 script.revert_edits(state)
             state.revert(step)
 
-    def drop_future(self) -> int:
-        """Make the present the horizon. Returns how many edits were lost."""
+    def drop_future(self) -> None:
+        """Make the present the horizon."""
         position = self.state.position
         if position == self.horizon:
-            return 0
-        lost = sum(len(edits) for at, edits in self.script.edits.items() if at > position)
+            return
         self.horizon = position
         self.script = self.script.until(position)
         self.cache.drop_from(position << INDEX_BITS)
         self.checkpoints.drop_after(position)
         self._forget(slice(position - self.journal_start, None))
-        return lost
+
+    def take_future(self, script: Script, horizon: int) -> None:
+        """Go on from the horizon as `script` does, which agrees with the run so far. Its steps are computed anew."""
+        self.script, self.horizon = script.until(horizon), horizon
 
     def add_edit(self, edit: Edit) -> None:
         self.script.edits[edit.position] = (*self.script.edits.get(edit.position, ()), edit)

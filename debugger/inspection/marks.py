@@ -29,8 +29,8 @@ class Marks:
     def note_stop(self, seen: Inspector) -> None:
         """A breakpoint with a condition is marked only where it has stopped: a panel must not call predicates."""
         stop = seen.stop
-        if self._stops_of_run != seen.run_mark:
-            self._stops_of_run, self._stops = seen.run_mark, {}
+        if self._stops_of_run != (seen.run_mark, seen.call):
+            self._stops_of_run, self._stops = (seen.run_mark, seen.call), {}
         if stop is not self._stop and stop.reason == "breakpoint" and stop.op and len(self._stops) < _MOST:
             causes = [each for each in seen.breakpoints.on(stop.op) if each.enabled]
             if causes:

@@ -107,7 +107,7 @@ class Ops:
         state = self._stepper.state
         return [
             Ready(state.op_of((task, index)), task, index == RESUME, task in state.traffic.woken)
-            for task, index in islice(state.choices(), limit)
+            for task, index in islice(self._stepper.choices(), limit)
         ]
 
     def queue_length(self) -> int:

@@ -51,7 +51,7 @@ class Tasks:
 
     def all(self) -> list[Task]:
         state = self._stepper.state
-        first_choices = {choice[0]: choice for choice in reversed(list(state.choices()))}
+        first_choices = {choice[0]: choice for choice in reversed(list(self._stepper.choices()))}
         tasks = []
         for number, frames in enumerate(state.tasks):
             if number in state.traffic.blocked:

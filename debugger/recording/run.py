@@ -38,7 +38,8 @@ class RecordedRun:
 
     def __init__(self, stepper: Stepper, failure: Stop | None = None, poll: Callable[[], None] = lambda: None) -> None:
         self.program, self.feed, self.precision = stepper.program, stepper.feed, stepper.setup.precision
-        self.call = stepper.call
+        self.call, self.carry = stepper.call, stepper.calls[stepper.call].carry
+        """`carry` names, for each input that is carried, the output of the call before that it is."""
         self.failure = failure
         """Why the run could not go on to its end."""
         self._setup, self._history = stepper.setup, stepper.history.copy()

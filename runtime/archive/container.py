@@ -23,7 +23,7 @@ from opstep.runtime.values.device import HostArray, flat_pieces
 from opstep.runtime.values.dtypes import DType
 from opstep.runtime.values.tensor import Tensor, deferred, wrap
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"\x89opstep\n"
 HEADER = struct.Struct("<8sQQQ32s")
 """The magic, the version, and the manifest's offset, length and SHA-256."""

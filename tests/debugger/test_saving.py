@@ -236,7 +236,7 @@ def test_saving_is_atomic_and_spares_other_files(tmp_path, monkeypatch):
     [
         (lambda data: data[:-5], "is truncated"),
         (lambda data: data[:20], "is truncated"),
-        (lambda data: data[:8] + b"\x02" + data[9:], "format version 2"),
+        (lambda data: data[:8] + b"\x03" + data[9:], "format version 3"),
         (lambda data: data[:999] + b"\xff" + data[1000:], 'data of "w" does not match'),
         (lambda data: data[:-9] + b"\xff" + data[-8:], "manifest does not match"),
     ],

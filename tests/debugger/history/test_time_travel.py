@@ -28,6 +28,7 @@ class Timeline:
 
     def __init__(self, options):
         self.options, self.ops, self.edits, self.position = options, [], [], 0
+        self.dropped = []
 
     def fresh_run(self):
         session = opstep.debug(NOISY, FEED, **self.options)
@@ -41,9 +42,27 @@ class Timeline:
                 assert session.step(self.ops[position]).reason != "error"
         return session
 
-    def branch(self):
+    def branch(self, edit=None):
+        """The run goes another way from here. What it drops can come back."""
+        ops, edits = self.ops, self.edits
+        self.cut()
+        if len(ops) > self.position:
+            self.dropped.append((self.position, ops, edits, self.edits[-1:], edit))
+
+    def cut(self):
         self.ops = self.ops[: self.position]
         self.edits = [(at, edit) for at, edit in self.edits if at <= self.position]
+
+    def undo(self):
+        while self.dropped and self.dropped[-1][3:] == (self.edits[-1:], None):
+            count = len(self.edits)
+            self.position, self.ops, self.edits, *_ = self.dropped.pop()
+            if len(self.edits) > count or not count:
+                return
+        self.position, edit = self.edits.pop()
+        self.cut()
+        if self.dropped and self.dropped[-1][4] is edit:
+            _, self.ops, self.edits, *_ = self.dropped.pop()
 
 
 def random_edit(session, rng):
@@ -82,19 +101,20 @@ def test_any_sequence_of_commands_agrees_with_a_fresh_run(seed, short_memory):
         elif command == "set":
             edit = random_edit(session, rng)
             edit(session)
-            timeline.branch()
+            timeline.branch(edit)
             timeline.edits.append((timeline.position, edit))
-        elif command == "undo" and timeline.edits:
+        elif command == "undo" and (timeline.edits or timeline.dropped):
             session.undo()
-            timeline.position, _ = timeline.edits.pop()
-            timeline.branch()
+            timeline.undo()
         elif command == "fork":
             abandoned, session = session, session.fork()
             abandoned.seek(rng.randrange(50))
             abandoned.set("start", [9, 9])
             abandoned.cont()
         fresh = timeline.fresh_run()
-        assert (session.position, session.ready) == (fresh.position, fresh.ready)
+        recorded_next = [op for op in fresh.ready if [op.name] == timeline.ops[timeline.position :][:1]]
+        ready = recorded_next + [op for op in fresh.ready if op not in recorded_next]
+        assert (session.position, session.ready) == (fresh.position, ready)
         if rng.random() < 0.5:  # Looking at every value refills the cache, which would hide faults if done each time.
             assert picture(session) == picture(fresh)
 
