@@ -26,7 +26,7 @@ from opstep.history.future import Future
 from opstep.history.journal import History
 from opstep.history.recall import Read, Recaller
 from opstep.runtime.backends.base import Backend
-from opstep.runtime.errors import FeedError, OpError, UsageError
+from opstep.runtime.errors import FeedError, OpError, UsageError, listed
 from opstep.runtime.execution.executor import compute
 from opstep.runtime.execution.launch import GUESSED
 from opstep.runtime.execution.state import RESUME, Choice, Deadlock, Frame, Setup, State, Step
@@ -35,8 +35,9 @@ from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.ops.user_kernels import user_kernels
 from opstep.runtime.primitives.arrays import free_bytes
 from opstep.runtime.primitives.buffers import POOL
+from opstep.runtime.values.device import HOST
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Value
+from opstep.runtime.values.tensor import Value, tensors_in
 
 _UPDATE_INTERVAL = 0.05
 """The seconds between two notices to the subscribers during a run."""
@@ -110,6 +111,8 @@ class Stepper:
     def _arrive(self) -> None:
         """Take up the call that has just become the present one."""
         self._recaller = Recaller(self.calls.history, _weakly(self._poll), _weakly(self._differs))
+        self._unstepped = False
+        """The call has run whole and the session is at its end, but `calls.history` has yet to get there."""
         self._twins: dict[tuple[Op, Choice], Op] = {}
         self._switched = False
         """The user has chosen another backend than the record's, at this position."""
@@ -127,19 +130,25 @@ class Stepper:
 
     @property
     def history(self) -> History:
+        """The present call's. If that has run whole, it is stepped now that somebody looks."""
+        if self._unstepped:
+            self._catch_up()
         return self.calls.history
 
     @property
     def recaller(self) -> Recaller:
+        if self._unstepped:
+            self._catch_up()
         return self._recaller
 
     @property
     def position(self) -> int:
-        return self.state.position
+        history = self.calls.history
+        return history.horizon if self._unstepped else history.state.position
 
     @property
     def done(self) -> bool:
-        return self.state.done
+        return self._unstepped or self.state.done
 
     @property
     def state(self) -> State:
@@ -160,8 +169,8 @@ class Stepper:
     def feed(self) -> Feed:
         """The feed, with the corrections made up to the present position."""
         feed = self.calls.feed
-        for edit in self.history.edits():
-            if isinstance(edit, VariableEdit) and edit.feed and edit.position <= self.state.position:
+        for edit in self.calls.history.edits():
+            if isinstance(edit, VariableEdit) and edit.feed and edit.position <= self.position:
                 feed = feed.replacing(*edit.feed)
         return feed
 
@@ -169,6 +178,8 @@ class Stepper:
         """By name. With `on_device`, an output that its fetch op copied from a device is given as it is there."""
         if not self.done:
             raise UsageError(f"The run has not finished, so it has no outputs yet. {self.stop.message}")
+        if self._unstepped:
+            return self.calls.outputs_on_record()
         refs = [self.frames[0].refs[name] for name in self.program.block.outputs]
         for col, ref in enumerate(refs if on_device else ()):
             fetch = None if ref.position is None else self.history.recorded(ref.position)
@@ -234,6 +245,8 @@ class Stepper:
 
     def here(self, reason: str, lead: str = "") -> Stop:
         """A stop that says what comes next."""
+        if self._unstepped:
+            return Stop("done", None, "Finished.")
         op = self.next_op()
         if self.state.done:
             left = self.state.unfinished()
@@ -252,7 +265,7 @@ class Stepper:
         return Stop(reason, op, f"{lead} Next: {what}{where}.".strip())
 
     def feed_stop(self) -> Stop | None:
-        problems = "" if self.state.position else self.feed.problems
+        problems = "" if self.position else self.feed.problems
         return Stop("error", self.next_op(), problems, FeedError(problems)) if problems else None
 
     def pause(self) -> None:
@@ -262,8 +275,8 @@ class Stepper:
         """End any run, and drop the values that history keeps. They are computed again if they are asked for."""
         with self.gate:
             self._commands += 1
-            self.history.drop_values()
-            self.state.live.clear()
+            self.calls.history.drop_values()
+            self.calls.history.state.live.clear()
             if self.running:
                 self.running, self.stop = False, replace(self.here("paused", "Paused."), call=self.call)
             self.notify()
@@ -283,7 +296,7 @@ class Stepper:
             self.require_open()
             twin = Stepper(self.calls.copy(), self.setup)
             twin.stop, twin.dropped = self.stop, self.dropped.copy()
-            vars(twin).update(_switched=self._switched, _new_kernels=self._new_kernels)
+            vars(twin).update(_unstepped=self._unstepped, _switched=self._switched, _new_kernels=self._new_kernels)
             twin.unannounced, twin.warnings = self.unannounced, self.warnings.copy()
             for trap in self.traps:
                 twin.add(trap.copy())
@@ -402,14 +415,31 @@ class Stepper:
                     raise _Superseded
             if self._pause:
                 return self.here("paused", "Paused.")
+        if state.done:
+            self._check_outputs()
         return self.here("step")
+
+    def run_whole(self) -> bool:
+        """Go to the end of the call in one piece, if nothing concerns its steps. Returns whether it did."""
+        if self._unstepped:
+            return True
+        if self.position or self.subscribers or self._switched or self._new_kernels:
+            return False
+        if any(trap.enabled for trap in self.traps) or any(watch.sees_every_step for watch in self.watches):
+            return False
+        if self.setup.kernels is user_kernels() and self.calls.run_whole(self.next_setup()):
+            self._unstepped, self.unannounced = True, False
+        return self._unstepped
 
     def seek(self, position: int) -> Stop:
         """Move within the present call, along the record."""
-        if self.position == self.history.horizon:
+        if self._unstepped and position >= self.position:
+            return self.here("step")
+        if self.position == self.calls.history.horizon:
             self._new_kernels = False
         if position != self.position:
             self._switched = False
+        self._unstepped = False
         self.history.approach(position)
         self.unannounced = False
         if self.state.position < position:
@@ -440,6 +470,8 @@ class Stepper:
             self.revision += 1
         for trap in self.traps:
             trap.forget_from((self.call, self.position))
+        if not self._unstepped:
+            self.calls.whole_outputs = None
         self.run_mark += 1
         self._switched = self._new_kernels = False
         return self.calls.drop_later()
@@ -469,6 +501,31 @@ class Stepper:
             self.drop_future()
         history.record(step, values, None if choice == state.first_choice() else choice)
         return step
+
+    def _catch_up(self) -> None:
+        """Step the call that has run whole. After an interrupt, the next look goes on from where this one was."""
+        history = self.calls.history
+        with self.reading():
+            try:
+                while history.state.position < history.horizon and not history.state.done:
+                    self._poll()
+                    history.redo(self._recaller.values)
+            except OpError as error:
+                self._unstepped, self.stop = False, Stop("error", error.op, str(error), error, self.call)
+                self._warn(f"Call {self.call:,} ran in one piece, but fails when it is stepped. {error}")
+            else:
+                self._unstepped = False
+                self._check_outputs()
+
+    def _check_outputs(self) -> None:
+        """At the end of a call that has run before: warn if its steps have given other outputs."""
+        if recorded := self.calls.outputs_on_record():
+            outputs = self.outputs()
+            if differing := [name for name, value in recorded.items() if _differ(value, outputs[name])]:
+                self._warn(
+                    f"Call {self.call:,} was stepped again, and gave other bits for {listed(differing)} than at first. "
+                    "The values shown in it may not be those that the later calls were given."
+                )
 
     def _watch_stop(self, step: Step, travel: bool) -> Stop | None:
         first = None
@@ -518,13 +575,25 @@ class Stepper:
             raise KeyboardInterrupt
 
     def _differs(self, ref: Ref) -> None:
-        message = (
+        self._warn(
             f'"{ref.name}" was evicted from history, and its op gave other bits when it ran again. '
             "The values shown for it and after it may not be those of the first run; raise history_bytes to keep them."
         )
+
+    def _warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _differ(first: Value, second: Value) -> bool:
+    """An output that was converted in order to be carried cannot be compared."""
+    pairs = zip(tensors_in(first), tensors_in(second), strict=False)
+    return any(
+        a.shape != b.shape or HOST.fingerprint(a.numpy()) != HOST.fingerprint(b.numpy())
+        for a, b in pairs
+        if a.dtype == b.dtype
+    )
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

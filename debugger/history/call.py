@@ -63,6 +63,12 @@ class Call:
         return _DROPPED not in self.values
 
     @property
+    def is_undisturbed(self) -> bool:
+        """Whether no edit concerns the call, and its ops ran in turn and on one backend."""
+        script = self.script
+        return not (self.weights or self.overrides or script.edits or script.choices or len(script.setups) > 1)
+
+    @property
     def carried_bytes(self) -> int:
         """Of the values that `without_carried` drops."""
         columns = zip(self.program.feeds, self.values, strict=True)
@@ -75,6 +81,11 @@ class Call:
             for variable, kept in zip(self.program.feeds, self.values, strict=True)
         ]
         return replace(self, values=tuple(values))
+
+    def carried_values(self) -> dict[str, Value]:
+        """Those that are kept, by the name of the output that each was."""
+        sources = [(col, self.carry.get(variable.name)) for col, variable in enumerate(self.program.feeds)]
+        return {output: self.value(col) for col, output in sources if output and self.values[col] is not _DROPPED}
 
     def value(self, col: int) -> Value:
         kept = self.values[col]

@@ -14,9 +14,11 @@ from dataclasses import dataclass, replace
 from opstep.history.call import Call
 from opstep.history.edits import Edit
 from opstep.history.journal import History
+from opstep.history.script import Script
 from opstep.runtime.execution.launch import first_state
 from opstep.runtime.execution.replay import Decision, read_live, replay
-from opstep.runtime.execution.state import State
+from opstep.runtime.execution.state import Setup, State
+from opstep.runtime.execution.whole import run_whole
 from opstep.runtime.feeds.checking import Feed
 from opstep.runtime.ir.program import Program
 from opstep.runtime.ir.wiring import Fetch
@@ -47,6 +49,8 @@ class Calls:
         """The first is 1, unless the session comes from a file that held only a later call."""
         self._records = [Call.on(program, feed)]
         self._spacing, self._carried_bytes = 1, 0
+        self.whole_outputs: dict[str, Value] | None = None
+        """By name, if the present call has run in one piece since the session came to it."""
         self._begin(first, feed)
 
     @property
@@ -91,12 +95,27 @@ class Calls:
             self._thin_out()
         self._begin(self.last, feed)
 
+    def run_whole(self, setup: Setup) -> bool:
+        """From its start, run the present call in one piece if it can be. Its steps are then a recorded future."""
+        call = self[self.present]
+        if not call.is_undisturbed or (outputs := run_whole(self.program, self.feed, setup)) is None:
+            return False
+        self.whole_outputs = _by_name(self.program, outputs)
+        self.history.take_future(Script(setups=[(0, setup)]), len(self.program.ops))
+        return True
+
+    def outputs_on_record(self) -> dict[str, Value]:
+        """What the present call gave when it first ran, as far as that is kept apart from its steps."""
+        if self.whole_outputs is not None:
+            return self.whole_outputs
+        return self[self.present + 1].carried_values() if self.present < self.last else {}
+
     def restart(self, feed: Feed) -> None:
         """Begin the present call again, on its feed as the user has corrected it. Later calls are dropped."""
         self.drop_later()
         old = self._records[-1]
         if feed is self.feed:
-            call = replace(old, script=Call.on(old.program, feed).script, horizon=0, token=None)
+            call = replace(old, script=Script(), horizon=0, token=None)
         else:
             same = {new.variable.name for new, was in zip(feed.columns, self.feed.columns, strict=True) if new is was}
             carry = {name: output for name, output in old.carry.items() if name in same}
@@ -131,6 +150,7 @@ class Calls:
         history = self._history_of(number, feed)
         self.present, self.program, self.feed = number, self._records[number - self.first].program, feed
         self.history = history
+        self.whole_outputs = None
 
     def _put_away(self) -> None:
         self._records[self.present - self.first] = self[self.present]
@@ -160,6 +180,9 @@ class Calls:
     def _outputs_of(self, number: int, feed: Feed, poll: Callable[[], None]) -> dict[str, Value]:
         """Run a call to its end as it was recorded, and keep nothing."""
         call, state = self[number], self._first_state(number, feed)
+        poll()
+        if call.is_undisturbed and (outputs := run_whole(call.program, feed, call.script.setup(0))) is not None:
+            return _by_name(call.program, outputs)
 
         def decide(state: State) -> Decision:
             poll()
@@ -170,7 +193,7 @@ class Calls:
             pass
         call.script.apply_edits(state)
         refs = [state.tasks[0][0].refs[name] for name in call.program.block.outputs]
-        return dict(zip((variable.name for variable in call.program.fetches), read_live(state, refs), strict=True))
+        return _by_name(call.program, read_live(state, refs))
 
     def _thin_out(self) -> None:
         self._spacing *= 2
@@ -180,3 +203,7 @@ class Calls:
     def _set_records(self, records: Iterable[Call]) -> None:
         self._records = list(records)
         self._carried_bytes = sum(call.carried_bytes for call in self._records)
+
+
+def _by_name(program: Program, outputs: Sequence[Value]) -> dict[str, Value]:
+    return dict(zip((variable.name for variable in program.fetches), outputs, strict=True))

@@ -103,13 +103,20 @@ def _replay_calls(archive: Archive, session: Session, backends: Mapping[str, Bac
             program = restarting.program_with(stepper, {given.name: None for given in call.feed})
             fresh = _read_feed(archive, call, program)
             restarting.begin_next_call(stepper, program, fresh, read_entries(archive, call.carry))
-        stop = _replay_decisions(archive, session, call.decisions, backends) or session.seek(call.horizon)
+        stop = _replay_decisions(archive, session, call.decisions, backends) or _run_to(session, call.horizon)
         if session.position != call.horizon:
             reached = f"step {session.position:,} of the {call.horizon:,}"
             return [f"The run got to {reached} that were saved. {stop.message}"]
         if call.HasField("token"):
             stepper.calls.set_token(call.token)
     return []
+
+
+def _run_to(session: Session, position: int) -> Stop:
+    stepper = stepper_of(session)
+    if position == len(stepper.program.ops):
+        stepper.run_whole()
+    return session.seek(position)
 
 
 def _replay_decisions(

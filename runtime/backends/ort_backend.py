@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from opstep.runtime.backends.base import Backend
+from opstep.runtime.backends.base import Backend, WholeRun
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.backends.ort_device import ort_device
+from opstep.runtime.backends.ort_whole import whole_run
 from opstep.runtime.backends.shapes import is_about_shapes, measure
 from opstep.runtime.dialects.onnx.ort_providers import CPU, available_providers, new_session, plug_ins
 from opstep.runtime.dialects.onnx.ort_session import Unsupported, identity_model, run_op, session_for
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.ir.program import Op
+from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
@@ -29,7 +30,7 @@ class OrtBackend(Backend):
 
     def __init__(self, provider: str = CPU) -> None:
         self.name, self.provider = _backend_name(provider), provider
-        self.repeatable = provider == CPU
+        self.repeatable = self.has_whole_runs = provider == CPU
         self._providers = tuple(dict.fromkeys([provider, CPU]))
         self._host = NumpyBackend()
         self._device = ort_device(provider)
@@ -47,6 +48,9 @@ class OrtBackend(Backend):
         except Unsupported:
             return False
         return True
+
+    def whole_run(self, program: Program) -> WholeRun | None:
+        return whole_run(program)
 
     def run(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
         reason = "" if kernel is None else _needs_own_kernel(op, kernel, inputs)

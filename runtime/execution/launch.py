@@ -12,6 +12,7 @@ from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import FeedError, OpError
 from opstep.runtime.execution.replay import read_live, replay
 from opstep.runtime.execution.state import Setup, State
+from opstep.runtime.execution.whole import run_whole
 from opstep.runtime.feeds.checking import Feed, check_feed
 from opstep.runtime.feeds.examples import example_feed
 from opstep.runtime.feeds.sources import named_feed
@@ -62,6 +63,8 @@ def run(source: Model, feed: Any = None, *, fetch: Fetch = None, backend: str = 
         raise FeedError(checked.problems)
     for note in checked.notes:
         warnings.warn(note, stacklevel=2)
+    if (outputs := run_whole(program, checked, setup)) is not None:
+        return fetched(program, outputs)
     state = first_state(program, checked, fifo=False, seed=0)
     _lease = POOL.lease()
     try:
