@@ -116,7 +116,8 @@ def test_any_sequence_of_commands_agrees_with_a_fresh_run(seed, short_memory):
         ready = recorded_next + [op for op in fresh.ready if op not in recorded_next]
         assert (session.position, session.ready) == (fresh.position, ready)
         if rng.random() < 0.5:  # Looking at every value refills the cache, which would hide faults if done each time.
-            assert picture(session) == picture(fresh)
+            position, done, _, scopes = picture(fresh)
+            assert picture(session) == (position, done, [op.name for op in ready], scopes)
 
 
 @pytest.mark.parametrize("budget", [0, 20_000, 1 << 30])
