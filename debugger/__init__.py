@@ -24,6 +24,7 @@ from opstep.session import Session, debug
 if TYPE_CHECKING:
     from opstep import examples
     from opstep.api import check_optimized, check_runtime, compare, diagnose, keep_float32, sweep
+    from opstep.generation.generating import generate
     from opstep.runtime.building.builder import Builder
     from opstep.runtime.gradients.backward import append_backward
 
@@ -46,6 +47,7 @@ __all__ = [
     "debug",
     "diagnose",
     "examples",
+    "generate",
     "keep_float32",
     "kernel",
     "load",
@@ -56,7 +58,11 @@ __all__ = [
     "sweep",
 ]
 
-_HOMES = {"Builder": "opstep.runtime.building.builder", "append_backward": "opstep.runtime.gradients.backward"}
+_HOMES = {
+    "generate": "opstep.generation.generating",
+    "Builder": "opstep.runtime.building.builder",
+    "append_backward": "opstep.runtime.gradients.backward",
+}
 """Where to find the names that are imported at first use. Those not listed are analyses, in `opstep.api`."""
 
 

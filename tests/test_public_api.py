@@ -95,6 +95,7 @@ debug(source, feed=None, *, fetch=None, backend='numpy', precision=None, float32
 diagnose(source, feed=None, **debug_options)
 examples.newton()
 examples.shapes(shape='circle')
+generate(source, prompt, tokens=32, *, force=None, feed=None, **debug_options)
 keep_float32(source, feed=None, *, tolerance=0.01, precision='float16', **debug_options)
 kernel(op_type, *, domain='')
 load(source)

@@ -1,0 +1,1 @@
+"""Running a decoder token by token, as the calls of one session."""
