@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 
 BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: bench paddle-check gpu-check software-gpu lab test test-slow test-lowest lint lint-js links layers types descriptors
+.PHONY: bench paddle-check gpu-check gpu-wheels software-gpu lab test test-slow test-lowest lint lint-js links layers types descriptors
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
@@ -56,11 +56,17 @@ descriptors: $(VENV)/.dev
 	for proto in $$(git ls-files '*.proto'); do \
 		$(BIN)/python -m grpc_tools.protoc -I $$(dirname $$proto) -o $${proto%.proto}.binpb $$proto || exit 1; done
 
-# With GPU_PYTHON, that interpreter and its packages are used and nothing is installed: links stand in for opstep.
+# Without make, or with another interpreter: python tests/gpu_check.py [BACKEND]. That installs nothing.
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.dev)
-	@rm -rf build/gpu-check && mkdir -p build/gpu-check/opstep
-	@ln -s $(abspath $(wildcard debugger/*) runtime widgets) build/gpu-check/opstep/
-	PYTHONPATH=build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) -m tests.gpu_check $(BACKEND)
+	$(or $(GPU_PYTHON),$(BIN)/python) tests/gpu_check.py $(BACKEND)
+
+# Gathers in build/gpu-wheels what that check needs on a machine with no network, beside torch and ONNX Runtime.
+GPU_WHEELS = $(PYTHON) -m pip download --quiet --dest build/gpu-wheels --only-binary=:all: \
+	--python-version $(or $(GPU_PYTHON_VERSION),3.12) $(foreach tag,_2_28 2014,--platform manylinux$(tag)_$(or $(GPU_MACHINE),x86_64))
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(GPU_WHEELS) anywidget array-api-compat google-re2 graphviz hypothesis psutil pytest pyyaml tqdm
+	$(GPU_WHEELS) --no-deps gguf
 
 # Installs a software Vulkan device in the cache, with micromamba. The WebGPU tests are skipped without one.
 software-gpu:

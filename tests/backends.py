@@ -7,6 +7,7 @@
 
 import os
 
+import onnxruntime
 import pytest
 
 import opstep
@@ -20,6 +21,10 @@ _CHOSEN = os.environ.get("OPSTEP_TEST_BACKEND")
 
 DEVICE_BACKENDS = [_CHOSEN] if _CHOSEN else ["torch:cpu", STAND_IN]
 BACKENDS = DEVICE_BACKENDS if _CHOSEN else ["numpy", *DEVICE_BACKENDS]
+
+_HAS_CUDA_PROVIDER = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+ORT_DEVICE_BACKENDS = ["onnxruntime:webgpu", *(["onnxruntime:cuda"] if _HAS_CUDA_PROVIDER else [])]
+"""The providers whose tensors stay on a device."""
 
 
 class Recording(Backend):

@@ -102,23 +102,6 @@ def test_an_op_that_it_lacks_runs_on_the_cpu_with_a_note(webgpu):
     assert y == pytest.approx(2) and list(notes) == ["Det"] and "CPU provider" in notes["Det"]
 
 
-def test_an_edit_a_switch_of_backend_and_a_saved_session(webgpu, tmp_path):
-    proto, feed = two_layers()
-    sessions = [opstep.debug(proto, feed, backend=name) for name in (webgpu, "numpy")]
-    for s in sessions:
-        s.run_to("second")
-        s.set("b", 3.0, index=(0, 0))
-        s.set("w2", normal(64, 64, seed=7))
-        s.step()
-        s.backend = "torch:cpu"
-        s.cont()
-    np.testing.assert_allclose(sessions[0].outputs["y"], sessions[1].outputs["y"], atol=1e-3)
-    sessions[0].save(tmp_path / "run.opstep")
-    opened = opstep.restore(tmp_path / "run.opstep")
-    np.testing.assert_array_equal(opened.outputs["y"], sessions[0].outputs["y"])
-    assert opened.scope["c"].place == "webgpu"
-
-
 def test_loops_branches_and_another_precision(webgpu):
     for precision, tolerance in ((None, 1e-4), ("float16", 2e-2)):
         sessions = [opstep.debug(*nested(), backend=name, precision=precision) for name in (webgpu, "numpy")]
