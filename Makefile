@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 
 BENCHMARKS ?= $(filter-out measure,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: bench paddle-check gpu-check gpu-wheels software-gpu lab test test-slow test-lowest lint lint-js links layers types descriptors
+.PHONY: bench paddle-check gpu-check gpu-wheels software-gpu webgpu-check lab test test-slow test-lowest lint lint-js links layers types descriptors
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) \
@@ -71,6 +71,9 @@ gpu-wheels:
 # Installs a software Vulkan device in the cache, with micromamba. The WebGPU tests are skipped without one.
 software-gpu:
 	$(PYTHON) -m tests.software_gpu
+
+webgpu-check: $(VENV)/.dev
+	$(BIN)/pytest -m slow tests/runtime/backends/test_webgpu_real_models.py
 
 # Installs Paddle 2 and 3 in the cache, each in an environment of its own. MODELS picks some, by glob.
 paddle-check: $(VENV)/.dev

@@ -4,6 +4,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.backends import webgpu_or_skip
+
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 
 # What a notebook's story depends on, by the start of its name.
@@ -13,11 +15,14 @@ EXPECTED = {
     "04": ['Stopped after Div "divide"', "Call 40: Stopped after"],
     "05": ["It reads: One op at a time", "The outputs agree", "The culprit is hard_sigmoid"],
     "07": ["The culprit is MatMulInteger", "(relative L2, tolerance 0.1)."],
+    "11": ["[inf inf inf inf]", 'computes GlobalAveragePool "squeeze" wrongly', "The outputs agree"],
 }
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path):
+    if path.stem.endswith("gpu"):
+        webgpu_or_skip()
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "Commit notebooks without their outputs."
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()

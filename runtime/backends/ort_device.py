@@ -13,8 +13,9 @@ import numpy as np
 import onnxruntime
 
 from opstep.runtime.dialects.onnx.ort_providers import WEBGPU, drop, lock_of, traits_of
-from opstep.runtime.dialects.onnx.ort_session import Session, failure, run_op, session_for
+from opstep.runtime.dialects.onnx.ort_session import Session, Unsupported, failure, run_op, session_for
 from opstep.runtime.ir.program import Op
+from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.device import HostArray, Resident
 from opstep.runtime.values.dtypes import onnx_dtype
 from opstep.runtime.values.tensor import Tensor, Value, loader_of, lod_of, resident, with_lod, wrap
@@ -73,6 +74,8 @@ class OrtDevice:
 
     def run_op(self, op: Op, inputs: Sequence[Value]) -> tuple[list[Value], float]:
         """The op's outputs, each where its kernel leaves it, and the seconds that it took."""
+        if self.provider == WEBGPU and _computes_on_nothing(op, inputs):
+            raise Unsupported("an empty tensor could crash it")
         session = session_for(op, inputs, self.provider)
         if session.raw or not session.only_numbers:
             return run_op(op, inputs, self.provider)
@@ -135,6 +138,14 @@ class OrtDevice:
         return data if isinstance(data, Buffer) and data.device is self else None
 
 
+def _computes_on_nothing(op: Op, inputs: Sequence[Value]) -> bool:
+    """WebGPU's products and its softmax end the process if they sum over an axis of size 0. Moving data is safe."""
+    if not inputs or not isinstance(inputs[0], Tensor) or inputs[0].size:
+        return False
+    semantics = semantics_of(op)
+    return not (semantics.elementwise or semantics.family in ("data", "shape"))
+
+
 def _is_on_device(memory: Any) -> bool:
     return bool(memory.name != "Cpu" and memory.mem_type == onnxruntime.OrtMemType.DEFAULT)
 
@@ -142,4 +153,5 @@ def _is_on_device(memory: Any) -> bool:
 @functools.cache
 def ort_device(provider: str) -> OrtDevice | None:
     """There is one of each, so that all sessions share the weights on it. None if tensors cannot stay there."""
-    return OrtDevice(provider) if traits_of(provider).device else None
+    tells_places = hasattr(onnxruntime.InferenceSession, "get_input_memory_infos")  # ONNX Runtime 1.23 does not.
+    return OrtDevice(provider) if traits_of(provider).device and tells_places else None

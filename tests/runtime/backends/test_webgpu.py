@@ -102,6 +102,18 @@ def test_an_op_that_it_lacks_runs_on_the_cpu_with_a_note(webgpu):
     assert y == pytest.approx(2) and list(notes) == ["Det"] and "CPU provider" in notes["Det"]
 
 
+def test_an_empty_axis_does_not_end_the_process(webgpu):
+    graph = """g (float[2,0] x, float[0,3] w, float[2,3] z) => (float[2,3] y) {
+        p = Softmax(x)
+        zeros = MatMul(p, w)
+        longer = Concat <axis = 1> (x, z)
+        y = Add(zeros, longer)
+    }"""
+    (y,), notes = run_noting(model(graph), {"x": normal(2, 0), "w": normal(0, 3), "z": normal(2, 3)}, webgpu)
+    np.testing.assert_array_equal(y, normal(2, 3))
+    assert notes.keys() == {"Softmax", "MatMul"} and "could crash" in notes["MatMul"]
+
+
 def test_loops_branches_and_another_precision(webgpu):
     for precision, tolerance in ((None, 1e-4), ("float16", 2e-2)):
         sessions = [opstep.debug(*nested(), backend=name, precision=precision) for name in (webgpu, "numpy")]

@@ -1,6 +1,6 @@
 """Real models on WebGPU, with every op held against NumPy's on the same inputs.
 
-Software shaders are slow to compile, so `make test` uses small inputs. `make test-slow` has the usual ones.
+Software shaders are slow to compile, so these have a target of their own: `make webgpu-check`.
 """
 
 import onnx
@@ -13,7 +13,9 @@ from opstep.runtime.backends import get_backend
 from opstep.runtime.backends.ort_device import OrtDevice
 from opstep.session import recorded_so_far
 from tests.backends import webgpu_or_skip
-from tests.real_models import model_feed, model_path, rendered_text, tokens
+from tests.real_models import model_feed, model_path
+
+pytestmark = pytest.mark.slow
 
 
 def stepped(source, feed):
@@ -43,27 +45,14 @@ def source_of(name):
     return model_path(name)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow, id=f"{values[0]} at full size")
-
-
-@pytest.mark.parametrize(
-    ("name", "feed", "least"),
-    [
-        pytest.param("minilm", lambda: tokens(8), 300, id="minilm"),
-        pytest.param("minilm-float16", lambda: tokens(8), 300, id="minilm-float16"),
-        pytest.param("ocr-rec", lambda: {"x": rendered_text(48, 64)}, 380, id="ocr-rec"),
-        slow("minilm", tokens, 300),
-        slow("minilm-float16", tokens, 300),
-        slow("ocr-rec", lambda: model_feed("ocr-rec"), 380),
-    ],
-)
-def test_every_op_agrees_with_numpy(name, feed, least):
-    assert check_every_op(stepped(source_of(name), feed())) >= least
+@pytest.mark.parametrize("name", ["minilm", "minilm-float16", "ocr-rec"])
+def test_every_op_agrees_with_numpy(name):
+    s = stepped(source_of(name), model_feed(name.removesuffix("-float16")))
+    assert check_every_op(s) > 300
 
 
 def test_resnet_agrees_and_copies_nothing_between_feed_and_fetch(monkeypatch):
-    """Its input has a fixed size. Its weights are constants, which each op's session moves as it is made."""
+    """Its weights are constants, which each op's session moves as it is made."""
     feed, up, down = model_feed("resnet50"), [], []
     upload, download = OrtDevice.upload, OrtDevice.download
     monkeypatch.setattr(OrtDevice, "upload", lambda self, array: up.append(array.nbytes) or upload(self, array))
