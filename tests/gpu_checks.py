@@ -30,6 +30,7 @@ FIRST = (
     "test_looking.py",
     "test_torch.py",
     "test_choosing.py",
+    "test_devices.py",
     "test_statistics.py",
     "test_nn.py",
     "test_failures.py",
