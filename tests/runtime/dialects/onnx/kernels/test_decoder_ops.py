@@ -5,6 +5,7 @@ import os
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -18,6 +19,15 @@ from tests.runtime.dialects.onnx.kernels.nn_cases import Draw
 
 CONTRIB = {"domain": "com.microsoft"}
 EXAMPLES = int(os.environ.get("OPSTEP_TEST_EXAMPLES", 25))
+RECENT_ORACLE = pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32), reason="this ONNX Runtime lacks forms of the op"
+)
+OP_TYPES = [
+    "RotaryEmbedding",
+    "MultiHeadAttention",
+    pytest.param("GroupQueryAttention", marks=RECENT_ORACLE),
+    pytest.param("GatherBlockQuantized", marks=RECENT_ORACLE),
+]
 
 
 def rotary_table(rows, columns):
@@ -130,7 +140,7 @@ def example(op_type, seed, dtype="float32"):
     return with_weights(model, feed, [name for name, x in feed.items() if x.dtype.type.__module__ == "ml_dtypes"])
 
 
-@pytest.mark.parametrize("op_type", GENERATORS)
+@pytest.mark.parametrize("op_type", OP_TYPES)
 def test_matches_onnxruntime_without_falling_back(op_type):
     for seed in range(EXAMPLES):
         model, feed = example(op_type, seed)
@@ -142,7 +152,7 @@ def test_matches_onnxruntime_without_falling_back(op_type):
             assert not recording.fallbacks or model.graph.initializer  # Torch has no dtypes of 4 bits, nor float8.
 
 
-@pytest.mark.parametrize("op_type", GENERATORS)
+@pytest.mark.parametrize("op_type", OP_TYPES)
 @pytest.mark.parametrize("backend", BACKENDS, ids=str)
 def test_float16_is_the_float32_result_rounded(op_type, backend):
     for seed in range(3):
@@ -165,6 +175,7 @@ def test_what_lies_past_the_end_of_a_cache_is_not_read():
     assert_matches(opstep.run(*one_token(past, 3, 4))["y0"], expected, 0)
 
 
+@RECENT_ORACLE
 def test_a_layer_may_read_a_cache_without_adding_to_it():
     d = Draw(0)
     none, past = d.array(1, 0, 16), d.array(1, 1, 5, 16)

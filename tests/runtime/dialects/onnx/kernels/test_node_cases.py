@@ -9,8 +9,10 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import opstep
-from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.dtypes import FLOATS, onnx_dtype
 from tests.backends import BACKENDS, Recording
+
+ONNX = tuple(map(int, onnx.__version__.split(".")[:2]))
 
 with warnings.catch_warnings(), np.errstate(all="ignore"):
     warnings.simplefilter("ignore")
@@ -20,8 +22,21 @@ CASES = [case for case in EVERY_CASE if not any(node.domain for node in case.mod
 OTHER_DOMAINS = [case for case in EVERY_CASE if any(node.domain for node in case.model.graph.node)]
 
 
+FNUZ = "FLOAT8E4M3FNUZ", "FLOAT8E5M2FNUZ"
+CORRECTED_LATER = {
+    *(f"test_qlinearmatmul_{rank}D_int8_{scale}" for rank in (2, 3) for scale in ("float16", "float32")),
+    *(f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")),
+    "test_maxunpool_export_with_output_shape",
+    *(f"test_cast_{source}_to_{target}" for source in ("FLOAT", "FLOAT16") for target in ("INT4", "UINT4", *FNUZ)),
+    *(f"test_castlike_FLOAT_to_{target}{form}" for target in FNUZ for form in ("", "_expanded")),
+}
+"""onnx 1.24 has other outputs or a later opset for these than onnx 1.17 has, and opstep passes them there."""
+
+
 def excluded(case):
-    """Before opset 29, LogSoftmax is defined as Log of a sum that rounds to 1, which loses the digits asked for."""
+    if ONNX < (1, 24) and case.name in CORRECTED_LATER:
+        return True
+    # Before opset 29, LogSoftmax is defined as Log of a sum that rounds to 1, which loses the digits asked for.
     return (
         case.name.startswith("test_logsoftmax")
         and "small_log_probability" in case.name
@@ -67,6 +82,16 @@ def plain(value):
     return None if value is None else np.asarray(value)
 
 
+def as_declared(values, declarations):
+    """onnx 1.17 keeps bfloat16, float8 and 4-bit numbers in plain integers."""
+    for value, declared in zip(map(plain, values), declarations, strict=True):
+        code = declared.type.tensor_type.elem_type
+        if isinstance(value, np.ndarray) and code >= onnx.TensorProto.BFLOAT16 and value.dtype.kind in "iu":
+            dtype = onnx_dtype(code)
+            value = value.view(dtype) if dtype in FLOATS else value.view(value.dtype.char).astype(dtype)
+        yield value
+
+
 def check(case, got, expected):
     if expected is None:
         assert got is None
@@ -89,11 +114,12 @@ def check(case, got, expected):
 def run_case(case, backend):
     """Whether the stored outputs were matched, rather than those of `ROUNDED_TOO_EARLY`."""
     ((inputs, outputs),) = case.data_sets
-    feed = dict(zip([value.name for value in case.model.graph.input], map(plain, inputs), strict=True))
+    graph = case.model.graph
+    feed = dict(zip([value.name for value in graph.input], as_declared(inputs, graph.input), strict=True))
     results = opstep.run(case.model, feed, backend=backend)
-    got = [results[value.name] for value in case.model.graph.output]
+    got = [results[value.name] for value in graph.output]
     try:
-        check(case, got, plain(list(outputs)))
+        check(case, got, list(as_declared(outputs, graph.output)))
     except AssertionError:
         if case.name not in ROUNDED_TOO_EARLY:
             raise
@@ -104,7 +130,13 @@ def run_case(case, backend):
 
 
 def stored(name):
+    if ONNX < (1, 24):
+        pytest.skip("the claim is about the outputs that onnx 1.24 stores")
     return next(case.data_sets[0] for case in CASES if case.name == name)
+
+
+def test_the_cases_that_were_corrected_still_exist():
+    assert {case.name for case in CASES} >= CORRECTED_LATER
 
 
 def test_the_stored_attention_is_a_softmax_that_rounds_inside():
@@ -129,7 +161,9 @@ def test_the_exact_inverse_dft_misses_the_stored_one():
 def test_every_default_domain_case_passes(backend, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     cases = [case for case in CASES if not excluded(case)]
-    assert len(cases) > 2100 and len(CASES) - len(cases) <= 18
+    assert len(cases) > (2100 if ONNX >= (1, 24) else 1250) and len(CASES) - len(cases) <= (
+        18 if ONNX >= (1, 24) else len(CORRECTED_LATER)
+    )
     failures, matched, on_host = [], 0, 0
     for case in cases:
         recording = Recording(backend)

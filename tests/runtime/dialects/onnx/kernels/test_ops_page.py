@@ -1,8 +1,12 @@
 """docs/ops.md says what the registry holds, and the registry holds all of the standard."""
 
+import onnx
+import pytest
+
 from docs import generate_ops
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="the page lists the ops of a later onnx")
 def test_the_page_is_current():
     assert generate_ops.PAGE.read_text(encoding="utf-8") == generate_ops.page(), "Run python docs/generate_ops.py."
 
