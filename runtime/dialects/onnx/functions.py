@@ -60,7 +60,7 @@ def definition(op: Op, inputs: Signature) -> tuple[onnx.FunctionProto, list[onnx
     node = write_node(op)
     if unknown := sorted(op.attrs.keys() - schema.attributes.keys()):
         raise NotImplementedError(f'the attribute "{unknown[0]}" is not implemented')
-    if (op.domain, op.type) == ("", "MeanVarianceNormalization") and inputs and inputs[0]:
+    if (op.domain, op.type) == ("", "MeanVarianceNormalization") and op.version < 29 and inputs and inputs[0]:
         body = _mean_variance_normalization(inputs[0][0]).SerializeToString()
     elif versions := schema.context_dependent_function_opset_versions:
         types = [
@@ -79,7 +79,7 @@ def definition(op: Op, inputs: Signature) -> tuple[onnx.FunctionProto, list[onnx
 
 
 def _mean_variance_normalization(dtype: np.dtype[Any]) -> onnx.FunctionProto:
-    """The standard's own fits only float32, and its E[x²] - E[x]² loses a small variance beside a large mean."""
+    """As opset 29 defines it. The earlier definition fits only float32, and loses a variance beside a large mean."""
     wide = onnx.TensorProto.DOUBLE if dtype == np.float64 else onnx.TensorProto.FLOAT
     return onnx.parser.parse_function(f"""
         <opset_import: ["": 15]> MeanVarianceNormalization <axes> (X) => (Y) {{

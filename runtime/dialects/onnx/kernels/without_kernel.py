@@ -7,7 +7,7 @@ from opstep.runtime.ops.declarations import (
     Semantics,
     listed_axes,
     same_axis,
-    squares,
+    squared_deviations,
     sums_of,
 )
 from opstep.runtime.ops.registry import declare
@@ -26,7 +26,7 @@ declare("CenterCropPad", Semantics(family="data", roles={"amounts": 1}))
 declare("AffineGrid", Semantics(roles={"amounts": 1}))
 declare(
     "MeanVarianceNormalization",
-    NORM.but(defaults={"axes": (0, 2, 3)}, axes=listed_axes, accumulates=sums_of(squares, listed_axes)),
+    NORM.but(defaults={"axes": (0, 2, 3)}, axes=listed_axes, accumulates=sums_of(squared_deviations, listed_axes)),
 )
 declare("Binarizer", ELEMENTWISE.but(decides=True), domain="ai.onnx.ml")
 

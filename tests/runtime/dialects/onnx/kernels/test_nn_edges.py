@@ -352,3 +352,9 @@ def test_a_gpu_gets_no_strided_view_to_convolve_or_sort(op_type, monkeypatch):
             {outputs} = {op_type}(t, {other}) }}""")
     assert_matches(opstep.run(model, [x, w], backend=STAND_IN)["y"], run_onnxruntime(model, {"x": x, "w": w})[0])
     assert seen and all(seen)
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="the attribute came with opset 29")
+def test_mean_variance_normalization_takes_an_epsilon():
+    y = run_op("MeanVarianceNormalization", np.float32([1, 3]), axes=[0], epsilon=3.0, opset=29)
+    assert y.tolist() == [-0.25, 0.25]
