@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import logging
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -14,8 +14,8 @@ import traitlets
 from opstep.runtime.errors import UsageError
 from opstep.session import Session
 from opstep.widgets import assets
-from opstep.widgets.graph.static import static_svg
 from opstep.widgets.presenter import Presenter
+from opstep.widgets.still import Still
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.views.channels import ChannelsView
 from opstep.widgets.views.feed_fetch import FeedFetchView
@@ -43,6 +43,9 @@ class Panel(anywidget.AnyWidget):
     _assets = traitlets.Dict(assets.bundle()).tag(sync=True)
     _kind = traitlets.Unicode().tag(sync=True)
     """Which arrangement of main.js to draw."""
+    _still_id = traitlets.Unicode().tag(sync=True)
+    _thread_updates = traitlets.Int().tag(sync=True)
+    """Counts the updates that background threads have sent. The page says how many it has heard."""
     _views: ClassVar[tuple[type[View], ...]]
 
     def __init__(self, session: Session) -> None:
@@ -51,10 +54,13 @@ class Panel(anywidget.AnyWidget):
         presenter = Presenter(session, (*self._views, StatusView), self._publish)
         self._presenter = weakref.ref(presenter)
         self._held: Presenter | None = presenter
+        self._still = Still(has_graph=GraphView in self._views)
+        self._from_threads: set[str] = set()
+        """The traits that a background thread has ever changed."""
         traits = {f"_{name}": traitlets.Dict().tag(sync=True, to_json=_as_text) for name in presenter.views}
         traits |= {f"_{name}_stable": traitlets.Dict().tag(sync=True) for name in presenter.views}
         traitlets.HasTraits.add_traits(self, **traits)
-        super().__init__(_kind=self._arrangement(), layout={"width": "100%"})
+        super().__init__(_kind=self._arrangement(), _still_id=self._still.id, layout={"width": "100%"})
         self.on_msg(self._receive)
         presenter.start()
 
@@ -74,11 +80,11 @@ class Panel(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **options: Any) -> Any:
         """Where there is no kernel, as on GitHub, the picture shows in place of the widget."""
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        if (presenter := self._presenter()) and GraphView.name in presenter.views:
-            try:
-                data["image/svg+xml"] = static_svg(presenter.session)
-            except Exception:
-                logging.getLogger("opstep.widgets").debug("The still picture failed", exc_info=True)
+        if presenter := self._presenter():
+            svg = self._still.svg(presenter.session)
+            self._still.show(presenter.session, svg)
+            if svg is not None:
+                data["image/svg+xml"] = svg
         return data, metadata
 
     def _arrangement(self) -> str:
@@ -92,11 +98,18 @@ class Panel(anywidget.AnyWidget):
             self.send({"roll_call": True})
 
     def _publish(self, views: Mapping[str, Data]) -> None:
+        traits = {f"_{name}_stable": data.pop("stable") for name, data in views.items() if "stable" in data}
+        traits |= {f"_{name}": data for name, data in views.items()}
         with self.hold_sync():
-            for name, data in views.items():
-                if "stable" in data:
-                    setattr(self, f"_{name}_stable", data.pop("stable"))
-                setattr(self, f"_{name}", data)
+            if threading.current_thread() is not threading.main_thread():
+                self._note_thread_update([name for name, data in traits.items() if getattr(self, name) != data])
+            for name, data in traits.items():
+                setattr(self, name, data)
+
+    def _note_thread_update(self, changed: list[str]) -> None:
+        if changed:
+            self._from_threads = {*self._from_threads, *changed}
+            self._thread_updates += 1
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
         presenter = self._presenter()
@@ -105,11 +118,18 @@ class Panel(anywidget.AnyWidget):
         if "shown" in message:
             self._set_shown(message["shown"])
             return
+        answer: Data = {"answered": message.get("ticket")}
         try:
-            presenter.handle(message["view"], message["action"], message["args"])
+            if "poll" in message:
+                answer["pending"] = presenter.catch_up()
+                if not answer["pending"]:
+                    self._still.refresh(presenter.session)
+            else:
+                presenter.handle(message["view"], message["action"], message["args"])
         finally:
-            if message.get("ticket") is not None:
-                self.send({"answered": message["ticket"]})
+            if "poll" in message and message["heard"] != self._thread_updates:
+                self.send_state(["_thread_updates", *self._from_threads])
+            self.send(answer)
 
 
 class Toolbar(Panel):

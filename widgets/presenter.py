@@ -86,6 +86,18 @@ class Presenter:
             self._due = end + min(max(_INTERVAL, 4 * (end - start)), 0.5)
             return any("pending" in view for view in data.values())
 
+    def catch_up(self) -> bool:
+        """Draw what a timer has yet to. Returns whether background work is pending, so that more will come.
+
+        During a run this does not wait for the session's lock, which a long op would keep.
+        """
+        workspace = self._workspace
+        if workspace.runner.busy or workspace.diagnoser.busy or self._seen.running:
+            return True
+        pending = any(view.awaits_work() for view in self.views.values())
+        self.draw()
+        return pending or any(view.awaits_work() for view in self.views.values())
+
     def draw_soon(self) -> None:
         with self._timer_lock:
             if self._timer is None:

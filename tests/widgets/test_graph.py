@@ -13,7 +13,7 @@ from opstep.analysis.diagnose.diagnosis import Diagnosis
 from opstep.analysis.findings import Finding
 from opstep.inspection.results import store
 from opstep.widgets import Graph
-from opstep.widgets.graph.static import static_svg
+from opstep.widgets.still import static_svg
 from opstep.widgets.text import duration
 from opstep.widgets.workspace import workspace_of
 from tests.real_models import model_feed, model_path

@@ -18,6 +18,7 @@ const ICONS = {
   fit: "M2.5 6V2.5H6M10 2.5h3.5V6M13.5 10v3.5H10M6 13.5H2.5V10",
   target: "M8 1.5v3M8 11.5v3M1.5 8h3M11.5 8h3M8 3.5a4.5 4.5 0 1 0 .01 0",
   fold: "M4.5 2.5 8 6l3.5-3.5M4.5 13.5 8 10l3.5 3.5",
+  expand: "M9.5 2.5h4v4M13.5 2.5 9 7M6.5 13.5h-4v-4M2.5 13.5 7 9",
   close: "M4 4l8 8M12 4l-8 8",
   down: "M4 6l4 4 4-4",
   up: "M4 10l4-4 4 4",
@@ -135,6 +136,11 @@ function only(action) {
   };
 }
 
+/** A key listener that closes a menu, if it is open, and then leaves nothing else for Escape to do. */
+export function onEscape(menu, close) {
+  return (event) => event.key === "Escape" && !menu.hidden && only(close)(event);
+}
+
 /**
  * A text field that calls `submit` on Enter.
  * @param {string} label
@@ -143,6 +149,34 @@ function only(action) {
 export function field(label, submit, attributes = {}) {
   const onkeydown = (event) => event.key === "Enter" && submit(event.target.value);
   return html("input.field", { "aria-label": label, spellcheck: "false", onkeydown, ...attributes });
+}
+
+/**
+ * A field for a whole number of the session's. Enter, its arrows and leaving it all apply the number, and once that
+ * is answered the field shows what the session has, which `show` tells it.
+ * @param {string} label
+ * @param {(value: number) => Promise} apply
+ */
+export function numberField(label, apply, attributes = {}) {
+  let [actual, typing, unanswered] = ["", false, 0];
+  const show = (value) => {
+    actual = value;
+    if (!typing && !unanswered && element.value !== String(value)) element.value = value;
+  };
+  async function onchange() {
+    typing = false;
+    unanswered += 1;
+    if (Number.isSafeInteger(element.valueAsNumber)) await apply(element.valueAsNumber);
+    unanswered -= 1;
+    show(actual);
+  }
+  const onblur = () => {
+    typing = false;
+    show(actual);
+  };
+  const handlers = { oninput: () => (typing = true), onchange, onblur };
+  const element = html("input.field", { type: "number", min: 0, "aria-label": label, ...handlers, ...attributes });
+  return { element, show };
 }
 
 /**

@@ -1,6 +1,6 @@
 // What lies over the graph: the filters and offers, the legend, and the menu of colours and exports.
 
-import { button, choice, html, redraw } from "./dom.js";
+import { button, choice, html, onEscape, redraw } from "./dom.js";
 
 const MEASURES = [
   ["", "op type"],
@@ -13,9 +13,12 @@ const MEASURES = [
 const MAX_SIDE = 16000;
 const MAX_PIXELS = 16e6;
 
+/** VS Code saves a file only from a link that is in the document. */
 function save(blob, name) {
   const href = URL.createObjectURL(blob);
-  html("a", { href, download: name }).click();
+  const anchor = document.body.appendChild(html("a", { href, download: name, hidden: true }));
+  anchor.click();
+  anchor.remove();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
 
@@ -43,7 +46,7 @@ export function graphControls(link) {
     opener.setAttribute("aria-expanded", shown);
   };
   const opener = button("View", () => show(options.hidden), { icon: "up", title: "Colours, filters and export" });
-  const menu = html("div.graph-options", { onkeydown: ({ key }) => key === "Escape" && show(false) }, opener, options);
+  const menu = html("div.graph-options", { onkeydown: onEscape(options, () => show(false)) }, opener, options);
   const closeFromOutside = (event) => event.composedPath().includes(menu) || show(false);
   document.addEventListener("pointerdown", closeFromOutside, { signal: link.signal, capture: true });
   show(false);

@@ -4,9 +4,9 @@ import { html, put, set } from "./dom.js";
 
 /**
  * @typedef {object} Link
- * @property {(action: string, args?: object) => void} send
- * @property {(action: string, args?: object) => void} sendLatest for a drag: while one command is unanswered, only
- *   the newest of those that follow is kept
+ * @property {(action: string, args?: object) => Promise} send resolves when the answer has been drawn
+ * @property {(action: string, args?: object) => Promise} sendLatest for a drag: while one command is unanswered, only
+ *   the newest of those that follow is kept. It resolves when the last has been answered.
  * @property {AbortSignal} signal aborts when the widget leaves the page
  * @property {HTMLElement} root the element around all of the widget's panels
  * @typedef {(link: Link) => {element: Element, update: (data: object, stable: object) => void}} Panel
@@ -14,37 +14,14 @@ import { html, put, set } from "./dom.js";
 
 /**
  * @param {object} model anywidget's
+ * @param {import("./kernel.js").Kernel} kernel
  * @param {HTMLElement} root
- * @param {AbortSignal} signal
  * @returns {(view: string, panel: Panel) => Element} a function that makes a panel and keeps it up to date
  */
-export function connect(model, root, signal) {
-  const listen = (event, listener) => {
-    model.on(event, listener);
-    signal.addEventListener("abort", () => model.off(event, listener));
-  };
-  const unanswered = new Map();
-  listen("msg:custom", (message) => {
-    if (message.roll_call) model.send({ shown: true });
-    unanswered.get(message.answered)?.();
-  });
-
+export function connect(model, kernel, root) {
   return (view, panel) => {
-    const send = (action, args = {}, ticket = null) => model.send({ view, action, args, ticket });
-    const waiting = new Map();
-    const sendLatest = (action, args) => {
-      if (waiting.has(action)) return void waiting.set(action, args);
-      const ticket = Math.random();
-      waiting.set(action, null);
-      unanswered.set(ticket, () => {
-        const next = waiting.get(action);
-        unanswered.delete(ticket);
-        waiting.delete(action);
-        if (next) sendLatest(action, next);
-      });
-      send(action, args, ticket);
-    };
-    const { element, update } = panel({ send, sendLatest, signal, root });
+    const send = (action, args = {}) => kernel.command({ view, action, args });
+    const { element, update } = panel({ send, sendLatest: latestOnly(send), signal: kernel.signal, root });
     const failure = html("div.failure", { role: "alert" });
     const frame = html("div.panel", { "data-panel": view }, failure, element);
     const setBusy = busySwitch(frame);
@@ -64,11 +41,29 @@ export function connect(model, root, signal) {
     const schedule = () => {
       if (!due) queueMicrotask(draw);
       due = true;
+      kernel.updated();
     };
-    listen(`change:_${view}`, schedule);
-    listen(`change:_${view}_stable`, schedule);
+    kernel.listen(`change:_${view}`, schedule);
+    kernel.listen(`change:_${view}_stable`, schedule);
     schedule();
     return frame;
+  };
+}
+
+function latestOnly(send) {
+  const [newest, sending] = [new Map(), new Map()];
+  async function drain(action) {
+    while (newest.has(action)) {
+      const args = newest.get(action);
+      newest.delete(action);
+      await send(action, args);
+    }
+    sending.delete(action);
+  }
+  return (action, args) => {
+    newest.set(action, args);
+    if (!sending.has(action)) sending.set(action, drain(action));
+    return sending.get(action);
   };
 }
 

@@ -17,13 +17,19 @@ export function list(link, { label, columns, head, row }) {
   const headings = head?.map((text) => html("span", { role: "columnheader" }, text));
   const element = html(
     "div.list",
-    { role: "table", "aria-label": label, onscroll: ask },
+    { role: "table", "aria-label": label, onscroll },
     head && html("div.row.head", { role: "row" }, headings),
     sheet,
     empty,
   );
   element.style.setProperty("--os-columns", columns);
   let held = null;
+  let scrolled = false;
+
+  function onscroll() {
+    scrolled = element.scrollTop > 0;
+    ask();
+  }
 
   function ask() {
     if (!held || !element.clientHeight) return;
@@ -34,16 +40,19 @@ export function list(link, { label, columns, head, row }) {
   }
   onResize(element, link.signal, ask);
 
-  /** @param {{total: number, start: number, rows: object[], empty: string}} data */
+  /** @param {{total: number, start: number, rows: object[], empty: string, arrangement: number}} data */
   function update(data) {
-    const moved = held?.total !== data.total;
+    const moved = held && (held.total !== data.total || held.start !== data.start);
+    const restarted = held && held.arrangement !== data.arrangement;
     held = data;
     set(element, "aria-rowcount", data.total);
     sheet.style.height = `${data.total * ROW_HEIGHT}px`;
     rows.style.top = `${data.start * ROW_HEIGHT}px`;
     put(empty, !data.total && data.empty);
     patchRows(rows, data.rows, row);
-    if (moved && data.start) ask();
+    // Sorting or filtering starts the list again, and the rows that came need not be those in view.
+    if (restarted) element.scrollTop = 0;
+    else if (moved && (data.start || scrolled)) ask();
   }
   return { element, update };
 }

@@ -11,14 +11,29 @@ async function load(script, styles) {
   return import(url).finally(() => URL.revokeObjectURL(url));
 }
 
+/** marimo draws in a shadow root, which the page's styles do not enter. */
+function styleShadow(el, styles) {
+  if (el.getRootNode() instanceof ShadowRoot) el.appendChild(document.createElement("style")).textContent = styles;
+}
+
+/** The still picture in the output above stands in for the widget only where that is not drawn. */
+function hideStill(id) {
+  const sheet = document.head.appendChild(document.createElement("style"));
+  sheet.textContent = `.opstep-still-${id}, .jp-OutputArea-child:has(.opstep-still-${id}) { display: none }`;
+  return sheet;
+}
+
 async function render({ model, el }) {
   const { script, styles, digest } = model.get("_assets");
   if (!loaded.has(digest)) loaded.set(digest, load(script, styles));
   const remove = (await loaded.get(digest)).render({ model, el });
+  styleShadow(el, styles);
+  const hiding = hideStill(model.get("_still_id"));
   views += 1;
   model.send({ shown: true });
   return () => {
     remove();
+    hiding.remove();
     views -= 1;
     if (!views) model.send({ shown: false });
   };

@@ -4,7 +4,9 @@ import { channels } from "./channels.js";
 import { html, put } from "./dom.js";
 import { feedFetch } from "./feed_fetch.js";
 import { findings } from "./findings.js";
+import { frame } from "./frame.js";
 import { graph } from "./graph.js";
+import { Kernel } from "./kernel.js";
 import { connect } from "./link.js";
 import { op } from "./op.js";
 import { split, tabs } from "./panes.js";
@@ -45,12 +47,8 @@ const TABS = {
 export function render({ model, el }) {
   const shown = new AbortController();
   const kind = model.get("_kind");
-  const name = `opstep ${TABS[kind] ?? kind}`;
-  const root = html("div", { class: "opstep", "data-kind": kind, tabindex: -1, role: "group", "aria-label": name });
-  // Jupyter takes keys such as B and the arrows for itself, unless the very element that has the focus says no.
-  const claim = ({ target }) => root.contains(target) && target.setAttribute("data-lm-suppress-shortcuts", "true");
-  window.addEventListener("keydown", claim, { capture: true, signal: shown.signal });
-  const mount = connect(model, root, shown.signal);
+  const { root, banner, showSilence } = frame(kind, `opstep ${TABS[kind] ?? kind}`, shown.signal);
+  const mount = connect(model, new Kernel(model, shown.signal, showSilence), root);
   const panel = (view) => mount(view, PANELS[view]);
   const inspector = () => html("div.inspector", {}, panel("op"), panel("tensor"));
   const drawing = () => html("div.drawing", {}, panel("graph"), panel("search"));
@@ -63,7 +61,7 @@ export function render({ model, el }) {
     graph: drawing,
     inspector,
   };
-  el.append(put(root, arrangements[kind]?.() ?? panel(kind), panel("status")));
+  el.append(put(root, banner, arrangements[kind]?.() ?? panel(kind), panel("status")));
   return () => {
     shown.abort();
     root.remove();

@@ -9,11 +9,7 @@ export function search(link) {
     link.send("select_found", { text, index });
     element.closest(".opstep").focus({ preventScroll: true });
   };
-  const pickFirst = (text) => {
-    link.send("select_found", { text });
-    input.blur();
-  };
-  const input = field("Find an op", pickFirst, {
+  const input = field("Find an op", (text) => pick(text, 0), {
     type: "search",
     placeholder: "Find an op…",
     oninput: () => link.sendLatest("find", { text: input.value }),

@@ -37,12 +37,17 @@ export function timeline(link) {
     });
   }
 
-  function onkeydown(event) {
-    const { position, extent } = data;
+  /** Where the last key asked to go, until that is answered. The next key counts from there. */
+  let asked = null;
+
+  async function onkeydown(event) {
+    const [position, { extent }] = [asked ?? data.position, data];
     const wanted = { ArrowLeft: position - 1, ArrowRight: position + 1, Home: 0, End: extent }[event.key];
     if (wanted === undefined) return;
     event.preventDefault();
-    link.sendLatest("seek", { position: Math.min(Math.max(wanted, 0), extent) });
+    asked = Math.min(Math.max(wanted, 0), data.open ? Infinity : extent);
+    await link.sendLatest("seek", { position: asked });
+    asked = null;
   }
 
   const slider = { role: "slider", tabindex: 0, "aria-label": "Timeline", "aria-valuemin": 0 };

@@ -1,6 +1,7 @@
 // The buttons that move a run, the backend menu, the timeline, and the iteration of each loop around the next op.
 
-import { button, field, html, icon, put, redraw, set } from "./dom.js";
+import { button, html, icon, numberField, onEscape, put, redraw, set } from "./dom.js";
+import { fillWindowButton } from "./frame.js";
 import { timeline } from "./timeline.js";
 
 const GROUPS = [
@@ -39,7 +40,6 @@ function listenToKeys(link, buttons) {
     const typing = event.target.matches("input:not([type=checkbox]), select, textarea");
     if (!command || typing || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    event.stopPropagation();
     // A key that is held down must not run on after it is let go.
     if (!buttons[command].disabled) (event.repeat ? link.sendLatest : link.send)("command", { command });
   });
@@ -60,7 +60,7 @@ function backendMenu(link) {
     name,
     icon("down"),
   );
-  const element = html("div.backend", { onkeydown: (event) => event.key === "Escape" && open(false) }, opener, menu);
+  const element = html("div.backend", { onkeydown: onEscape(menu, () => open(false)) }, opener, menu);
   document.addEventListener("pointerdown", (event) => event.composedPath().includes(element) || open(false), link);
   const option = (backend, chosen) => {
     const onclick = () => {
@@ -80,19 +80,44 @@ function backendMenu(link) {
   };
 }
 
-function loopControl(link, { name, label, iteration }) {
-  const go = (wanted) => link.send("iteration", { name, iteration: wanted });
-  const earlier = button("Previous iteration", () => go(iteration - 1), { icon: "back", bare: true });
-  earlier.disabled = !iteration;
-  return html(
-    "div.loop",
-    {},
-    html("span.muted", { title: label }, label),
-    "iteration",
-    earlier,
-    field("Iteration", (text) => go(Number(text)), { type: "number", min: 0, value: iteration }),
-    button("Next iteration", () => go(iteration + 1), { icon: "step", bare: true }),
-  );
+function loopControl(link, { name, label }) {
+  const go = (iteration) => link.sendLatest("iteration", { name, iteration });
+  const number = numberField("Iteration", go);
+  const nudge = (change) => () => {
+    number.element.stepUp(change);
+    number.element.dispatchEvent(new Event("change"));
+  };
+  const earlier = button("Previous iteration", nudge(-1), { icon: "back", bare: true });
+  const later = button("Next iteration", nudge(1), { icon: "step", bare: true });
+  const title = html("span.muted", { title: label }, label);
+  return {
+    element: html("div.loop", {}, title, "iteration", earlier, number.element, later),
+    update({ iteration }) {
+      number.show(iteration);
+      if (!iteration && earlier.matches(":focus")) later.focus();
+      earlier.disabled = !iteration;
+    },
+  };
+}
+
+/** One control for each loop around the next op. A control lasts as long as its loop, and so keeps what is typed. */
+function loopControls(link) {
+  const element = html("div.loops");
+  let controls = [];
+  return {
+    element,
+    update(loops) {
+      redraw(
+        element,
+        loops.map(({ name }) => name),
+        () => {
+          controls = loops.map((loop) => loopControl(link, loop));
+          return controls.map((control) => control.element);
+        },
+      );
+      loops.forEach((loop, i) => controls[i].update(loop));
+    },
+  };
 }
 
 /** @type {import("./link.js").Panel} */
@@ -110,10 +135,11 @@ export function toolbar(link) {
     ),
   );
   listenToKeys(link, buttons);
-  const [backend, line, loops] = [backendMenu(link), timeline(link), html("div.loops")];
-  const bar = html("div.buttons", { role: "toolbar", "aria-label": "Run" }, groups, backend.element);
+  const [backend, line, loops] = [backendMenu(link), timeline(link), loopControls(link)];
+  const fill = link.root.dataset.kind === "debugger" && fillWindowButton(link.root);
+  const bar = html("div.buttons", { role: "toolbar", "aria-label": "Run" }, groups, backend.element, fill);
   return {
-    element: html("div.toolbar", {}, bar, line.element, loops),
+    element: html("div.toolbar", {}, bar, line.element, loops.element),
     update(data) {
       for (const [command, each] of Object.entries(buttons)) {
         const enabled = data.enabled.includes(command);
@@ -126,7 +152,7 @@ export function toolbar(link) {
       set(buttons.feed_back, "title", data.feedBack);
       backend.update(data);
       line.update(data);
-      redraw(loops, data.loops, (items) => items.map((loop) => loopControl(link, loop)));
+      loops.update(data.loops);
     },
   };
 }

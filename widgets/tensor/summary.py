@@ -26,6 +26,10 @@ class Summary:
             self._future = _queue.submit(_measure, tensor, binding)
             self._future.add_done_callback(lambda future: None if future.cancelled() else ready())
 
+    @property
+    def measuring(self) -> bool:
+        return not self._future.done()
+
     def data(self) -> dict[str, Any] | None:
         if self._future.done():
             return self._future.result()

@@ -34,6 +34,10 @@ class View(ABC):
         """Whether `render` has work ahead that the answer to a click should not wait for."""
         return False
 
+    def awaits_work(self) -> bool:
+        """Whether work in the background, such as a layout, will have the view drawn again."""
+        return False
+
     def on_select_op(self, name: str, task: int | None = None) -> None:
         with self.seen.reading():
             self.workspace.selection = Selection(self.seen.ops.named(name), reveal=True, task=task)
@@ -74,11 +78,17 @@ class View(ABC):
 
 class ListView(View):
     _start, _count = 0, 16
+    _arrangement = 0
 
     def on_scroll(self, start: int, count: int = 16) -> None:
         self._start, self._count = max(start, 0), min(count, _MAX_ROWS)
 
+    def rearranged(self) -> None:
+        """Go back to the top, after a change of order or filter."""
+        self._start = 0
+        self._arrangement += 1
+
     def window(self, items: Sequence[T], row: Callable[[T], Data], empty: str) -> Data:
         start = max(min(self._start, len(items) - self._count), 0)
         rows = [row(item) for item in items[start : start + self._count]]
-        return {"total": len(items), "start": start, "rows": rows, "empty": empty}
+        return {"total": len(items), "start": start, "rows": rows, "empty": empty, "arrangement": self._arrangement}

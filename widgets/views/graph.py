@@ -96,6 +96,9 @@ class GraphView(View):
             "stable": sheet.drawing,
         }
 
+    def awaits_work(self) -> bool:
+        return self._wanted is not self._shown or bool(self._measure and self._heat and self._heat.unfinished)
+
     def svg(self, most: tuple[int, int] | None = None) -> str:
         self._keep_up()
         self._sheet()

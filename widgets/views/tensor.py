@@ -76,6 +76,9 @@ class TensorView(View):
         binding = self._binding(self.workspace.subject(self.seen))
         return binding is not None and binding != self._subject and not self.seen.running
 
+    def awaits_work(self) -> bool:
+        return self._drawn.summary is not None and self._drawn.summary.measuring
+
     def _binding(self, subject: Selection) -> Binding | None:
         if subject.variable is None:
             return None

@@ -15,6 +15,7 @@ class ToolbarView(View):
     name = "toolbar"
     _backends: ClassVar[list[str] | None] = None
     """Found when the menu is first opened, since that imports torch."""
+    _finder: threading.Thread | None = None
 
     def render(self) -> Data:
         seen = self.seen
@@ -37,6 +38,9 @@ class ToolbarView(View):
             ],
         }
 
+    def awaits_work(self) -> bool:
+        return self._finder is not None and self._finder.is_alive()
+
     def on_command(self, command: str) -> None:
         session = self.session
         if command in ("step", "back", "over", "out", "restart"):
@@ -58,7 +62,8 @@ class ToolbarView(View):
             self.draw_soon()
 
         if self._backends is None:
-            threading.Thread(target=find, name="opstep-backends", daemon=True).start()
+            self._finder = threading.Thread(target=find, name="opstep-backends", daemon=True)
+            self._finder.start()
 
     def on_switch_backend(self, name: str) -> None:
         self.session.backend = name
