@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Literal
 
 from opstep.inspection.binding import Binding
-from opstep.runtime.ir.program import Op, Variable
+from opstep.runtime.ir.program import Block, Op, Variable
 from opstep.runtime.values.layouts import PLAIN
 
 
@@ -29,6 +29,11 @@ def counted(count: int, noun: str) -> str:
 def op_label(op: Op) -> str:
     """Its name, after its module unless the name has that already. "node_addmm_3" alone says little."""
     return op.name if not op.module or op.module[-1] in op.name else "/".join([*op.module, op.name])
+
+
+def block_label(opener: Op, block: Block) -> str:
+    """What a block is to the op that runs it, such as "then_branch"."""
+    return next((role for role, inner in opener.blocks.items() if inner is block), "")
 
 
 def number(value: float | None, digits: int = 5) -> str:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
+from opstep.inspection.frames import Viewpoint
 from opstep.inspection.marks import Marks
+from opstep.inspection.results import Stored
 from opstep.inspection.runner import Runner
 from opstep.inspection.structure import structure_of
 from opstep.runtime.errors import Error
@@ -41,6 +43,12 @@ class Selection:
     """Which of a sequence's tensors has that element."""
     task: int | None = None
     """Which one is meant, where several are in the op's block."""
+    exit: int | None = None
+    """Which finished run of the op's block is meant. By default it is the open one, or else the last."""
+
+    @property
+    def viewpoint(self) -> Viewpoint:
+        return Viewpoint(self.task, self.exit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,16 +74,16 @@ class Workspace:
     diagnoser: Runner = field(default_factory=Runner)
     pins: list[Pin] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
-    _found: tuple[object, object] = (None, None)
-    """The findings last seen, and the run that they came for."""
-    _compared: tuple[object, object] = (None, None)
-    """The same for the rows of a comparison."""
+    _latest: Stored | None = None
+    """The result that came last."""
+    _analysis: str = ""
+    """The analysis whose findings are on show."""
+    _selected_in: int = 0
+    """The session's revision when the selection was last looked at."""
     _stop: object = None
 
     def notice(self, seen: Inspector) -> None:
         """Take note of what the next change may hide. Not every change is drawn, and not every panel."""
-        self.findings_are_stale(seen)
-        self.comparison_is_stale(seen)
         self.marks.note_stop(seen)
 
     @contextmanager
@@ -103,46 +111,66 @@ class Workspace:
             self.carry = seen.guess_carry()
         return self.carry
 
-    def findings_are_stale(self, seen: Inspector) -> bool:
-        """Whether the run has changed since the findings were first seen. New ones unselect the clicked one."""
-        if seen.findings is not self._found[0]:
-            self._found = seen.findings, seen.run_mark
-            self.finding = self.finding if any(each is self.finding for each in seen.findings) else None
-        return self._found[1] != seen.run_mark
+    def result(self, seen: Inspector) -> Stored | None:
+        """The result whose findings are on show: the one that the user chose, until a new one comes."""
+        latest = next(reversed(seen.results.values()), None)
+        if latest is not self._latest:
+            self._latest, self._analysis = latest, latest.analysis if latest else ""
+            if latest is None or not any(each is self.finding for each in latest.findings):
+                self.finding = None
+        return seen.results.get(self._analysis)
 
-    def comparison_is_stale(self, seen: Inspector) -> bool:
-        if seen.compared is not self._compared[0]:
-            self._compared = seen.compared, seen.run_mark
-        return bool(seen.compared) and self._compared[1] != seen.run_mark
+    def choose_result(self, seen: Inspector, analysis: str) -> None:
+        if analysis in seen.results and self.result(seen) is not seen.results[analysis]:
+            self._analysis, self.finding = analysis, None
 
     def chosen(self, seen: Inspector) -> Selection | None:
         """The user's selection, unless the run has since stopped for an op of its own."""
         if seen.stop is not self._stop and seen.stop.reason in ALARMS and seen.position:
             self.selection = None
         self._stop = seen.stop
+        chosen = self.selection
+        if chosen and chosen.exit is not None and (chosen.exit >= seen.position or seen.revision != self._selected_in):
+            self.selection = replace(chosen, exit=None)  # That run of the block is no longer in the past.
+        self._selected_in = seen.revision
         return self.selection
 
     def subject(self, seen: Inspector) -> Selection:
-        """The op and the variable to show."""
+        """The op and the variable to show, with the task and the run of their block."""
         chosen = self.chosen(seen) or Selection()
         if chosen.variable is not None:
-            return replace(chosen, task=seen.ops.task_of(chosen.op)) if chosen.op and chosen.task is None else chosen
+            return _placed(seen, chosen)
         alarming = next(iter(seen.ops.failed()), seen.stop.op) if seen.stop.reason in ALARMS else None
         op = chosen.op or alarming or seen.ops.last() or seen.ops.next()
         if op is None or (block := seen.blocks.of(op)) is None:
             return Selection()
-        structure = structure_of(block)
-        reads, writes = (
-            [Named(seen.blocks.owner(block, name), name) for name in names[structure.indices[op.name]] if name]
-            for names in (structure.reads, structure.writes)
-        )
-        reads.sort(key=lambda variable: variable.name in variable.block.weights)
         last = seen.steps.last()
         follows_the_run = chosen.op is None and alarming is None
-        ops = seen.in_task(last.task if last and follows_the_run else chosen.task).ops
-        task, status = ops.task_of(op), ops.status(op)
-        wants_output = status == "done" or (chosen.op is not None and op is not alarming)
-        return Selection(op, next(iter(writes + reads if wants_output else reads + writes), None), task=task)
+        subject = _placed(
+            seen, Selection(op, task=last.task if last and follows_the_run else chosen.task, exit=chosen.exit)
+        )
+        if op is alarming and (bad := seen.ops.bad_element()):
+            return replace(subject, variable=Named(seen.blocks.owner(block, bad[0]), bad[0]), index=bad[1])
+        ops, structure = seen.viewing(subject.viewpoint).ops, structure_of(block)
+        reads, writes = ops.inputs_by_interest(op), list(filter(None, structure.writes[structure.indices[op.name]]))
+        wants_output = ops.status(op) == "done" or (chosen.op is not None and op is not alarming)
+        names = writes + reads if wants_output else reads + writes
+        return replace(subject, variable=Named(seen.blocks.owner(block, names[0]), names[0]) if names else None)
+
+
+def last_exit(seen: Inspector, block: Block) -> int | None:
+    """For a block that is not open, the exit of its last run."""
+    exits = seen.blocks.exits(block) if seen.blocks.standing(block) == "closed" else ()
+    return exits[-1] if exits else None
+
+
+def _placed(seen: Inspector, selection: Selection) -> Selection:
+    """With the run and the task that it leaves open filled in."""
+    op, variable = selection.op, selection.variable
+    block = seen.blocks.of(op) if op else variable and variable.block
+    if selection.exit is None and block:
+        selection = replace(selection, exit=last_exit(seen, block))
+    return replace(selection, task=seen.viewing(selection.viewpoint).ops.task_of(op)) if op else selection
 
 
 def workspace_of(session: Session) -> Workspace:

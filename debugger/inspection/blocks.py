@@ -1,22 +1,26 @@
 """How a program's blocks nest, and which of them the run is in."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from opstep.control.stepper import Stepper
 from opstep.inspection.frames import Frames
 from opstep.inspection.tally import Tally
-from opstep.runtime.execution.state import DONE, Frame
+from opstep.runtime.execution.state import DONE, Frame, Step
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.ops.dialect import control_of
 
 
-class OpenBlock(NamedTuple):
+class BlockRun(NamedTuple):
     block: Block
     opener: Op | None
     """The op that runs it. The main block has none."""
     iteration: int | None
     """None unless that op is a loop."""
+    exit: int | None = None
+    """For a run that has finished, the position of the step that left it."""
 
 
 class _Nesting:
@@ -36,22 +40,60 @@ class Blocks:
         self._stepper, self._frames = stepper, frames
         self._main_left = 0
         self._counted_at: object = None
+        self._end: tuple[object, bool] = None, False
 
     def all(self) -> list[Block]:
         """The main one first."""
         return [self._stepper.program.block, *self._nesting.parents]
 
-    def open(self) -> list[OpenBlock]:
+    def open(self) -> list[BlockRun]:
         """Those around the next op, outermost first."""
         return list(map(_described, self._stepper.frames))
 
+    def finished(self) -> list[BlockRun]:
+        """The last run of each of the program's blocks that has run and is not open, the latest first."""
+        opened = {frame.block for frames in self._stepper.state.tasks for frame in frames}
+        parents = self._nesting.parents
+        exits = [exit for block, exit in self._frames.last_exits().items() if block in parents and block not in opened]
+        return [run for exit in sorted(exits, reverse=True) if (run := self.left_at(exit))]
+
+    def exits(self, block: Block) -> Sequence[int]:
+        """For each run of the block that has finished, and that history has, the position of the step that left it."""
+        return self._frames.exits(block)
+
+    def left_at(self, exit: int) -> BlockRun | None:
+        step = self._stepper.history.recorded(exit)
+        return _described(step.left)._replace(exit=exit) if step and step.left else None
+
+    def run_of(self, block: Block) -> BlockRun | None:
+        """The run of the block that this inspector sees, if any."""
+        frame = self._frames.of_block(block)
+        return None if frame is None else _described(frame)
+
     def standing(self, block: Block) -> Literal["closed", "running", "finished"]:
-        """A block that has "finished" is still open: its op has yet to take the step that leaves it."""
+        """A block is "closed" if this inspector sees no run of it."""
         frame = self._frames.of_block(block)
         if frame is None:
             return "closed"
         finished = frame.opener is not None and not frame.ready and 0 not in frame.waiting
         return "finished" if finished else "running"
+
+    def may_yet_run(self, block: Block) -> bool:
+        """Whether the run could still enter a block, from its start."""
+        if self._stepper.state.done:
+            return False
+        opened = {frame.block: frame for frames in self._stepper.state.tasks for frame in frames}
+        if any(frame.opener and frame.opener.control.repeats for frame in self._open_around(block, opened)):
+            return True
+        for (_, outer), (opener, _) in reversed(list(pairwise(self.chain(block)))):
+            if opener and outer in opened:
+                frame = opened[outer]
+                entered = any(inner in opened for inner in opener.blocks.values())
+                return frame.waiting[frame.plan.indices[opener.name]] != DONE and not entered
+        return False
+
+    def _open_around(self, block: Block, opened: dict[Block, Frame]) -> list[Frame]:
+        return [opened[outer] for _, outer in self.chain(block) if outer in opened]
 
     def of(self, op: Op) -> Block | None:
         """None for an op of a standard op's definition, once the run has left that."""
@@ -111,9 +153,22 @@ class Blocks:
         return self._main_left + sum(map(_unfinished, inner))
 
     def may_add_steps(self) -> bool:
-        """Whether a block may yet be entered, so that the number of steps to come is open."""
+        """Whether the number of steps is open: a block may yet be entered, and the run's end is not recorded."""
         main, *inner = self._stepper.frames
-        return bool(inner) or any(main.waiting[index] != DONE for index in self._nesting.openers)
+        blocks_ahead = bool(inner) or any(main.waiting[index] != DONE for index in self._nesting.openers)
+        return blocks_ahead and not self._end_is_recorded()
+
+    def _end_is_recorded(self) -> bool:
+        """Whether the recorded future finishes every op that is left in the main block."""
+        stepper, history = self._stepper, self._stepper.history
+        position, main = stepper.state.position, stepper.frames[0]
+        if position == history.horizon:
+            return stepper.state.done
+        if self._end[0] != (key := (stepper.revision, history.horizon)):
+            future = history.journal[position - history.journal_start :]
+            finishing = [step for step in future if step.op.name in main.plan.indices and _finishes(step)]
+            self._end = key, len(finishing) == _unfinished(main)
+        return self._end[1]
 
     @property
     def _nesting(self) -> _Nesting:
@@ -129,11 +184,17 @@ def is_loop(op: Op) -> bool:
     return control is not None and control.repeats
 
 
-def _described(frame: Frame) -> OpenBlock:
+def _described(frame: Frame) -> BlockRun:
     if frame.opener is None:
-        return OpenBlock(frame.block, None, None)
-    return OpenBlock(frame.block, frame.opener.op, frame.iteration if frame.opener.control.repeats else None)
+        return BlockRun(frame.block, None, None)
+    return BlockRun(frame.block, frame.opener.op, frame.iteration if frame.opener.control.repeats else None)
 
 
 def _unfinished(frame: Frame) -> int:
     return len(frame.waiting) - frame.waiting.count(DONE)
+
+
+def _finishes(step: Step) -> bool:
+    if step.effect is not None:
+        return step.effect.outcome is not None
+    return step.entered is None

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from opstep.analysis.compare.result import Row
-from opstep.analysis.findings import Finding
 from opstep.control.carry import guess_carry
 from opstep.control.stop import Stop
 from opstep.inspection.blocks import Blocks
 from opstep.inspection.breakpoints import Breakpoints
-from opstep.inspection.frames import Frames
+from opstep.inspection.frames import Frames, Viewpoint
 from opstep.inspection.ops import Ops
 from opstep.inspection.results import Stored, results_of
 from opstep.inspection.steps import Steps
@@ -24,12 +22,13 @@ from opstep.session import Session, stepper_of
 class Inspector:
     """A read-only view of a session. Use it inside `with inspector.reading():`, so that a run holds still.
 
-    Several tasks may be in one block. With `task`, the ops and variables of that block are those of that task.
+    A block may run many times, and in several tasks at once. `viewpoint` says whose ops and variables are meant.
+    Without one, they are those of the blocks that are open.
     """
 
-    def __init__(self, session: Session, task: int | None = None) -> None:
+    def __init__(self, session: Session, viewpoint: Viewpoint | None = None) -> None:
         stepper = stepper_of(session)
-        frames = Frames(stepper, task)
+        frames = Frames(stepper, viewpoint or Viewpoint())
         self._session, self._stepper = session, stepper
         self.blocks = Blocks(stepper, frames)
         self.ops = Ops(stepper, frames)
@@ -38,8 +37,9 @@ class Inspector:
         self.steps = Steps(stepper)
         self.tasks = Tasks(stepper)
 
-    def in_task(self, task: int | None) -> Inspector:
-        return Inspector(self._session, task)
+    def viewing(self, viewpoint: Viewpoint) -> Inspector:
+        """An inspector that holds until the session moves."""
+        return Inspector(self._session, viewpoint)
 
     def reading(self) -> AbstractContextManager[None]:
         return self._stepper.reading()
@@ -97,22 +97,10 @@ class Inspector:
         return results_of(self._session)
 
     @property
-    def findings(self) -> Sequence[Finding]:
-        """Those of the latest analysis."""
-        return next(reversed(self.results.values())).findings if self.results else ()
+    def comparison(self) -> Stored | None:
+        """The latest result that compares this run with another, op by op."""
+        return next((stored for stored in reversed(self.results.values()) if stored.is_comparison), None)
 
-    @property
-    def analysed(self) -> bool:
-        """Whether an analysis has given this run its findings, even if they are none."""
-        return bool(self.results)
-
-    @property
-    def explained(self) -> Finding | None:
-        """The answer of `explain`, until another analysis replaces it."""
-        return self.findings[0] if next(reversed(self.results), None) == "explain" else None
-
-    @property
-    def compared(self) -> Sequence[Row]:
-        """The rows of the latest comparison."""
-        results = (stored.result for stored in reversed(self.results.values()))
-        return next((result.rows for result in results if hasattr(result, "rows")), ())
+    def is_current(self, stored: Stored) -> bool:
+        """Whether the run is still the one that a result is about."""
+        return stored.run_mark == self.run_mark

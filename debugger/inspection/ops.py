@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from opstep.control import navigation
+from opstep.control.scope import ref_at_depth
 from opstep.control.stepper import Stepper
 from opstep.inspection.frames import Frames
 from opstep.inspection.steps import StepRecord
@@ -12,8 +13,12 @@ from opstep.runtime.errors import FeedError
 from opstep.runtime.execution.state import DONE, RESUME
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
+from opstep.runtime.ops.failures import DivisionByZero, IndexOutOfRange
+from opstep.runtime.ops.operands import Role
+from opstep.runtime.ops.semantics import semantics_of
 
 Status = Literal["done", "running", "next", "ready", "waiting", "failed"]
+_RISKY: tuple[Role, ...] = ("indices", "divisor")
 
 
 class Ready(NamedTuple):
@@ -50,16 +55,16 @@ class Ops:
         return [stop.op] if stop.reason == "error" and stop.op else []
 
     def status(self, op: Op) -> Status | None:
-        """None for an op whose block is not open. "running" is an op whose own block is."""
+        """None if no run of the op's block is seen. "running" is an op whose own block is open."""
         stepper = self._stepper
         if (place := self._frames.of_op(op)) is None:
             return None
         frame, index = place
+        if frame.waiting[index] == DONE:
+            return "done"
         if any(other.name == op.name for other in self.failed()):
             return "failed"
-        if frame.waiting[index]:
-            return "done" if frame.waiting[index] == DONE else "waiting"
-        if self.is_blocked(op):
+        if frame.waiting[index] or self.is_blocked(op):
             return "waiting"
         if (following := stepper.next_op()) and following.name == op.name and frame in stepper.frames:
             return "next"
@@ -70,13 +75,35 @@ class Ops:
         """The task whose frame the op's status and values come from."""
         if (place := self._frames.of_op(op)) is None:
             return None
-        return next(task for task, frames in enumerate(self._stepper.state.tasks) if place[0] in frames)
+        return self._frames.task_of(place[0])
 
     def is_blocked(self, op: Op) -> bool:
         """Whether the op waits on a channel."""
         blocked = self._stepper.state.traffic.blocked
         task = self.task_of(op) if blocked else None
         return task is not None and task in blocked and blocked[task].op.name == op.name
+
+    def inputs_by_interest(self, op: Op) -> list[str]:
+        """First the inputs that can make such an op fail, then the others that were computed, and last the weights."""
+        place = self._frames.of_op(op)
+        names = [name for name in (place[0].plan.reads[place[1]] if place else op.inputs) if name]
+        operands = semantics_of(op).operands(op)
+        risky = {op.inputs[position] for role in _RISKY for position in operands.positions(role)}
+        frames = [*self._stepper.frames, *(place[:1] if place else ())]
+        return sorted(names, key=lambda name: (name not in risky, any(name in each.block.weights for each in frames)))
+
+    def bad_element(self) -> tuple[str, tuple[int, ...]] | None:
+        """At a failure that one element caused: the input that holds it, and its index."""
+        stop = self._stepper.stop
+        cause = stop.error and stop.error.__cause__
+        if stop.op is None or not isinstance(cause, IndexOutOfRange | DivisionByZero):
+            return None
+        role: Role = "indices" if isinstance(cause, IndexOutOfRange) else "divisor"
+        for position in semantics_of(stop.op).operands(stop.op).positions(role):
+            ref = ref_at_depth(self._stepper, stop.op.inputs[position], None)
+            if ref and ref.shape is not None and (index := cause.element_in(ref.shape)) is not None:
+                return stop.op.inputs[position], index
+        return None
 
     def waits_for(self, op: Op) -> list[Op]:
         place = self._frames.of_op(op)

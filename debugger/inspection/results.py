@@ -2,11 +2,14 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from opstep.analysis.compare.result import Comparison
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
+from opstep.runtime.ir.program import Op
 from opstep.session import Session, stepper_of
 
 
@@ -23,6 +26,19 @@ class Stored:
     def findings(self) -> list[Finding]:
         findings: list[Finding] = self.result.findings
         return findings
+
+    @property
+    def suspect_ops(self) -> list[Op]:
+        return [self.result.culprit] if self.result.culprit else []
+
+    @cached_property
+    def suspects(self) -> frozenset[str]:
+        """The suspects' names."""
+        return frozenset(op.name for op in self.suspect_ops)
+
+    @property
+    def is_comparison(self) -> bool:
+        return isinstance(self.result, Comparison)
 
 
 _stored: WeakKeyDictionary[Session, dict[str, Stored]] = WeakKeyDictionary()

@@ -47,6 +47,11 @@ class StepRecord:
         return self._step.note
 
     @property
+    def ran_on(self) -> str:
+        """The backend, marked if it handed the op on."""
+        return f"{self.backend}, handed on" if self.note else self.backend
+
+    @property
     def inputs(self) -> list[Binding]:
         return [Binding(self._stepper, ref) for ref in self._step.inputs]
 

@@ -12,7 +12,7 @@ from opstep.runtime.values.tensor import Value
 class Task(NamedTuple):
     number: int
     """The main task is 0."""
-    state: Literal["next", "ready", "woken", "blocked", "finished", "left behind"]
+    state: Literal["next", "ready", "woken", "failed", "blocked", "finished", "left behind"]
     op: Op | None
     """The op that it waits at, or would run next."""
     waits: str = ""
@@ -57,7 +57,8 @@ class Tasks:
             if number in state.traffic.blocked:
                 tasks.append(Task(number, "blocked", state.traffic.blocked[number].op, self.waits(number)))
             elif number in first_choices:
-                tasks.append(Task(number, self._runnable(number), state.op_of(first_choices[number])))
+                op = state.op_of(first_choices[number])
+                tasks.append(Task(number, self._runnable(number, op), op))
             elif len(frames) == 1 and not frames[0].ready:
                 tasks.append(Task(number, "finished", None))
             else:
@@ -81,10 +82,18 @@ class Tasks:
             return self._described(value)
         return None
 
-    def _runnable(self, task: int) -> Literal["next", "ready", "woken"]:
+    def _runnable(self, task: int, op: Op) -> Literal["next", "ready", "woken", "failed"]:
+        stop = self._stepper.stop
+        if stop.reason == "error" and stop.op and stop.op.name == op.name and task == self._failing_task(op):
+            return "failed"
         if task in self._stepper.state.traffic.woken:
             return "woken"
         return "next" if task == self.current else "ready"
+
+    def _failing_task(self, op: Op) -> int | None:
+        """Of the tasks that could run the op, the first in the queue."""
+        state = self._stepper.state
+        return next((choice[0] for choice in state.choices() if state.op_of(choice).name == op.name), None)
 
     def _described(self, channel: Channel) -> ChannelState:
         traffic = self._stepper.state.traffic

@@ -33,11 +33,14 @@ class Values:
         return self._bound(ref_at_depth(self._stepper, name, depth))
 
     def in_block(self, block: Block, name: str) -> Binding | None:
-        """The value of one of a block's own variables. A block that is not open has only its weights."""
+        """The value of one of a block's own variables. A block of which no run is seen has only its weights."""
         frame, around = self._frames.of_block(block), self._stepper.frames
         if frame in around:
             return self.in_scope(name, around.index(frame))
-        return self._bound((frame and frame.refs.get(name)) or plan_of(block).weights.get(name))
+        if frame is not None and name in frame.refs:
+            return self._bound(frame.refs[name])
+        weight = plan_of(block).weights.get(name)
+        return self._bound(weight and self._stepper.state.weights.get(weight, weight))
 
     def written_in(self, block: Block, names: Iterable[str]) -> list[Binding | None]:
         """Quicker than `in_block` for many names, but it knows only what this run of the block has written."""

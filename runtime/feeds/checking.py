@@ -26,6 +26,8 @@ class Given:
     description: str = "nothing"
     problem: str = ""
     note: str = ""
+    near: "tuple[str, Given] | None" = None
+    """For a missing input: the nearest name that was given, and how its value would fit."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def check_feed(named: Mapping[str, Any], variables: Sequence[Variable], unneeded
     """`unneeded` are inputs of the model that this run does not use; giving them earns no note."""
     known = {variable.name for variable in (*variables, *unneeded)}
     extra = [name for name in named if name not in known]
-    columns = [fit(named[v.name], v) if v.name in named else _missing(v, extra) for v in variables]
+    columns = [fit(named[v.name], v) if v.name in named else _missing(v, extra, named) for v in variables]
     if surplus := [name for name in extra if name.startswith("#")]:
         raise FeedError(f"The model takes {len(known)} inputs, but {len(known) + len(surplus)} were given.")
     ignored = f"The model has no input {listed(extra)}, so that was ignored. A production runtime would refuse it."
@@ -102,11 +104,14 @@ def mismatch(given: Given) -> str:
     return f'"{given.variable.name}": expected {given.variable}, given {given.description} ({given.problem}).'
 
 
-def _missing(variable: Variable, extra: Sequence[str]) -> Given:
+def _missing(variable: Variable, extra: Sequence[str], named: Mapping[str, Any]) -> Given:
     if variable.optional:
         return Given(variable)
     similar = nearest(variable.name, extra) or (extra[0] if len(extra) == 1 else None)
-    return Given(variable, problem="it is missing" + (f'; the nearest name given is "{similar}"' if similar else ""))
+    if similar is None:
+        return Given(variable, problem="it is missing")
+    problem = f'it is missing; the nearest name given is "{similar}"'
+    return Given(variable, problem=problem, near=(similar, fit(named[similar], variable)))
 
 
 def _fit_sequence(data: Any, variable: Variable) -> Given:

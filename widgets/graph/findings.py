@@ -1,12 +1,15 @@
 """Where an analysis's findings lie in a picture."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
+from opstep.inspection.results import Stored
 from opstep.inspection.structure import structure_of
+from opstep.runtime.ir.program import Op
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.text import shortened
 
@@ -14,10 +17,10 @@ _WORST_FIRST = ("fault", "warning", "note")
 _SIGNS = {"fault": "✕", "warning": "▲", "note": "●"}
 
 
-def marks_of(seen: Inspector, picture: Picture) -> dict[str, dict[str, str]]:
+def marks_of(seen: Inspector, picture: Picture, all_findings: Sequence[Finding]) -> dict[str, dict[str, str]]:
     """For each node, the worst finding in it: a module, a loop and a branch stand for the ops inside."""
     found: dict[str, list[Finding]] = defaultdict(list)
-    for finding in seen.findings:
+    for finding in all_findings:
         index = seen.blocks.index_around(finding.op, picture.block) if finding.op else None
         if index is not None and (node := picture.node_of(index)):
             found[node].append(finding)
@@ -27,6 +30,19 @@ def marks_of(seen: Inspector, picture: Picture) -> dict[str, dict[str, str]]:
         badge = f"{_SIGNS[worst.severity]} {worst.kind}" + (f" +{len(findings) - 1:,}" if findings[1:] else "")
         marks[node] = {"severity": worst.severity, "badge": badge, "message": shortened(worst.message, 600)}
     return marks
+
+
+def comparison_marks(seen: Inspector, picture: Picture, stored: Stored) -> dict[str, str]:
+    """The nodes that hold a suspect, and those of which no op has a counterpart in the reference."""
+
+    def nodes(ops: Iterable[Op]) -> set[str | None]:
+        indices = (seen.blocks.index_around(op, picture.block) for op in ops)
+        return {picture.node_of(index) for index in indices if index is not None}
+
+    paired = nodes(row.op for row in stored.result.rows)
+    unpaired = [node.id for node in picture.nodes if node.kind != "port" and node.family != "port"]
+    marks = {id: "no counterpart" for id in unpaired if id not in paired}
+    return marks | dict.fromkeys(filter(None, nodes(stored.suspect_ops)), "suspect")
 
 
 def path_of(seen: Inspector, picture: Picture, finding: Finding) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opstep.inspection import Inspector
+from opstep.inspection.results import Stored
 from opstep.inspection.steps import StepRecord
 from opstep.inspection.structure import structure_of
 from opstep.runtime.ir.program import Block
@@ -54,17 +55,16 @@ class Heat:
         self._indices = structure_of(block).indices
         self._start(None, 0)
 
-    def of(self, seen: Inspector, picture: Picture, stale: bool) -> dict[str, Any]:
-        """For each node with a figure, its share of the full colour and the figure in words; and the legend.
-
-        `stale` says that the run has changed since the last comparison.
-        """
+    def of(self, seen: Inspector, picture: Picture) -> dict[str, Any]:
+        """For each node with a figure, its share of the full colour and the figure in words; and the legend."""
+        comparison = seen.comparison
+        stale = comparison is not None and not seen.is_current(comparison)
         measure, compared = MEASURES[self.measure], self.measure in ("error", "introduced")
         count = 0
         if not compared:
             count = self._read_steps(seen)
-        elif not stale:
-            count = self._read_rows(seen)
+        elif comparison and not stale:
+            count = self._read_rows(seen, comparison)
         owners, values = picture.owners[np.array(self._ops[:count], int)], np.array(self._values[:count])
         totals = np.zeros(len(picture.members) + 1)
         (np.add if measure.adds_up else np.maximum).at(totals, owners, values)
@@ -84,7 +84,7 @@ class Heat:
 
         notes = {
             "Measuring…": self.unfinished,
-            "Run opstep.compare on this session first.": compared and not seen.compared,
+            "Run opstep.compare on this session first.": compared and comparison is None,
             "The run has changed. Compare it again.": compared and stale,
             "No op in sight has a figure yet.": not figures,
             f"From step {seen.steps.first_kept + 1:,} on.": not compared and seen.steps.first_kept > 0,
@@ -105,10 +105,10 @@ class Heat:
         self._inside: dict[int, int] = {}
         """By task, the op whose block it is in."""
 
-    def _read_rows(self, seen: Inspector) -> int:
-        if self._key is not seen.compared:
-            self._start(seen.compared, 0)
-            for row in seen.compared:
+    def _read_rows(self, seen: Inspector, comparison: Stored) -> int:
+        if self._key is comparison is None:
+            self._start(comparison, 0)
+            for row in comparison.result.rows:
                 index, error = seen.blocks.index_around(row.op, self.block), getattr(row, self.measure)
                 if index is not None and error is not None:
                     self._ops.append(index)

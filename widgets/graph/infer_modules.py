@@ -1,6 +1,7 @@
 """A module for the ops that have lost theirs, as those do that an exporter's optimiser makes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -34,11 +35,14 @@ def modules_of(block: Block) -> list[tuple[str, ...]]:
                     around.add(() if other == OUTSIDE else modules[other])
                 elif other in neighbours:
                     pending.append((other, neighbours.pop(other)))
-        home = _shared_start(min(around, default=()), max(around, default=()))
+        home = shared_module(around)
         for index in cluster:
             modules[index] = home
     return modules
 
 
-def _shared_start(first: tuple[str, ...], last: tuple[str, ...]) -> tuple[str, ...]:
+def shared_module(modules: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """The innermost module that holds all of these."""
+    ordered = sorted(modules) or [()]
+    first, last = ordered[0], ordered[-1]
     return first[: next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]

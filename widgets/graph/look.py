@@ -1,6 +1,6 @@
 """What the run has made of each node and edge of a picture. This is all that a step changes in the graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -8,15 +8,17 @@ from opstep import Breakpoint
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
 from opstep.inspection.binding import Binding
+from opstep.inspection.frames import Viewpoint
 from opstep.inspection.links import Indices
+from opstep.inspection.results import Stored
 from opstep.inspection.steps import EditRecord
 from opstep.inspection.structure import structure_of
 from opstep.inspection.tally import Tally
-from opstep.widgets.graph.findings import marks_of, path_of
+from opstep.widgets.graph.findings import comparison_marks, marks_of, path_of
 from opstep.widgets.graph.picture import Edge, Picture
 from opstep.widgets.text import dimensions, shortened
 from opstep.widgets.views.base import Data
-from opstep.widgets.workspace import Selection, Workspace
+from opstep.widgets.workspace import Selection, Workspace, last_exit
 
 
 class Look:
@@ -30,18 +32,24 @@ class Look:
         self._bindings: list[Binding | None] | None = None
         self._labels, self._written = [""] * len(self._names), [False] * len(self._names)
         self._breakpoint_nodes: dict[Breakpoint, list[str]] = {}
-        self._marks: tuple[Sequence[Finding], Data] = (), {}
+        self._marks: tuple[Stored | None, Data] = None, {}
+        self._compared: tuple[Stored | None, dict[str, str]] = None, {}
+        self.exit: int | None = None
+        """That of the finished run of the block that was drawn last, if one was."""
         self._trail: tuple[Finding | None, Data | None] = None, None
 
     def of(self, seen: Inspector, workspace: Workspace, finding: Finding | None) -> Data:
         """`finding` is the one whose path is lit."""
         subject, chosen = workspace.subject(seen), workspace.chosen(seen)
+        result = workspace.result(seen)
+        self.exit = self._exit_to_show(seen, subject)
+        seen = seen.viewing(Viewpoint(exit=self.exit))
         self._relabel(seen)
-        if self._marks[0] is not seen.findings:
-            self._marks = seen.findings, marks_of(seen, self._picture)
+        if self._marks[0] is not result:
+            self._marks = result, marks_of(seen, self._picture, result.findings if result else ())
         if self._trail[0] is not finding:
             self._trail = finding, path_of(seen, self._picture, finding) if finding else None
-        marks = {} if workspace.findings_are_stale(seen) else self._marks[1]
+        marks = self._marks[1] if result and seen.is_current(result) else {}
         return {
             **self._states(seen),
             "labels": self._labels.copy(),
@@ -51,9 +59,24 @@ class Look:
             "paired": sorted(set(self._nodes(self._structure.partners(subject.op)))) if subject.op else [],
             "lit": self._path(chosen) or self._trail[1],
             "findings": marks,
+            "compared": self._comparison_marks(seen),
             "breakpoints": self._breakpoints(seen),
             "badges": self._badges(seen, workspace, marks),
         }
+
+    def _comparison_marks(self, seen: Inspector) -> dict[str, str]:
+        stored = seen.comparison
+        if stored is None or not seen.is_current(stored):
+            return {}
+        if self._compared[0] is not stored:
+            self._compared = stored, comparison_marks(seen, self._picture, stored)
+        return self._compared[1]
+
+    def _exit_to_show(self, seen: Inspector, subject: Selection) -> int | None:
+        """The run that the inspector shows if that is one of this block, else the open one, else the last."""
+        if subject.exit is not None and (run := seen.blocks.left_at(subject.exit)) and run.block is self._block:
+            return subject.exit
+        return last_exit(seen, self._block)
 
     def _nodes(self, indices: Iterable[int]) -> Iterator[str]:
         return filter(None, map(self._picture.node_of, indices))

@@ -1,6 +1,6 @@
 // The tasks and what each is doing, then the channels and what each holds.
 
-import { SIGNS, html, put, tail } from "./dom.js";
+import { SIGNS, count, html, put, tail } from "./dom.js";
 import { list, listRow } from "./list.js";
 
 function taskRow(link, { task, number, state, doing, op }) {
@@ -14,7 +14,7 @@ function taskRow(link, { task, number, state, doing, op }) {
   );
 }
 
-function channelRow({ channel, type, fill, held, free, closed, waiters }) {
+function channelRow({ channel, type, fill, held, more, free, closed, waiters }) {
   return listRow(
     { "data-channel": true },
     null,
@@ -29,6 +29,7 @@ function channelRow({ channel, type, fill, held, free, closed, waiters }) {
         held.map((text) => html("span.slot.mono", { title: text, "data-held": true }, text)),
         Array.from({ length: free }, () => html("span.slot")),
       ),
+      more > 0 && html("span.buffer-fill", {}, `+${count(more)} more`),
     ],
     waiters ? html("span", { title: waiters }, waiters) : html("span.mono.muted", { title: type }, type),
   );

@@ -201,12 +201,14 @@ const drawn = new WeakMap();
  * @param {*} data
  * @param {(data: *) => Child} build
  * @param {(element: Element, children: Child) => void} place
+ * @returns {boolean} whether anything was drawn
  */
 export function redraw(element, data, build, place = put) {
   const key = JSON.stringify(data);
-  if (drawn.get(element) === key) return;
+  if (drawn.get(element) === key) return false;
   drawn.set(element, key);
   keepingFocus(element, () => place(element, build(data)));
+  return true;
 }
 
 function keepingFocus(element, change) {

@@ -1,10 +1,11 @@
 // How values get into the program and out of it, with what was expected beside what was given.
 
-import { button, choice, field, html, nameLink, redraw } from "./dom.js";
+import { cards } from "./cards.js";
+import { button, choice, field, html, nameLink } from "./dom.js";
 
 const HOW = "A file (.npy, .npz, .pb), a list such as [[1, 2]], or a variable of the notebook";
 
-function card(link, port, feeds) {
+function card(link, port, feeds, drafts) {
   const { side, col, name, holder, ops, more, expected, given, problem, note, selected, into, conversion } = port;
   const parts = [
     html("span.mono", {}, holder),
@@ -25,7 +26,13 @@ function card(link, port, feeds) {
   ];
   const route = (side === "feed" ? parts : parts.reverse()).map((part, i) => [i > 0 && "→", part]);
   const correct = (text) => link.send("correct", { col, text });
-  const input = field(`New value for ${name}`, correct, { placeholder: HOW, title: HOW });
+  const oninput = ({ target }) => drafts.set(name, target.value);
+  const input = field(`New value for ${name}`, correct, {
+    placeholder: HOW,
+    title: HOW,
+    oninput,
+    value: drafts.get(name),
+  });
   const targets = [["", "nothing"], ...feeds.map((feed) => [feed, feed])];
   return html(
     "div.port",
@@ -53,6 +60,7 @@ function card(link, port, feeds) {
         {},
         input,
         button("Set", () => correct(input.value)),
+        port.remedy !== "" && button(port.remedy, () => link.send("remedy", { col })),
       ),
     side === "fetch" &&
       (selected || into !== "") &&
@@ -67,15 +75,8 @@ function card(link, port, feeds) {
 
 /** @type {import("./link.js").Panel} */
 export function feedFetch(link) {
-  const element = html("div.ports", { role: "list", "aria-label": "Feeds and fetches" });
-  const turn = (label, start) => button(label, () => link.send("scroll", { start }));
-  return {
-    element,
-    update: (data) =>
-      redraw(element, data, ({ ports, feeds, earlier, later }) => [
-        earlier !== null && turn("Show earlier ones", earlier),
-        ports.map((port) => card(link, port, feeds)),
-        later !== null && turn("Show more", later),
-      ]),
-  };
+  /** What has been typed on each card, which setting another card must not wipe. */
+  const drafts = new Map();
+  const { element, update } = cards(link, "Feeds and fetches", (port, { feeds }) => card(link, port, feeds, drafts));
+  return { element, update: ({ ports, ...data }) => update({ rows: ports, ...data }) };
 }

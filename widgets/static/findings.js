@@ -1,43 +1,56 @@
-// What an analysis found, the most important first.
+// What each analysis found, the most important first.
 
+import { cards } from "./cards.js";
 import { button, html, put, redraw } from "./dom.js";
 
-function card(link, { number, severity, message, step, selected }) {
+function card(link, { number, severity, lead, evidence, advice, step, selected }) {
   const show = () => link.send("show", { number });
   return html(
     "div.finding",
     {
       role: "listitem",
       tabindex: 0,
-      title: "Go to it",
       "data-severity": severity,
       "aria-current": String(selected),
-      onclick: show,
+      onclick: ({ currentTarget }) => hasSelectedText(currentTarget) || show(),
       onkeydown: (event) => event.key === "Enter" && show(),
     },
     html("span.severity", {}, severity),
-    html("span.problem", {}, message),
+    html(
+      "div.problem",
+      {},
+      html("b.lead", {}, lead),
+      evidence !== "" && html("div.evidence", {}, evidence),
+      advice !== "" && html("div.advice", {}, advice),
+    ),
     html("span.muted", {}, step),
   );
 }
 
+/** A drag that selects the advice, to copy it, is no click on the card. */
+function hasSelectedText(element) {
+  return !getSelection().isCollapsed && element.contains(getSelection().anchorNode);
+}
+
+function analysisButton(link, { name, count, shown }) {
+  const element = button(`${name} (${count})`, () => link.send("choose", { analysis: name }));
+  element.setAttribute("aria-current", shown);
+  return element;
+}
+
 /** @type {import("./link.js").Panel} */
 export function findings(link) {
-  const summary = html("span.muted");
+  const [summary, analyses] = [html("span.muted"), html("span.group.analyses")];
   const start = button("Diagnose", () => link.send("diagnose"), { icon: "play" });
   const stop = button("Stop diagnosing", () => link.send("stop"), { icon: "pause" });
-  const cards = html("div.ports", { role: "list", "aria-label": "Findings" });
-  const turn = (label, start) => start !== null && button(label, () => link.send("scroll", { start }));
+  const list = cards(link, "Findings", (row) => card(link, row));
   return {
-    element: html("div.fill", {}, html("div.controls", {}, start, stop, summary), cards),
-    update(data) {
-      [start.hidden, stop.hidden] = [data.busy, !data.busy];
+    element: html("div.fill", {}, html("div.controls", {}, start, stop, summary, analyses), list.element),
+    update({ busy, rows, more, arrangement, ...data }) {
+      [start.hidden, stop.hidden] = [busy, !busy];
       put(summary, data.summary);
-      redraw(cards, [data.rows, data.earlier, data.later], ([rows, earlier, later]) => [
-        turn("Show earlier ones", earlier),
-        rows.map((row) => card(link, row)),
-        turn("Show more", later),
-      ]);
+      redraw(analyses, data.analyses, (all) => all.length > 1 && all.map((each) => analysisButton(link, each)));
+      list.update({ rows, more, arrangement });
     },
   };
 }

@@ -14,6 +14,7 @@ export function graph(link) {
     html("div.sliding", {}, content),
   );
   const crumbs = html("nav.crumbs", { "aria-label": "Where the graph is" });
+  const crumbBar = html("div.crumb-bar", {}, crumbs);
   const remark = html("div.remark");
   const viewport = new Viewport(frame, content, link.signal);
   const controls = graphControls(link);
@@ -46,13 +47,7 @@ export function graph(link) {
 
   function update(look, drawing) {
     redraw(crumbs, look.crumbs, (items) =>
-      items.map(({ label, to }) =>
-        html(
-          "button.crumb",
-          { title: label, "data-short": label.length <= 8, onclick: () => link.send("go", to) },
-          label,
-        ),
-      ),
+      items.map(({ label, to }) => html("button.crumb", { title: label, onclick: () => link.send("go", to) }, label)),
     );
     put(remark, look.remark);
     if (!drawing.nodes || look.drawing !== drawing.serial) return;
@@ -65,7 +60,7 @@ export function graph(link) {
     attention = key;
   }
   return {
-    element: html("div.fill", {}, crumbs, html("div.stage", {}, frame, controls.overlay, remark, tools)),
+    element: html("div.fill", {}, crumbBar, html("div.stage", {}, frame, controls.overlay, remark, tools)),
     update,
   };
 }

@@ -7,7 +7,7 @@ const SPARE = 4;
 
 /**
  * @param {import("./link.js").Link} link
- * @param {{label: string, columns: string, head?: string[], row: (data: object) => Element}} options
+ * @param {{label: string, columns: string, head?: (string | Element)[], row: (data: object) => Element}} options
  *   `columns` is a CSS grid template
  */
 export function list(link, { label, columns, head, row }) {

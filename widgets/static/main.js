@@ -1,6 +1,7 @@
 // The entry point: arranges the panels that a widget has.
 
 import { channels } from "./channels.js";
+import { comparison } from "./comparison.js";
 import { html, put } from "./dom.js";
 import { feedFetch } from "./feed_fetch.js";
 import { findings } from "./findings.js";
@@ -30,6 +31,7 @@ const PANELS = {
   stops,
   profile,
   findings,
+  comparison,
   channels,
   op,
   tensor,
@@ -41,8 +43,11 @@ const TABS = {
   stops: "Breakpoints",
   profile: "Profile",
   findings: "Findings",
+  comparison: "Comparison",
   channels: "Channels",
 };
+/** These need more of the height than a list of short rows does. */
+const TALL_TABS = ["findings", "comparison", "feed_fetch"];
 
 export function render({ model, el }) {
   const shown = new AbortController();
@@ -55,8 +60,12 @@ export function render({ model, el }) {
   const arrangements = {
     debugger: () => {
       const pages = Object.entries(TABS).map(([view, label]) => ({ view, label, element: panel(view) }));
-      const left = split("column", drawing(), mount("tabs", tabs(pages)), 0.73);
-      return [panel("toolbar"), split("row", left, inspector(), 0.6)];
+      const lists = mount(
+        "tabs",
+        tabs(pages, (view) => left.use(TALL_TABS.includes(view) ? "tall" : "usual")),
+      );
+      const left = split("column", drawing(), lists, { usual: 0.7, tall: 0.42 });
+      return [panel("toolbar"), split("row", left.element, inspector(), { usual: 0.58 }).element];
     },
     graph: drawing,
     inspector,

@@ -1,6 +1,6 @@
 // One op: where it stands, what it reads and writes, its attributes and where it came from.
 
-import { SIGNS, button, field, html, nameLink, patch, tail } from "./dom.js";
+import { SIGNS, button, count, html, nameLink, numberField, patch, put, set, tail } from "./dom.js";
 
 function section(title, ...rows) {
   const filled = rows.flat().filter(Boolean);
@@ -75,23 +75,51 @@ function describe(link, op) {
         ),
       ),
       section(
-        "Iteration",
-        op.loop &&
-          field("Go to iteration", (text) => link.send("iteration", { name, iteration: Number(text) }), {
-            type: "number",
-            min: 0,
-            placeholder: "go to",
-          }),
+        "Ran",
+        op.ran && html("span", { "data-elsewhere": op.elsewhere }, op.ran),
+        op.step && button(`Go to step ${count(op.step)}`, () => link.send("go_to_step", { position: op.step })),
+        op.forgotten && button("Find its last run", () => link.send("go_to_last_run", { name })),
       ),
-      section("Ran", op.ran && html("span", { "data-elsewhere": op.elsewhere }, op.ran)),
       section("Edited", op.edited && html("span", {}, op.edited)),
       section("Source", op.source && [tail(op.source.place), ...sourceLines(op.source)]),
     ),
   ];
 }
 
+/** A row with a number to choose. It is never drawn again, and so keeps what is being typed. */
+function chooser(label, apply) {
+  const [term, remark, number] = [html("div.term"), html("span.muted"), numberField(label, apply)];
+  const element = html("div.facts", {}, term, html("div.chooser", {}, number.element, remark));
+  return {
+    element,
+    /** @param {{term: string, number: number | "", remark: string, first?: number, last?: number} | null} data */
+    update(data) {
+      element.hidden = !data;
+      if (!data) return;
+      put(term, data.term);
+      put(remark, data.remark);
+      set(number.element, "min", data.first ?? 0);
+      set(number.element, "max", data.last ?? null);
+      number.show(data.number);
+    },
+  };
+}
+
 /** @type {import("./link.js").Panel} */
 export function op(link) {
-  const element = html("section.op", { "aria-label": "Op" });
-  return { element, update: (data) => patch(element, data, () => data.name !== undefined && describe(link, data)) };
+  let name;
+  const facts = html("div.op-facts");
+  const runs = chooser("Run of this op to look at", (number) => link.sendLatest("show_run", { number }));
+  const jump = chooser("Go to iteration", (iteration) => link.sendLatest("iteration", { name, iteration }));
+  const element = html("section.op", { "aria-label": "Op" }, facts, runs.element, jump.element);
+  return {
+    element,
+    update(data) {
+      name = data.name;
+      set(element, "hidden", name === undefined ? "" : null);
+      patch(facts, data, () => name !== undefined && describe(link, data));
+      runs.update(data.runs && { ...data.runs, remark: `of ${count(data.runs.last)} ${data.runs.remark}` });
+      jump.update(data.loop && { term: "Go to", number: "", remark: "an iteration of this loop" });
+    },
+  };
 }

@@ -7,12 +7,14 @@ import { drag, html } from "./dom.js";
  * @param {"row" | "column"} direction
  * @param {Element} first
  * @param {Element} second
- * @param {number} share of the space that the first pane starts with
+ * @param {Record<string, number>} shares the first pane's share of the space, for each use. A drag changes one.
+ * @returns {{element: Element, use: (name: string) => void}}
  */
-export function split(direction, first, second, share) {
+export function split(direction, first, second, shares) {
+  let [using] = Object.keys(shares);
   const across = direction === "row";
   const resize = (wanted) => {
-    share = Math.min(Math.max(wanted, 0.15), 0.9);
+    const share = (shares[using] = Math.min(Math.max(wanted, 0.15), 0.9));
     first.style.flex = `${share} 1 0`;
     second.style.flex = `${1 - share} 1 0`;
     bar.setAttribute("aria-valuenow", Math.round(100 * share));
@@ -34,19 +36,25 @@ export function split(direction, first, second, share) {
       const change = { ArrowLeft: -0.03, ArrowUp: -0.03, ArrowRight: 0.03, ArrowDown: 0.03 }[event.key];
       if (!change) return;
       event.preventDefault();
-      resize(share + change);
+      resize(shares[using] + change);
     },
   });
   const element = html("div.split", { "data-direction": direction }, first, bar, second);
-  resize(share);
-  return element;
+  const use = (name) => {
+    if (name === using) return;
+    using = name;
+    resize(shares[using]);
+  };
+  resize(shares[using]);
+  return { element, use };
 }
 
 /**
  * @param {{view: string, label: string, element: HTMLElement}[]} pages
+ * @param {(view: string) => void} onOpen
  * @returns {import("./link.js").Panel}
  */
-export function tabs(pages) {
+export function tabs(pages, onOpen) {
   return (link) => {
     const buttons = pages.map(({ view, label }) =>
       html("button.tab", { type: "button", role: "tab", onclick: () => link.send("open", { view }) }, label),
@@ -58,6 +66,7 @@ export function tabs(pages) {
     return {
       element: html("div.fill", {}, strip, bodies),
       update({ open, absent }) {
+        onOpen(open);
         pages.forEach(({ view }, i) => {
           buttons[i].setAttribute("aria-selected", view === open);
           buttons[i].hidden = absent.includes(view);

@@ -4,7 +4,7 @@ import { SIGNS, put, set, svg } from "./dom.js";
 import { clusterShape, edgeShape, nodeShape, textWidth } from "./shapes.js";
 
 const SHEET = 16;
-const SELDOM = ["findings", "heat", "legend", "paired", "selected", "lit", "breakpoints", "badges"];
+const SELDOM = ["findings", "compared", "heat", "legend", "paired", "selected", "lit", "breakpoints", "badges"];
 
 function write(element, text) {
   put(element, text || null);
@@ -75,9 +75,11 @@ export class Scene {
     const state = look.states[i] ?? "";
     set(element, "data-state", state);
     const finding = look.findings[id];
+    const compared = look.compared[id];
     const [share, figure] = look.heat[id] ?? [];
-    set(body, "aria-description", [state, finding?.message, figure].filter(Boolean).join(". "));
+    set(body, "aria-description", [state, finding?.message, compared, figure].filter(Boolean).join(". "));
     set(element, "data-finding", finding?.severity ?? "");
+    set(element, "data-compared", compared ?? "");
     set(element, "data-paired", look.paired.includes(id));
     set(element, "data-heat", !look.legend ? "" : share > 0.6 ? "dark" : "pale");
     set(element, "style", look.legend ? `--os-share: ${100 * (share ?? 0)}%` : null);
@@ -87,7 +89,7 @@ export class Scene {
     if (kind === "op") set(dot, "aria-pressed", id in look.breakpoints);
     if (kind === "group") set(progress, "width", (look.progress[id] ?? 0) * (box.width - 16));
     write(sign, state === "blocked" ? "‖" : SIGNS[state]);
-    this.#badges[i] = [finding?.badge, look.badges[id], figure].filter(Boolean).join(" · ");
+    this.#badges[i] = [finding?.badge, compared, look.badges[id], figure].filter(Boolean).join(" · ");
     write(badge, this.#badges[i]);
     write(reason, finding?.message);
   }

@@ -5,10 +5,10 @@ import { list, listRow } from "./list.js";
 
 /** @type {import("./link.js").Panel} */
 export function scope(link) {
-  const variable = ({ name, depth, type, place, bytes, range, written, selected, bad }) =>
+  const variable = ({ name, depth, exit, type, place, bytes, range, written, selected, bad }) =>
     listRow(
       { "data-written": String(written), "aria-selected": String(selected) },
-      () => link.send("select_variable", { name, depth }),
+      () => link.send("select_variable", { name, depth, exit }),
       tail(name),
       html("span.mono", { title: type }, type),
       place,

@@ -14,6 +14,8 @@ export class Viewport {
   #height = 0;
   /** What to do once the frame has a size, which it lacks while it is off the page. */
   #pending = null;
+  /** What was last brought into sight, unless the user has moved on since. It stays in sight if the frame shrinks. */
+  #revealed = null;
 
   /**
    * @param {HTMLElement} frame
@@ -31,7 +33,9 @@ export class Viewport {
     onResize(frame, signal, ([{ contentRect }]) => {
       if (!contentRect.width) return;
       if (this.#width) this.moveTo(this.x + (contentRect.width - this.#width) / 2, this.y, this.scale);
+      const shrunk = contentRect.height < this.#height;
       [this.#width, this.#height] = [contentRect.width, contentRect.height];
+      if (shrunk && this.#revealed) this.reveal(...this.#revealed, false);
       this.#pending?.();
       this.#pending = null;
     });
@@ -74,6 +78,7 @@ export class Viewport {
   /** Move only if `box` is near the border or beyond it, and then leave most room below, where the run goes on. */
   reveal(whole, box, smooth = true) {
     if (!this.#width) return this.open(whole, box);
+    this.#revealed = [whole, box];
     const { scale } = this;
     const along = (offset, start, size, extent, room, share) => {
       const [low, high] = [offset + start * scale, offset + (start + size) * scale];
@@ -95,6 +100,7 @@ export class Viewport {
 
   #pan(down) {
     if (down.button !== 0) return;
+    this.#revealed = null;
     const [x, y] = [this.x - down.clientX, this.y - down.clientY];
     const move = ({ clientX, clientY }) => {
       // While the class is set the drawing takes no pointer events, so a drag never ends as a click on a node.

@@ -16,6 +16,7 @@ Data: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
 _MAX_ROWS = 200
+_CARDS = 16
 
 
 class View(ABC):
@@ -48,12 +49,12 @@ class View(ABC):
     def on_iteration(self, name: str, iteration: int) -> None:
         self.in_background(lambda: self.session.seek_iteration(iteration, name))
 
-    def select_variable(self, block: Block, name: str, *, reveal: bool) -> None:
+    def select_variable(self, block: Block, name: str, *, reveal: bool, exit: int | None = None) -> None:
         """Select a variable with the op that writes it or, for a weight or an input, the first that reads it."""
         owner = self.seen.blocks.owner(block, name)
         ops = [owner.ops[index] for index in structure_of(owner).writers(name)]
         ops += [block.ops[index] for index in structure_of(block).readers(name)[:1]]
-        self.workspace.selection = Selection(next(iter(ops), None), Named(owner, name), reveal=reveal)
+        self.workspace.selection = Selection(next(iter(ops), None), Named(owner, name), reveal=reveal, exit=exit)
 
     def toggle_breakpoint(self, op: Op) -> None:
         pattern = glob.escape(op.name)
@@ -65,6 +66,19 @@ class View(ABC):
             raise UsageError(f"{op} is covered by the breakpoint {wider[0]}. Change that in the Breakpoints panel.")
         else:
             self.session.break_at(pattern)
+
+    def go_and_select(self, position: int | None, selection: Callable[[], Selection]) -> None:
+        """The selection is worked out once the session is there."""
+
+        def move() -> None:
+            if position is not None and position != self.seen.position:
+                self.session.seek(position)
+            with self.seen.reading():
+                self.workspace.chosen(self.seen)  # A stop that has not been drawn yet would undo the selection.
+                self.workspace.selection = selection()
+            self.seen.announce()
+
+        self.in_background(move)
 
     def in_background(self, move: Callable[[], object]) -> None:
         def run() -> None:
@@ -92,3 +106,21 @@ class ListView(View):
         start = max(min(self._start, len(items) - self._count), 0)
         rows = [row(item) for item in items[start : start + self._count]]
         return {"total": len(items), "start": start, "rows": rows, "empty": empty, "arrangement": self._arrangement}
+
+
+class CardsView(View):
+    """A list of cards that differ in height. It is sent from the top, and grows on request."""
+
+    _count = _CARDS
+    _arrangement = 0
+
+    def on_more(self) -> None:
+        self._count += _CARDS
+
+    def rearranged(self) -> None:
+        self._count = _CARDS
+        self._arrangement += 1
+
+    def cards(self, items: Sequence[T], card: Callable[[T], Data]) -> Data:
+        rows = [card(item) for item in items[: self._count]]
+        return {"rows": rows, "more": len(items) - len(rows), "arrangement": self._arrangement}

@@ -1,47 +1,57 @@
-"""What the last analysis found, and the button that starts one."""
+"""What each analysis last found, and the button that starts a diagnosis."""
+
+import re
+from collections.abc import Sequence
 
 from opstep.analysis.diagnose.diagnosis import examine
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
-from opstep.inspection.results import store
+from opstep.inspection.results import Stored, store
 from opstep.runtime.errors import UsageError
 from opstep.widgets.text import counted, shortened
-from opstep.widgets.views.base import Data, ListView
+from opstep.widgets.views.base import CardsView, Data
 from opstep.widgets.workspace import Named, Selection
 
 _SEVERITIES = ("fault", "warning", "note")
+_FIRST_SENTENCE = re.compile(r'(?:[^".]|"[^"]*"|\.(?!\s))*\.(?=\s)')
+"""A full stop inside quotes is part of a name."""
 
 
-class FindingsView(ListView):
+class FindingsView(CardsView):
     name = "findings"
+    _listed: Stored | None = None
 
     def render(self) -> Data:
-        findings, twin = self.seen.findings, self.workspace.diagnosing
-        page = self.window(range(len(findings)), self._row, "")
-        start, end = page["start"], page["start"] + len(page["rows"])
+        shown, twin = self.workspace.result(self.seen), self.workspace.diagnosing
+        if shown is not self._listed:
+            self._listed = shown
+            self.rearranged()
+        findings = shown.findings if shown else []
         return {
-            "rows": page["rows"],
-            "earlier": start - self._count if start else None,
-            "later": end if end < len(findings) else None,
+            **self.cards(range(len(findings)), lambda number: self._card(number, findings[number])),
+            "analyses": [
+                {"name": name, "count": len(stored.findings), "shown": stored is shown}
+                for name, stored in sorted(self.seen.results.items())
+            ],
             "busy": twin is not None,
-            "summary": self._summary() if twin is None else f"Diagnosing, step {Inspector(twin).position:,}…",
+            "summary": self._summary(shown) if twin is None else f"Diagnosing, step {Inspector(twin).position:,}…",
         }
+
+    def on_choose(self, analysis: str) -> None:
+        self.workspace.choose_result(self.seen, analysis)
 
     def on_show(self, number: int) -> None:
         with self.seen.reading():
-            if not 0 <= number < len(self.seen.findings):
+            shown = self.workspace.result(self.seen)
+            if shown is None or not 0 <= number < len(shown.findings):
                 raise UsageError("The findings have changed since that one was drawn.")
-            finding = self.seen.findings[number]
+            finding = shown.findings[number]
 
-        def move() -> None:
-            if finding.position not in (None, self.seen.position):
-                self.session.seek(finding.position or 0)
-            with self.seen.reading():
-                self.workspace.chosen(self.seen)  # A stop that has not been drawn yet would undo the selection.
-                self.workspace.finding, self.workspace.selection = finding, self._selection(finding)
-            self.seen.announce()
+        def select() -> Selection:
+            self.workspace.finding = finding
+            return self._selection(finding)
 
-        self.in_background(move)
+        self.go_and_select(finding.position, select)
 
     def on_diagnose(self) -> None:
         """It runs a fork, which can be stopped by itself and leaves the session free to be stepped meanwhile."""
@@ -76,33 +86,36 @@ class FindingsView(ListView):
         if (twin := self.workspace.diagnosing) is not None:
             self.workspace.diagnoser.pause(twin)
 
-    def _summary(self) -> str:
-        findings = self.seen.findings
-        if not self.seen.analysed:
+    def _summary(self, shown: Stored | None) -> str:
+        if shown is None:
             return "Diagnose looks at the whole run for failures, NaN, Inf and overflow."
-        counts = {severity: sum(each.severity == severity for each in findings) for severity in _SEVERITIES}
-        parts = [counted(count, severity) for severity, count in counts.items() if count]
-        stale = " The run has changed since." if self.workspace.findings_are_stale(self.seen) else ""
-        return f"{', '.join(parts) or 'Nothing was found'}.{stale}"
+        stale = "" if self.seen.is_current(shown) else " The run has changed since."
+        return f"{_tally(shown.findings) or 'Nothing was found'}.{stale}"
 
-    def _row(self, number: int) -> Data:
-        finding = self.seen.findings[number]
+    def _card(self, number: int, finding: Finding) -> Data:
+        first = _FIRST_SENTENCE.match(finding.message)
+        lead = first[0] if first else finding.message
         return {
             "number": number,
             "severity": finding.severity,
-            "message": shortened(finding.message, 1500),
+            "lead": shortened(lead, 1500),
+            "evidence": shortened(finding.message[len(lead) :].strip(), 1500),
+            "advice": shortened(finding.advice, 1500),
             "step": "" if finding.position is None else f"step {finding.position:,}",
             "selected": finding is self.workspace.finding,
         }
 
     def _selection(self, finding: Finding) -> Selection:
-        """An op that fails has no output to show, so its first input stands in."""
+        """Without a variable, the workspace picks the op's output, or the input at fault if the op has none."""
         seen, op, name = self.seen, finding.op, finding.variable
         if name is None and op and seen.ops.status(op) != "done":
-            name = next(filter(None, op.inputs), None)
+            name = next(iter(seen.ops.inputs_by_interest(op)), None)
         blocks = filter(None, [seen.blocks.of(op) if op else None, seen.blocks.open()[-1].block])
         variables = [Named(seen.blocks.owner(block, name), name) for block in blocks] if name else []
-        variable = next(
-            (each for each in variables if each.name in each.block.variables or seen.values.in_block(*each)), None
-        )
-        return Selection(op, variable, reveal=True, index=finding.index, item=finding.item)
+        known = (each for each in variables if each.name in each.block.variables or seen.values.in_block(*each))
+        return Selection(op, next(known, None), reveal=True, index=finding.index, item=finding.item)
+
+
+def _tally(findings: Sequence[Finding]) -> str:
+    counts = {severity: sum(each.severity == severity for each in findings) for severity in _SEVERITIES}
+    return ", ".join(counted(count, severity) for severity, count in counts.items() if count)

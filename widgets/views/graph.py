@@ -8,6 +8,7 @@ from typing import Literal
 from weakref import ref
 
 from opstep.analysis.findings import Finding
+from opstep.inspection.blocks import BlockRun
 from opstep.inspection.structure import structure_of
 from opstep.runtime.collector import collector_paused
 from opstep.runtime.errors import UsageError
@@ -22,7 +23,7 @@ from opstep.widgets.graph.layout import Layout, column_layout, request_layout
 from opstep.widgets.graph.look import Look
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.graph.svg import to_svg
-from opstep.widgets.text import shortened
+from opstep.widgets.text import block_label, shortened
 from opstep.widgets.views.base import Data, View
 from opstep.widgets.workspace import Selection
 
@@ -151,14 +152,16 @@ class GraphView(View):
         with self.seen.reading():
             if picture := self._picture(drawing):
                 if id.startswith("o"):
-                    self.workspace.selection = Selection(picture.block.ops[int(id[1:])])
+                    self.workspace.selection = Selection(picture.block.ops[int(id[1:])], exit=self._chosen_exit())
                 elif name := next(node.name for node in picture.nodes if node.id == id):
-                    self.select_variable(picture.block, name, reveal=False)
+                    self.select_variable(picture.block, name, reveal=False, exit=self._chosen_exit())
 
     def on_pick_edge(self, id: int, drawing: int) -> None:
         with self.seen.reading():
             if picture := self._picture(drawing):
-                self.select_variable(picture.block, next(iter(picture.edges[id].variables)), reveal=False)
+                self.select_variable(
+                    picture.block, next(iter(picture.edges[id].variables)), reveal=False, exit=self._chosen_exit()
+                )
 
     def on_toggle_breakpoint(self, id: str, drawing: int) -> None:
         with self.seen.reading():
@@ -195,7 +198,11 @@ class GraphView(View):
             self._attention += 1
 
     def on_follow(self) -> None:
-        self._moment = None
+        """Show the next op, even if that ends a filter."""
+        with self.seen.reading():
+            self._moment = None
+            if op := self._op_at_stop():
+                self._go_to(op, insist=True)
 
     @cached_property
     def _foldings(self) -> dict[Block, Folding]:
@@ -269,7 +276,7 @@ class GraphView(View):
             return {"heat": {}, "legend": None}
         if self._heat is None or (self._heat.block, self._heat.measure) != (picture.block, self._measure):
             self._heat = Heat(picture.block, self._measure)
-        colours = self._heat.of(self.seen, picture, self.workspace.comparison_is_stale(self.seen))
+        colours = self._heat.of(self.seen, picture)
         if self._heat.unfinished:
             self.draw_soon()
         return colours
@@ -277,6 +284,11 @@ class GraphView(View):
     def _picture(self, drawing: int) -> Picture | None:
         """A click on a drawing that has since been replaced means nothing."""
         return self._shown.picture if self._shown and self._shown.drawing["serial"] == drawing else None
+
+    def _chosen_exit(self) -> int | None:
+        """A click in the graph stays in the run of its block that the user has chosen."""
+        chosen = self.workspace.chosen(self.seen)
+        return chosen.exit if chosen and self._shown and chosen.exit == self._shown.look.exit else None
 
     def _group(self, id: str, drawing: int) -> Group | None:
         picture = self._picture(drawing)
@@ -288,7 +300,7 @@ class GraphView(View):
         if seen.running and self._block is not None:
             return
         block, stop = seen.blocks.open()[-1].block, seen.stop
-        op = next(iter(seen.ops.failed()), None) or stop.op or seen.ops.last()
+        op = self._op_at_stop()
         if (moment := (seen.position, block, op)) != self._moment:
             self._moment = moment
             if op is not None and (
@@ -305,15 +317,19 @@ class GraphView(View):
             self._go_to(chosen.op, insist=True)
         self._revealed = chosen
 
+    def _op_at_stop(self) -> Op | None:
+        return next(iter(self.seen.ops.failed()), None) or self.seen.stop.op or self.seen.ops.last()
+
     def _finding_to_light(self) -> Finding | None:
-        stale = self.workspace.findings_are_stale(self.seen)
-        finding = None if stale else self.workspace.finding or self.seen.explained
+        result, finding = self.workspace.result(self.seen), None
+        if result and self.seen.is_current(result):
+            finding = self.workspace.finding or (result.findings[0] if result.analysis == "explain" else None)
         if finding is not self._dimmed:
             self._dimmed = None
         return finding if finding and finding.path and self._dimmed is None else None
 
     def _go_to(self, op: Op, insist: bool = False) -> None:
-        """The view stays where it is for an op that the filter hides, unless it insists and so drops the filter."""
+        """To insist is to end a filter that hides the op. Otherwise hidden shape arithmetic leads to the nearest op."""
         if (block := self.seen.blocks.of(op)) is None:
             return
         before = [f"o{self._focus}"] if block is self._block else []
@@ -322,8 +338,11 @@ class GraphView(View):
         for wider in (self._filter._replace(cone=None), Filter()) if insist else ():
             if not self._folding.tree.shown[index]:
                 self._filter = wider
+        shown = self._folding.tree.top.indices
         if not self._folding.tree.shown[index]:
-            return
+            if self._folding.tree.filter.cone or not len(shown):
+                return
+            index = int(shown[abs(shown - index).argmin()])
         self._focus = index
         groups = self._folding.tree.home[self._focus].path()
         self._anchors = (*before, *(f"g{group.id}" for group in reversed(groups)))
@@ -351,8 +370,7 @@ class GraphView(View):
         assert self._block is not None
         crumbs = []
         for level, (opener, block) in enumerate(self.seen.blocks.chain(self._block)):
-            role = next((role for role, inner in opener.blocks.items() if inner is block), "") if opener else ""
-            label = f"{opener.type} {role}".strip() if opener else self.session.program.name
+            label = f"{opener.type} {block_label(opener, block)}".strip() if opener else self.session.program.name
             crumbs.append({"label": shortened(label, 60), "to": {"level": level, "group": 0}})
         folding = self._folding
         path = folding.root.path() if self._focus is None else folding.tree.home[self._focus].path()
@@ -367,16 +385,25 @@ class GraphView(View):
     def _remark(self, sheet: _Sheet) -> str:
         seen, picture = self.seen, sheet.picture
         standing, following = seen.blocks.standing(picture.block), seen.ops.next()
+        past = None if sheet.look.exit is None else seen.blocks.left_at(sheet.look.exit)
         index = structure_of(picture.block).indices.get(following.name) if following else None
         remarks = {
             "Laying out…": sheet is not self._wanted,
-            "This block is not running.": standing == "closed",
-            "This block has finished.": standing == "finished",
+            "This block is not running.": standing == "closed" and past is None,
+            _past_text(past): past is not None,
+            "This block has finished.": standing == "finished" and past is None,
             "The next op is hidden.": index is not None and not picture.tree.shown[index],
             "Graphviz gave no layout, so this is a plain column.": "plain" in sheet.layout.result(),
             f"The {sheet.picture.omitted_edges:,} longest edges are not drawn.": sheet.picture.omitted_edges > 0,
         }
         return " ".join(remark for remark, holds in remarks.items() if holds)
+
+
+def _past_text(run: BlockRun | None) -> str:
+    if run is None or run.exit is None:
+        return ""
+    which = "This block" if run.iteration is None else f"Iteration {run.iteration:,}"
+    return f"{which} finished at step {run.exit:,}."
 
 
 def latest_view(session: Session) -> GraphView | None:

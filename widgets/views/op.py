@@ -1,7 +1,9 @@
 """One op."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -12,6 +14,7 @@ from opstep.inspection.blocks import is_loop
 from opstep.inspection.own_ops import is_own
 from opstep.inspection.source_lines import lines_around
 from opstep.inspection.structure import structure_of
+from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Block, Op
 from opstep.runtime.ops.dialect import roles_of
 from opstep.runtime.ops.semantics import semantics_of
@@ -24,7 +27,6 @@ from opstep.widgets.views.channels import task_label
 from opstep.widgets.workspace import Named, Selection
 
 _SHOWN = 24
-_STANDINGS = {None: "its block is not running", "running": "running its block"}
 
 
 class OpView(View):
@@ -38,10 +40,10 @@ class OpView(View):
     def render(self) -> Data:
         subject = self.workspace.subject(self.seen)
         self._shown = subject.op
-        return self._describe(self.seen.in_task(subject.task), subject)
+        return self._describe(self.seen.viewing(subject.viewpoint), subject)
 
     def _describe(self, seen: Inspector, subject: Selection) -> Data:
-        chosen = self.workspace.chosen(seen) is not None
+        chosen = self.workspace.chosen(self.seen) is not None
         if subject.op is None or (block := seen.blocks.of(subject.op)) is None:
             return {}
         op, structure, status = subject.op, structure_of(block), seen.ops.status(subject.op)
@@ -54,10 +56,12 @@ class OpView(View):
             "type": shortened(f"{op.domain}.{op.type}" if op.domain and not is_own(op) else op.type, 100),
             "family": family_of(op),
             "state": status,
-            "standing": "just ran" if status == "done" and op is seen.ops.last() else _STANDINGS.get(status, status),
+            "standing": _standing(seen, op, block, subject),
             "task": _task(seen, op),
             "chosen": chosen,
-            "reachable": status in (None, "waiting", "ready") and not seen.ops.is_blocked(op),
+            "reachable": _is_reachable(self.seen, op, block, status),
+            "runs": _runs(self.seen, block, subject),
+            "forgotten": status is None and seen.steps.first_kept > 0 and any(op.outputs),
             "breakpoint": any(breakpoint.enabled for breakpoint in seen.breakpoints.on(op)),
             "loop": is_loop(op),
             "waits": [{"name": other.name, "type": other.type} for other in waits[:_SHOWN]],
@@ -75,9 +79,36 @@ class OpView(View):
 
     def on_select_operand(self, op: str, name: str) -> None:
         with self.seen.reading():
-            found, task = self.seen.ops.named(op), self.workspace.subject(self.seen).task
+            found, subject = self.seen.ops.named(op), self.workspace.subject(self.seen)
+            exit = (self.workspace.chosen(self.seen) or Selection()).exit
             if block := self.seen.blocks.of(found):
-                self.workspace.selection = Selection(found, Named(self.seen.blocks.owner(block, name), name), task=task)
+                self.workspace.selection = Selection(
+                    found, Named(self.seen.blocks.owner(block, name), name), task=subject.task, exit=exit
+                )
+
+    def on_show_run(self, number: int) -> None:
+        """Look at the same op and variable in another run of their block, numbered as `_runs` does."""
+        with self.seen.reading():
+            subject = self.workspace.subject(self.seen)
+            block = subject.op and self.seen.blocks.of(subject.op)
+            if not block or not (runs := _runs(self.seen, block, subject)):
+                return
+            if not runs["first"] <= number <= runs["last"]:
+                raise UsageError(f"So far, that goes from {runs['first']:,} to {runs['last']:,}.")
+            exits, place = self.seen.blocks.exits(block), number - runs["first"]
+            exit = exits[place] if place < len(exits) else None
+            self.workspace.selection = Selection(subject.op, subject.variable, exit=exit)
+
+    def on_go_to_step(self, position: int) -> None:
+        with self.seen.reading():
+            self.workspace.selection = replace(self.workspace.subject(self.seen), index=None)
+        self.on_seek(position)
+
+    def on_go_to_last_run(self, name: str) -> None:
+        """History has let the op's records go, so the run is repeated to find its step."""
+        with self.seen.reading():
+            output = next(filter(None, self.seen.ops.named(name).outputs))
+        self.in_background(lambda: self.session.seek_writer(output))
 
     def on_show_block(self, name: str, role: str) -> None:
         with self.seen.reading():
@@ -93,6 +124,48 @@ class OpView(View):
     def on_toggle_breakpoint(self, name: str) -> None:
         with self.seen.reading():
             self.toggle_breakpoint(self.seen.ops.named(name))
+
+
+def _standing(seen: Inspector, op: Op, block: Block, subject: Selection) -> str:
+    status = seen.ops.status(op)
+    if status is None and seen.steps.first_kept:
+        return f"has not run since step {seen.steps.first_kept:,}"
+    if status is None:
+        return "its block is not running" if seen.blocks.may_yet_run(block) else "did not run"
+    if status == "done" and subject.exit is None and op is seen.ops.last():
+        return "just ran"
+    return "running its block" if status == "running" else status
+
+
+def _is_reachable(seen: Inspector, op: Op, block: Block, status: str | None) -> bool:
+    """Whether Run to could get there."""
+    if seen.blocks.standing(block) == "closed":
+        return seen.blocks.may_yet_run(block)
+    return status in ("waiting", "ready") and not seen.ops.is_blocked(op)
+
+
+def _runs(seen: Inspector, block: Block, subject: Selection) -> Data | None:
+    """The runs of a block so far, if it has several. Those of one loop go by iteration, and any others from 1."""
+    exits = seen.blocks.exits(block) if block is not seen.blocks.open()[0].block and not seen.running else ()
+    opened = seen.blocks.run_of(block)
+    count = len(exits) + (opened is not None)
+    if count < 2:
+        return None
+    first, last = seen.blocks.left_at(exits[0]), opened or seen.blocks.left_at(exits[-1])
+    start = first and first.iteration
+    one_loop = start is not None and last is not None and last.iteration == start + count - 1
+    place = len(exits) if subject.exit is None else bisect_left(exits, subject.exit)
+    lowest = (start or 0) if one_loop else 1
+    there = seen.viewing(subject.viewpoint).blocks
+    around = [run.iteration for _, outer in seen.blocks.chain(block) if (run := there.run_of(outer))]
+    iterations = ", ".join(f"{iteration:,}" for iteration in around if iteration is not None)
+    return {
+        "term": "Iteration" if one_loop else "Run",
+        "first": lowest,
+        "last": lowest + count - 1,
+        "number": lowest + place,
+        "remark": f"in iteration {iterations}" if iterations and not one_loop else "",
+    }
 
 
 def _task(seen: Inspector, op: Op) -> str | None:
@@ -122,7 +195,11 @@ def _record(seen: Inspector, op: Op) -> Data:
         return {}
     where = step.note or f"on {step.backend}"
     took = "" if step.has_blocks else f" in {duration(step.seconds)}"
-    return {"ran": f"at step {step.position + 1:,}{took}, {where}", "elsewhere": bool(step.note)}
+    return {
+        "ran": f"at step {step.position + 1:,}{took}, {where}",
+        "elsewhere": bool(step.note),
+        "step": None if step.position + 1 == seen.position else step.position + 1,
+    }
 
 
 def _slots(names: Sequence[str], slots: Sequence[str]) -> dict[str, str]:

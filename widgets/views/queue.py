@@ -34,6 +34,8 @@ class QueueView(ListView):
         if entry.resumes:
             remark = "its block has finished"
         state = seen.ops.status(op) if op in notable or seen.tasks.count > 1 else "ready"
+        if state == "failed":
+            remark = "failed"
         row = {"name": op.name, "label": op_label(op), "type": op.type, "state": state, "remark": remark}
         if seen.tasks.count == 1:
             return row

@@ -69,7 +69,7 @@ class TensorView(View):
         subject = self.workspace.subject(self.seen)
         self._follow(subject)
         self._subject = self._binding(subject)
-        return self._describe(self.seen.in_task(subject.task), subject.variable)
+        return self._describe(self.seen.viewing(subject.viewpoint), subject.variable)
 
     def is_slow(self) -> bool:
         """Another value has to be read, and perhaps computed again."""
@@ -82,7 +82,7 @@ class TensorView(View):
     def _binding(self, subject: Selection) -> Binding | None:
         if subject.variable is None:
             return None
-        return self.seen.in_task(subject.task).values.in_block(*subject.variable)
+        return self.seen.viewing(subject.viewpoint).values.in_block(*subject.variable)
 
     def _describe(self, seen: Inspector, variable: Named | None) -> Data:
         data: Data = {"pins": [self._chip(pin) for pin in self.workspace.pins]}
@@ -92,7 +92,7 @@ class TensorView(View):
         if variable is None:
             return data | {"empty": "Select an op or a variable."}
         binding = seen.values.in_block(*variable)
-        data |= {"heading": self._heading(variable, binding), "course": self._plot(variable)}
+        data |= {"heading": self._heading(seen, variable, binding), "course": self._plot(variable)}
         if binding is None:
             return data
         leaves = list(_leaves(binding.read()))
@@ -188,7 +188,7 @@ class TensorView(View):
     def _follow(self, subject: Selection) -> None:
         """A new selection or a step ends the look at a pin."""
         workspace = self.workspace
-        now = workspace.selection, self.seen.position
+        now = workspace.selection or self.seen.stop, self.seen.position
         if now != self._followed:
             self._viewed = None
             self._target = subject.index if now[0] is not self._followed[0] else None
@@ -216,13 +216,15 @@ class TensorView(View):
         assert isinstance(tensor, Tensor)
         return source.name + "".join(f"[{i}]" for i in path), tensor
 
-    def _heading(self, variable: Named, binding: Binding | None) -> Data:
+    def _heading(self, seen: Inspector, variable: Named, binding: Binding | None) -> Data:
         block, name = variable
         heading = {"name": name, "iterable": self.seen.blocks.repeats(block), "plotted": variable == self._plotted}
         if binding is None:
             declared = shortened(str(block.variables.get(name, "")), 100)
-            awaited = bool(structure_of(block).writers(name)) and not self.session.done
-            about = "Its block is not running" if self.seen.blocks.standing(block) == "closed" else "Not written yet"
+            closed = seen.blocks.standing(block) == "closed"
+            may_come = seen.blocks.may_yet_run(block) if closed else not self.session.done
+            awaited = may_come and bool(structure_of(block).writers(name))
+            about = "Its block is not running" if closed else "Not written yet"
             return heading | {"type": declared, "about": about, "awaited": awaited}
         origin = "weight" if name in block.weights else ""
         if any(edit.value == binding for edit in self.seen.steps.edits()):

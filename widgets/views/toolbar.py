@@ -25,7 +25,7 @@ class ToolbarView(View):
             "position": seen.position,
             "recorded": seen.steps.horizon,
             "extent": extent,
-            "open": extent > seen.steps.horizon and seen.blocks.may_add_steps(),
+            "open": seen.blocks.may_add_steps(),
             "marks": self._marks(extent),
             "enabled": self._enabled(),
             "feedBack": shortened(f"Start call {seen.call + 1} with outputs as inputs: {pairs}", 400),
