@@ -28,6 +28,10 @@ class _Display(Debugger):
         self._closing.detach()
         super().close()
 
+    def redraw(self) -> None:
+        if presenter := self._presenter():
+            presenter.draw_soon()
+
     def hold(self, held: bool) -> None:
         self._held = self._presenter() if held else None
 
@@ -72,6 +76,8 @@ def _after_cell(result: ExecutionResult | None) -> None:
         if not _displays[session].cells:
             _displays.pop(session).close()  # First, since drawing would compute a dropped value again.
             release(session)
+    for display in list(_displays.values()):
+        display.redraw()  # The cell may have given a session's name, which the inspector shows, to another.
 
 
 def _close_safely(display: _Display) -> None:

@@ -21,7 +21,7 @@ from opstep.widgets.workspace import workspace_of
 _MOST = (900, 520)
 _HIDE_FALLBACK = (
     "<style>.jp-OutputArea-child:has(.opstep-still) + .jp-OutputArea-child"
-    ":is(:has(.jp-RenderedSVG), :has(.jp-OutputArea-output.jupyter-widgets:not(:has(*)))) {display: none}</style>"
+    ":is(:has(.jp-RenderedSVG), :has(.jupyter-widgets):not(:has(.jupyter-widgets > *))) {display: none}</style>"
 )
 """In place of the widget, the output below has JupyterLab's error or, in an exported page, an older picture."""
 

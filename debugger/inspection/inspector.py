@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from opstep.analysis.compare.counterparts import Counterpart
+from opstep.analysis.compare.result import counterparts_of
 from opstep.control.carry import guess_carry
 from opstep.control.stop import Stop
+from opstep.inspection.binding import Binding
 from opstep.inspection.blocks import Blocks
 from opstep.inspection.breakpoints import Breakpoints
 from opstep.inspection.frames import Frames, Viewpoint
 from opstep.inspection.ops import Ops
+from opstep.inspection.own_ops import port_of
 from opstep.inspection.results import Stored, results_of
 from opstep.inspection.steps import Steps
 from opstep.inspection.tasks import Tasks
@@ -104,3 +108,13 @@ class Inspector:
     def is_current(self, stored: Stored) -> bool:
         """Whether the run is still the one that a result is about."""
         return stored.run_mark == self.run_mark
+
+    def counterpart(self, binding: Binding) -> Counterpart | None:
+        """The reference's side of a value, if the latest comparison is about this run and has paired the value."""
+        stored = self.comparison
+        if stored is None or not self.is_current(stored) or binding.written_at is None:
+            return None
+        step = self.steps.at(binding.written_at - 1)
+        if step and (port := port_of(step.op)) and port.side == "fetch":
+            return self.counterpart(step.inputs[0])
+        return counterparts_of(stored.result).at(binding.written_at - 1, binding.name)

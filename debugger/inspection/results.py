@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from opstep.analysis.compare.result import Comparison
+from opstep.analysis.compare.result import Comparison, counterparts_of
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report
-from opstep.runtime.ir.program import Op
 from opstep.session import Session, stepper_of
 
 
@@ -27,14 +26,15 @@ class Stored:
         findings: list[Finding] = self.result.findings
         return findings
 
-    @property
-    def suspect_ops(self) -> list[Op]:
-        return [self.result.culprit] if self.result.culprit else []
-
     @cached_property
     def suspects(self) -> frozenset[str]:
-        """The suspects' names."""
-        return frozenset(op.name for op in self.suspect_ops)
+        """The names of a comparison's suspects."""
+        return frozenset(op.name for op in self.result.suspects)
+
+    @property
+    def unpaired(self) -> frozenset[str]:
+        """The names of the ops that ran, and for which a comparison found no counterpart."""
+        return counterparts_of(self.result).unpaired
 
     @property
     def is_comparison(self) -> bool:

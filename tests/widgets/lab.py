@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
-_NO_NETWORK = [
+NO_NETWORK = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
@@ -26,7 +26,7 @@ _NO_NETWORK = [
     "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
 ]
 _FRONT_ENDS = {"lab": ("jupyterlab", "/lab/tree"), "notebook": ("notebook", "/notebooks")}
-_KERNEL = "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel"
+KERNEL = "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel"
 
 
 def chromium():
@@ -49,7 +49,7 @@ class Notebook:
 
     def wait_for_kernel(self):
         self.page.wait_for_function(
-            f"window.jupyterapp && {_KERNEL}?.connectionStatus == 'connected' && {_KERNEL}.status == 'idle'"
+            f"window.jupyterapp && {KERNEL}?.connectionStatus == 'connected' && {KERNEL}.status == 'idle'"
         )
 
     def prepare(self, code, cell=0):
@@ -81,20 +81,29 @@ class Notebook:
         reply = self.page.evaluate(
             f"""async (value) => {{
                 const request = {{code: '', silent: true, user_expressions: {{value}}}};
-                return (await {_KERNEL}.requestExecute(request).done).content.user_expressions.value;
+                return (await {KERNEL}.requestExecute(request).done).content.user_expressions.value;
             }}""",
             f"__import__('json').dumps({expression}).encode().hex()",
         )
         assert reply["status"] == "ok", reply
         return json.loads(bytes.fromhex(reply["data"]["text/plain"].strip("'")))
 
+    def restart_kernel(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.wait_for_kernel()
+
+    def save_and_reload(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        self.page.reload()
+        self.wait_for_kernel()
+
     def command(self, name, **arguments):
         self.page.evaluate("([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments])
 
 
 @contextmanager
-def notebook(**window):
-    """A notebook of two empty cells with an idle kernel, which can import `tests`."""
+def notebook_address():
+    """Serve a notebook of two empty cells, whose kernel can import `tests`."""
     cell = {"cell_type": "code", "source": "", "metadata": {}, "outputs": [], "execution_count": None}
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     cells = [{**cell, "id": name} for name in ("first", "second")]
@@ -104,16 +113,21 @@ def notebook(**window):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "debug.ipynb").write_text(json.dumps(content))
         with server(command, Path(folder), PYTHONPATH=str(ROOT)) as url:
-            address = urlsplit(url)._replace(path=f"{page}/debug.ipynb").geturl()
-            with browser(address, **window) as opened:
-                yield opened
+            yield urlsplit(url)._replace(path=f"{page}/debug.ipynb").geturl()
 
 
 @contextmanager
-def browser(url, width=1280, height=1000, scale=1):
+def notebook(**window):
+    """Such a notebook, open and with an idle kernel."""
+    with notebook_address() as address, browser(address, **window) as opened:
+        yield opened
+
+
+@contextmanager
+def browser(url, width=1366, height=768, scale=1):
     """The notebook that an address leads to."""
     with sync_playwright() as playwright:
-        process = playwright.chromium.launch(executable_path=chromium(), args=_NO_NETWORK)
+        process = playwright.chromium.launch(executable_path=chromium(), args=NO_NETWORK)
         opened = Notebook(process.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale))
         opened.page.goto(url)
         opened.wait_for_kernel()

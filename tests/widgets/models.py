@@ -7,6 +7,7 @@ import opstep
 from tests.programs import parse
 
 HOSTILE = ['a"b\\c', "<img src=x onerror='window.hacked=1'>", "line\nbreak {}|", "注意力[0]*", "x" * 10_000]
+THREE_FEEDS = "g (float[2] a, int64[2] b, float[2] c) => (float[2] y) { f = Cast<to = 1>(b)\n y = Sum(a, f, c) }"
 
 
 def diamond(feed=None):
@@ -56,6 +57,13 @@ def chain(length):
 
 def layers(count=6, each=40):
     return session_of(chain_nodes([f"/net/layer.{i}/n{j}" for i in range(count) for j in range(each)]))
+
+
+def deep():
+    """Each of many nested modules with long names has two ops of its own."""
+    modules = [f"a_module_with_a_long_name.{i}" if i % 2 else "self" for i in range(7)]
+    names = [f"/{'/'.join(modules[:depth])}/n{i}" for depth in range(7, 0, -1) for i in range(2)]
+    return session_of(chain_nodes(names))
 
 
 def fan(width):

@@ -1,5 +1,8 @@
 """Sessions with findings, channels, layouts and sequences. The browser tests' kernel imports them too."""
 
+import threading
+import time
+
 import numpy as np
 
 import opstep
@@ -69,3 +72,36 @@ def sequences(array, lod):
     session = opstep.debug(b.build(), {"x": opstep.Tensor(np.float32(array), lod=lod)})
     session.step()
     return session
+
+
+def listed():
+    model = models.parse("g (seq(float[2]) q) => (float[6] y) { y = ConcatFromSequence<axis = 0>(q) }")
+    session = opstep.debug(model, {"q": list(np.float32([[1, 2], [3, 4], [5, 6]]))})
+    session.step()
+    return session
+
+
+def rooted(array):
+    return opstep.debug(models.parse("g (float[n, m] x) => (float[n, m] y) { y = Sqrt(x) }"), array)
+
+
+def slow():
+    """Its run takes a second."""
+    session = models.doubling()
+    session.set_op("double", function=lambda a, b: time.sleep(0.2) or a + b)
+    session.run_to("double")
+    return session
+
+
+def deaf_to_threads(widget):
+    """As in Colab, what a background thread sends never reaches the page. `widget.lost` counts those messages."""
+    send, widget.lost = widget.comm.send, 0
+
+    def send_or_lose(*args, **kwargs):
+        if threading.current_thread().name.startswith(("opstep", "Thread-")):
+            widget.lost += 1
+        else:
+            send(*args, **kwargs)
+
+    widget.comm.send = send_or_lose
+    return widget

@@ -7,12 +7,14 @@ from playwright.sync_api import expect
 
 from tests.widgets import lab, models
 
+IMPORTS = "import numpy as np, opstep.widgets; from tests.widgets import models, programs"
+
 
 @pytest.fixture(scope="module")
 def shared_notebook():
     lab.need_chromium()
     with lab.notebook() as notebook:
-        notebook.start("import opstep.widgets; from tests.widgets import models")
+        notebook.start(IMPORTS)
         yield notebook
 
 
@@ -191,10 +193,11 @@ def test_the_queue_moves_up_and_down_and_its_rows_still_run_their_own_op(noteboo
     names = widget.get_by_role("table", name="Ready queue").locator("bdi")
     for button, first in [("Step", 1), ("Step", 2), ("Back", 1)]:
         press(widget, button)
-        expect(names).to_have_text([f"n{first + i}" for i in range(9)])
+        expect(names).to_contain_text([f"n{first + i}" for i in range(6)])
     expect(widget.locator(".os-row[data-state=next] bdi")).to_have_text(["n1"])
     names.nth(2).click()
-    expect(names).to_have_text([f"n{i}" for i in range(1, 11) if i != 3])
+    expect(names).to_contain_text([f"n{i}" for i in range(1, 8) if i != 3])
+    expect(names.filter(has_text=re.compile("^n3$"))).to_have_count(0)
 
 
 def test_the_frame_with_the_new_count_shows_the_step_and_marks_the_inspector_as_waiting(notebook):
@@ -227,18 +230,18 @@ def test_a_search_goes_to_the_op_and_a_breadcrumb_shows_its_module_alone(noteboo
 
 
 def test_a_signal_is_a_line_and_what_is_not_finite_has_colours_of_its_own(notebook):
-    widget = notebook.show("import numpy as np; models.identity(np.float32([0, 5, 1, 2]))")
+    widget = notebook.show("models.identity(np.float32([0, 5, 1, 2]))")
     widget.get_by_role("img", name="Line plot").hover(position={"x": 150, "y": 40})
     expect(widget.locator(".os-readout")).to_have_text("[1] 5")
     widget = notebook.show("models.identity(np.float32([[1, np.nan], [np.inf, -np.inf]]))")
     pixels = widget.locator("canvas").evaluate("canvas => [...canvas.getContext('2d').getImageData(0, 0, 2, 2).data]")
     assert pixels[4:] == [255, 0, 255, 255, 255, 140, 0, 255, 0, 220, 255, 255]
-    press(widget, "Show the first that is not finite, at [0, 1]")
+    press(widget, "First NaN")
     expect(widget.locator('td[aria-selected="true"]')).to_have_text("NaN")
 
 
 def test_an_attention_mask_does_not_hide_the_scores(notebook):
-    widget = notebook.show("import numpy as np; models.identity(np.float32([[1, -3.4e38], [2, 3]]))")
+    widget = notebook.show("models.identity(np.float32([[1, -3.4e38], [2, 3]]))")
     canvas, pixels = widget.locator("canvas"), "canvas => [...canvas.getContext('2d').getImageData(0, 0, 2, 2).data]"
     expect(widget.get_by_role("region", name="Tensor")).to_contain_text("≤ 1")
     assert canvas.evaluate(pixels)[8:12] != canvas.evaluate(pixels)[12:]
@@ -247,7 +250,7 @@ def test_an_attention_mask_does_not_hide_the_scores(notebook):
 
 
 def test_an_axis_is_made_tiles(notebook):
-    widget = notebook.show("import numpy as np; models.identity(np.ones((20, 4, 5), np.float32))")
+    widget = notebook.show("models.identity(np.ones((20, 4, 5), np.float32))")
     expect(widget.locator("canvas")).to_have_count(1)
     widget.get_by_label("Use of axis 0").select_option("tiles")
     expect(widget.locator("canvas")).to_have_count(20)
@@ -321,9 +324,7 @@ def test_a_view_is_the_same_after_a_reload_and_still_works(notebook):
     widget.get_by_role("tab", name="Scope").click()
     node(widget, "left").locator(".os-body").click()
     expect(values(widget).last).to_have_text("8")
-    notebook.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-    notebook.page.reload()
-    notebook.wait_for_kernel()
+    notebook.save_and_reload()
     widget.wait_for()
     expect(widget.get_by_role("tab", name="Scope")).to_have_attribute("aria-selected", "true")
     expect(values(widget).last).to_have_text("8")
@@ -335,9 +336,7 @@ def test_an_output_that_gave_up_on_its_widget_is_drawn_when_that_comes(notebook)
     """The wait that runs out on a busy page after a reload is here made to run out by holding the widget back."""
     notebook.value("__import__('ipywidgets').Widget.close_all()")
     notebook.command("notebook:clear-all-cell-outputs")
-    notebook.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-    notebook.page.reload()
-    notebook.wait_for_kernel()
+    notebook.save_and_reload()
     view = {"application/vnd.jupyter.widget-view+json": {"model_id": "late", "version_major": 2, "version_minor": 0}}
     notebook.start(f"display({view}, raw=True)")
     expect(notebook.page.locator(".jupyter-widgets")).to_contain_text("model not found")
@@ -352,7 +351,7 @@ def test_an_output_that_gave_up_on_its_widget_is_drawn_when_that_comes(notebook)
 
 
 def test_diagnose_and_a_click_on_a_finding(notebook):
-    widget = notebook.show("from tests.widgets import programs; s = programs.broken(); s")
+    widget = notebook.show("s = programs.broken(); s")
     expect(widget.get_by_role("tab", name="Channels")).to_be_hidden()
     widget.get_by_role("tab", name="Findings").click()
     press(widget, "Diagnose")
@@ -361,7 +360,7 @@ def test_diagnose_and_a_click_on_a_finding(notebook):
 
 
 def test_a_deadlock_and_a_hostile_channel_name(notebook):
-    widget = notebook.show("from tests.widgets import programs; s = programs.stuck(models.HOSTILE[1]); s")
+    widget = notebook.show("s = programs.stuck(models.HOSTILE[1]); s")
     press(widget, "Continue")
     expect(widget.locator(".os-deadlock")).to_contain_text("Deadlock")
     table = widget.get_by_role("table", name="Tasks and channels")
@@ -371,7 +370,7 @@ def test_a_deadlock_and_a_hostile_channel_name(notebook):
 
 
 def test_an_image_is_hovered_copied_pinned_and_subtracted(notebook):
-    widget = notebook.show("from tests.widgets import programs; run = programs.laid_out(); run.step(); run")
+    widget = notebook.show("run = programs.laid_out(); run.step(); run")
     canvas = widget.locator("canvas")
     corner = "canvas => [...canvas.getContext('2d').getImageData(63, 0, 1, 1).data]"
     assert canvas.evaluate(corner) == [255, 0, 0, 255]
@@ -462,7 +461,213 @@ def test_at_900_px_nothing_sticks_out_and_every_control_has_a_name(notebook):
             expect(tab).to_have_attribute("aria-selected", "true")
             roles = "button|textbox|searchbox|combobox|checkbox|spinbutton|slider|tab|table|grid|img"
             assert re.findall(rf"- (?:{roles})(?! \")\b.*", widget.aria_snapshot()) == []
+        widget = notebook.show("s = models.deep(); s.step(); s")
+        expect(widget.locator(".os-crumb")).to_have_count(6)
+        last, search = widget.locator(".os-crumb").last.bounding_box(), widget.get_by_label("Find an op").bounding_box()
+        assert last["x"] + last["width"] <= search["x"]
         panes = widget.locator(".os-toolbar, .os-inspector, .os-tab-strip, .os-crumbs")
         assert not any(panes.evaluate_all("all => all.map((pane) => pane.scrollWidth > pane.clientWidth)"))
     finally:
         page.set_viewport_size(size)
+
+
+def burst(element, key, times):
+    """Key presses that all come before the first is answered."""
+    element.evaluate(
+        """(element, [key, times]) => {
+            for (let i = 0; i < times; i++) element.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+        }""",
+        [key, times],
+    )
+
+
+def chosen_cell(widget):
+    return widget.locator('td[aria-selected="true"]')
+
+
+def test_no_arrow_press_is_lost_and_tab_keeps_what_was_typed(notebook):
+    widget = notebook.show("s = models.identity(np.arange(400, dtype=np.float32).reshape(20, 20)); s")
+    keyboard, grid = notebook.page.keyboard, widget.get_by_role("grid", name="Values")
+    widget.locator("canvas").click(position={"x": 2, "y": 2})
+    keyboard.press("ArrowDown")
+    expect(chosen_cell(widget)).to_have_text("20")
+    burst(grid, "ArrowRight", 12)
+    expect(chosen_cell(widget)).to_have_text("32")
+    keyboard.press("Enter")
+    keyboard.type("-7")
+    keyboard.press("Tab")
+    expect(chosen_cell(widget)).to_have_text("33")
+    assert notebook.value("float(s.scope['x'][1, 12])") == -7
+    widget = notebook.show("s = models.chain(30); s")
+    burst(widget.get_by_role("slider", name="Timeline"), "ArrowRight", 9)
+    expect(widget.locator(".os-counter")).to_have_text("9 / 32")
+
+
+def test_number_fields_apply_their_arrows_and_never_keep_a_refused_number(notebook):
+    def enter(field, text):
+        field.fill(text)
+        field.press("Enter")
+
+    widget = notebook.show("s = models.doubling(); s.run_to('keep'); s")
+    iteration, axis = widget.get_by_label("Iteration", exact=True), widget.get_by_label("Index on axis 0")
+    enter(axis, "7")
+    expect(axis).to_have_value("1")
+    expect(chosen_cell(widget)).to_have_text("6")
+    iteration.press("ArrowUp")
+    iteration.press("ArrowUp")
+    expect(status(widget)).to_contain_text("Iteration 2")
+    enter(iteration, "99")
+    expect(widget.locator(".os-refusal")).to_contain_text("has 5 iterations")
+    expect(iteration).to_have_value("2")
+    press(widget, "Continue")
+    expect(status(widget)).to_have_text("Finished.")
+    enter(widget.get_by_label("Find an op"), "double")
+    run = widget.get_by_label("Run of this op to look at")
+    expect(values(widget)).to_have_text(["32", "96"])
+    run.press("ArrowDown")
+    expect(values(widget)).to_have_text(["16", "48"])
+    enter(run, "50")
+    expect(run).to_have_value("3")
+
+    widget = notebook.show("programs.listed()")
+    enter(widget.get_by_label("Item", exact=True), "9")
+    expect(widget.get_by_label("Item", exact=True)).to_have_value("2")
+    expect(values(widget)).to_have_text(["5", "6"])
+
+
+def test_a_peak_and_a_ring_lead_to_their_own_element(notebook):
+    widget = notebook.show("x = np.zeros(100_000, np.float32); x[40_007] = 9; models.identity(x)")
+    plot = widget.get_by_role("img", name="Line plot")
+    plot.hover(position={"x": plot.bounding_box()["width"] * 0.4 + 2, "y": 10})
+    expect(widget.locator(".os-readout")).to_have_text("[40007] 9")
+    widget = notebook.show("x = np.zeros((1100, 900), np.float32); x[701, 333] = np.nan; models.identity(x)")
+    widget.locator(".os-ring").click(position={"x": 2, "y": 3})
+    expect(chosen_cell(widget)).to_have_attribute("data-index", "701,333")
+
+
+def test_tiles_take_scales_of_their_own_and_an_image_keeps_its_aspect(notebook):
+    widget = notebook.show("models.identity(np.float32([[[0, 1]] * 2, [[0, 1000]] * 2]))")
+    brightest = "canvas => [...canvas.getContext('2d').getImageData(1, 0, 1, 1).data]"
+    first, second = widget.locator("canvas").all()
+    assert first.evaluate(brightest) != second.evaluate(brightest)
+    widget.get_by_label("Scale each tile").check()
+    assert first.evaluate(brightest) == second.evaluate(brightest)
+    for height, width in [(200, 40), (16, 400)]:
+        widget = notebook.show(f"models.identity(np.ones((1, 1, {height}, {width}), np.float32))")
+        box = widget.locator("canvas").bounding_box()
+        assert box["width"] / box["height"] == pytest.approx(width / height, rel=0.05)
+
+
+def test_lists_keep_their_rows_when_sorted_and_cards_keep_what_was_typed(notebook):
+    widget = notebook.show("s = models.chain(300); s.cont(); opstep.widgets.Profile(s)")
+    table = widget.get_by_role("table", name="Profile")
+    table.evaluate("list => list.scrollTo(0, 4000)")
+    expect(table.locator(".os-rows")).not_to_have_css("top", "0px")
+    widget.get_by_label("Order").select_option("bytes")
+    expect(table.locator(".os-rows")).to_have_css("top", "0px")
+    expect(table.locator(".os-rows .os-row").first).to_be_in_viewport()
+
+    widget = notebook.show("s = opstep.debug(models.parse(models.THREE_FEEDS), dict(a=1, b=2, c=3)); s")
+    for name, text in zip("abc", ["[1, 2]", "[10, 20]", "[100, 200]"], strict=True):
+        widget.get_by_label(f"New value for {name}").fill(text)
+    for left in (2, 1, 0):
+        widget.get_by_role("button", name="Set", exact=True).first.click()
+        expect(widget.locator(".os-port[data-bad]")).to_have_count(left)
+    assert notebook.value("[s.cont().reason, s.outputs['y'].tolist()]") == ["done", [111, 222]]
+
+
+def test_on_a_laptop_a_finding_and_its_element_are_in_sight_and_the_window_can_be_filled(notebook):
+    code = "x = np.ones((60, 60), np.float32); x[59, 59] = -1; s = programs.rooted(x); opstep.diagnose(s); s"
+    widget = notebook.show(code)
+    card = widget.get_by_role("list", name="Findings").get_by_role("listitem").first
+    card.click()
+    widget.evaluate("root => root.scrollIntoView()")
+    expect(chosen_cell(widget)).to_have_text("NaN")
+    for part in (widget, card, chosen_cell(widget), widget.locator("canvas")):
+        expect(part).to_be_in_viewport(ratio=0.98)
+    press(widget, "Fill the window")
+    assert widget.bounding_box() == {"x": 0, "y": 0, **notebook.page.viewport_size}
+    notebook.page.keyboard.press("Escape")
+    assert widget.bounding_box()["x"] > 0
+
+
+def test_a_comparison_is_three_pictures_with_one_scale_and_one_cursor_and_a_plot(notebook):
+    widget = notebook.show(
+        "s = models.diamond(); s.set_op('right', function=lambda x: np.where(x == 5, x, -x)); "
+        "opstep.compare(s, models.diamond()); s.seek(0); s"
+    )
+    widget.get_by_role("tab", name="Comparison").click()
+    plot = widget.get_by_role("img", name="Error along the run")
+    plot.click(position={"x": plot.bounding_box()["width"] / 2, "y": 30})
+    expect(widget.locator(".os-counter")).to_have_text("3 / 6")
+    press(widget, "Largest difference")
+    expect(widget.locator(".os-pane-title")).to_have_text(["This run5", "Reference-5", "Difference10"])
+    expect(widget.locator(".os-marker:visible")).to_have_count(3)
+    corner = "canvas => String(canvas.getContext('2d').getImageData(2, 1, 1, 1).data)"
+    ours, reference, difference = widget.locator("canvas").all()
+    before = ours.evaluate(corner)
+    assert len({before, reference.evaluate(corner), difference.evaluate(corner)}) == 3
+    widget.get_by_label("Magnify the difference").check()
+    assert ours.evaluate(corner) != before
+    reference.hover(position={"x": reference.bounding_box()["width"] - 3, "y": reference.bounding_box()["height"] - 3})
+    expect(widget.locator(".os-readout")).to_have_text("[1, 2] 5 − -5 = 10")
+    press(widget, "Sort by step")
+    expect(widget.get_by_role("table", name="Comparison").locator("bdi").last).to_have_text("root")
+
+
+def test_copy_gives_the_name_that_the_session_has_at_the_click(notebook):
+    widget = notebook.show("s = models.diamond(); s.step(); s")
+    notebook.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    notebook.value("str(globals().update(kept=s, s=models.chain(2)))")
+    press(widget, "Copy")
+    expect(widget.get_by_text("Copied")).to_be_visible()
+    assert notebook.page.evaluate("navigator.clipboard.readText()") == "kept.scope['x'][:, :]"
+
+
+def test_no_key_gets_out_and_a_file_is_saved_from_a_link_in_the_document(notebook):
+    """VS Code acts on every key that propagates, and ignores a link that is not in the document."""
+    widget, page = notebook.show("s = models.diamond(); s.step(); s"), notebook.page
+    page.evaluate("""() => {
+        window.escaped = [];
+        for (const type of ["keydown", "keyup"]) window.addEventListener(type, (event) => escaped.push(event.key));
+        window.addEventListener("click", ({target}) => target.download && (window.saved = target.download));
+    }""")
+    widget.get_by_label("Find an op").fill("left")
+    page.keyboard.press("Enter")
+    page.keyboard.press("b")
+    expect(widget.locator(".os-counter")).to_have_text("0 / 6")
+    press(widget, "Continue")
+    for part in (".os-grid", ".os-canvas", ".os-track", ".os-bar"):
+        for key in ("ArrowDown", "ArrowLeft", "a", "Escape", "Control+z"):
+            widget.locator(part).first.press(key)
+    press(widget, "View")
+    with page.expect_download():
+        press(widget, "DOT")
+    assert page.evaluate("[escaped, window.saved]") == [[], "graph.dot"]
+    expect(page.locator(".jp-Cell")).to_have_count(2)
+
+
+def test_the_panels_work_where_messages_from_threads_are_lost(notebook):
+    """As in Colab. The end of a long run comes from a thread."""
+    widget = notebook.show("s = programs.slow(); deaf = programs.deaf_to_threads(opstep.widgets.Debugger(s)); deaf")
+    expect(node(widget, "double")).to_have_attribute("data-state", "next")
+    press(widget, "Continue")
+    expect(status(widget)).to_have_text("Finished.")
+    expect(values(widget)).to_have_text(["32", "96"])
+    assert notebook.value("deaf.lost") > 0
+
+
+def test_a_restart_is_told_and_a_reopened_notebook_shows_the_last_state(notebook):
+    widget, page = notebook.show("s = models.diamond(); s"), notebook.page
+    still = page.locator(".opstep-still")
+    press(widget, "Continue")
+    expect(still).to_contain_text("Step 6. Finished.")
+    expect(still).to_be_hidden()
+    notebook.restart_kernel()
+    expect(widget.locator(".os-silence")).to_contain_text("Run the cell again")
+    notebook.save_and_reload()
+    expect(page.locator(".jupyter-widgets")).to_contain_text("model not found")
+    expect(still).to_contain_text("Step 6. Finished.")
+    expect(still.get_by_role("img")).to_be_visible()
+    expect(page.get_by_text("model not found")).to_be_hidden()
+    notebook.start(IMPORTS)

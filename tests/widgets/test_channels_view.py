@@ -1,12 +1,13 @@
 import pytest
 
+import opstep
 from opstep.widgets import Channels
 from tests.widgets import models, programs
 
 
 def test_only_a_program_with_channels_has_the_tab(show):
-    assert show(models.diamond()).see("tabs")["absent"] == ["channels"]
-    assert show(programs.stuck()).see("tabs")["absent"] == []
+    assert "channels" in show(models.diamond()).see("tabs")["absent"]
+    assert "channels" not in show(programs.stuck()).see("tabs")["absent"]
 
 
 def test_a_deadlock_shows_who_waits_on_what(show):
@@ -82,3 +83,30 @@ def test_every_step_and_every_variable_draws(show, make):
             if "name" in row:
                 user.do("scope", "select_variable", name=row["name"], depth=row["depth"])
                 assert ("slice" in user.see("tensor") or "text" in user.see("tensor")) == row["written"]
+
+
+def test_a_full_buffer_says_how_many_more_it_holds(show):
+    b = opstep.Builder()
+    jobs = b.channel("int64", capacity=9, name="jobs")
+    for i in range(9):
+        b.send(jobs, i)
+    b.fetch(b.recv(jobs, name="take")[0], "y")
+    session = opstep.debug(b.build(), {})
+    session.run_to("take")
+    row = show(session, Channels).see("channels")["rows"][-1]
+    assert (row["held"], row["more"], row["fill"]) == (list("012345"), 3, "9/9")
+
+
+def test_a_task_whose_send_failed_is_listed_as_failed(show):
+    b = opstep.Builder()
+    jobs, never = b.channel("int64", name="jobs"), b.channel("int64", name="never")
+    with b.go(name="producer"):
+        b.send(jobs, 1, name="offer")
+    b.close(jobs)
+    b.fetch(b.recv(never)[0], "y")
+    user = show(opstep.debug(b.build(), {}))
+    user.press("continue")
+    assert "was closed while" in user.see("status")["message"]
+    (producer,) = [row for row in user.open("channels")["rows"] if row.get("op") == "offer"]
+    assert (producer["state"], producer["doing"]) == ("failed", "failed")
+    assert [(row["state"], row["remark"]) for row in user.open("queue")["rows"]] == [("failed", "failed")]

@@ -1,6 +1,10 @@
 import numpy as np
+import pytest
 
 import opstep
+from opstep.analysis.diagnose.diagnosis import Diagnosis
+from opstep.analysis.findings import Finding
+from opstep.inspection.results import store
 from opstep.widgets import Findings
 from opstep.widgets.workspace import workspace_of
 from tests.widgets import models, programs
@@ -63,12 +67,57 @@ def test_a_comparison_leads_to_the_op_that_differs(show):
     assert (user.see("op")["name"], user.see("tensor")["slice"]["name"]) == ("right", "b")
 
 
-def test_a_failure_shows_what_the_op_was_given(show):
-    model = models.parse('g (float[n] x) => (float[1] y) <int64[1] at = {5}> { ["pick"] y = Gather(x, at) }')
-    user = show(opstep.debug(model, [1, 2]))
+@pytest.mark.parametrize(
+    ("inputs", "weight", "op", "feed"),
+    [
+        ("int64[3] bad", "float[2] good = {1, 2}", "Gather(good, bad)", [0, 7, 1]),
+        ("float[2] good", "int64[3] bad = {0, 7, 1}", "Gather(good, bad)", [1, 2]),
+        ("int64[3] good", "int64[3] bad = {2, 0, 1}", "Div(good, bad)", [1, 2, 3]),
+    ],
+)
+def test_a_failure_shows_the_input_at_fault_and_not_the_healthy_one(show, inputs, weight, op, feed):
+    kind = "int64" if op.startswith("Div") else "float"
+    user = show(opstep.debug(models.parse(f'g ({inputs}) => ({kind}[3] y) <{weight}> {{ ["pick"] y = {op} }}'), feed))
     user.do("findings", "diagnose")
     user.do("findings", "show", number=0)
-    assert (user.see("op")["name"], user.values()) == ("pick", [["1", "2"]])
+    assert (user.see("op")["name"], user.see("tensor")["slice"]["name"]) == ("pick", "bad")
+    user.press("step")
+    part = user.see("tensor")["slice"]
+    assert (user.see("status")["reason"], part["name"], part["cursor"]) == ("error", "bad", [1])
+
+
+def test_each_analysis_keeps_its_findings_through_another_and_a_restart(show):
+    def listed():
+        return {each["name"]: each["shown"] for each in user.see("findings")["analyses"]}
+
+    session, reference = models.diamond(), models.diamond()
+    reference.set_op("right", function=np.sin)
+    user = show(session)
+    opstep.compare(session, reference)
+    cards = user.see("findings")["rows"]
+    user.do("findings", "diagnose")
+    assert (listed(), user.see("findings")["rows"]) == ({"compare": False, "diagnose": True}, [])
+    user.press("restart")
+    user.do("findings", "choose", analysis="compare")
+    assert user.see("findings")["rows"] == cards != []
+
+
+def test_a_card_leads_with_one_sentence_then_evidence_then_advice(show):
+    session = models.diamond()
+    finding = Finding("fault", "nan", None, 'Div "a. b" divides 0.5 by 0. It does so twice. Really.', advice="Add eps.")
+    store(session, "diagnose", Diagnosis(None, [finding, Finding("note", "inf", None, "Only this.")], session))
+    cards = [(row["lead"], row["evidence"], row["advice"]) for row in show(session, Findings).see("findings")["rows"]]
+    assert cards == [('Div "a. b" divides 0.5 by 0.', "It does so twice. Really.", "Add eps."), ("Only this.", "", "")]
+
+
+def test_showing_more_findings_skips_none(show):
+    session = models.diamond()
+    store(session, "diagnose", Diagnosis(None, [Finding("note", "inf", None, f"{i}") for i in range(40)], session))
+    user = show(session, Findings)
+    for shown in (16, 32, 40):
+        data = user.see("findings")
+        assert ([row["lead"] for row in data["rows"]], data["more"]) == (list(map(str, range(shown))), 40 - shown)
+        user.do("findings", "more")
 
 
 def test_an_endless_diagnosis_shows_progress_and_can_be_stopped(show):

@@ -223,6 +223,20 @@ def test_a_block_that_is_all_shape_arithmetic_draws_empty(show):
     assert texts(static_svg(session)) == ["sized › If then_branch · step 3"]
 
 
+def test_a_stop_at_a_hidden_op_brings_the_graph_near_and_the_button_shows_the_op(show):
+    chain = models.chain_nodes([f"n{i}" for i in range(400)])
+    session = models.session_of(
+        [*chain, ("measure", "Shape", ["v399"], "size"), ("fit", "Reshape", ["v399", "size"], "y")]
+    )
+    user = show(session, Graph)
+    user.do("graph", "hide_shapes", hidden=True)
+    session.run_to("measure")
+    assert user.states()["n399"] == "done" and "measure" not in user.states()
+    assert named(user, [seen(user, "focus")]) == {"n399"} and seen(user, "remark") == "The next op is hidden."
+    user.do("graph", "follow")
+    assert (user.states()["measure"], seen(user, "filters")) == ("next", [])
+
+
 def test_in_minilm_the_hidden_ops_are_those_that_write_a_few_integers(show):
     session = opstep.debug(model_path("minilm"), model_feed("minilm"))
     user = show(session, Graph)

@@ -1,6 +1,8 @@
 """What a displayed session leaves behind in a real kernel and in a saved notebook. No browser is needed."""
 
 import ast
+import threading
+from concurrent.futures import Future
 from xml.etree import ElementTree
 
 import nbformat
@@ -9,7 +11,10 @@ from jupyter_client.manager import start_new_kernel
 from nbconvert import HTMLExporter
 
 from opstep.widgets import Debugger
+from opstep.widgets.graph.layout import column_layout
+from opstep.widgets.views import graph as graph_view
 from tests.widgets import lab, models
+from tests.widgets.user import wait_until
 
 IDLE = {"execution_state": "idle"}
 SETUP = f"""
@@ -118,3 +123,25 @@ def test_a_view_goes_on_in_one_page_when_it_leaves_another(show, monkeypatch):
     assert widget._toolbar["position"] == 0 and sent == [{"roll_call": True}]
     widget._receive(None, {"shown": True}, [])
     assert widget._toolbar["position"] == 1
+
+
+def test_a_poll_repeats_what_a_thread_sent_and_says_whether_more_is_to_come(show, monkeypatch):
+    def poll():
+        widget._receive(None, {"poll": True, "heard": page["_thread_updates"]}, [])
+        return answers.pop()["pending"]
+
+    def deliver(message, buffers=None):
+        if threading.current_thread() is threading.main_thread():
+            page.update(message.get("state", {}))
+            answers.append(message.get("content"))
+
+    late = Future()
+    monkeypatch.setattr(graph_view, "request_layout", lambda picture: late)
+    widget = show(models.diamond(), Debugger).widget
+    page, answers = widget.get_state(), []
+    monkeypatch.setattr(widget, "_send", deliver)
+    assert page["_graph_stable"] == {} and poll()
+    late.set_result(column_layout(widget._presenter().views["graph"]._wanted.picture))
+    wait_until(lambda: widget._graph_stable)
+    assert page["_graph_stable"] == {}
+    assert not poll() and len(page["_graph_stable"]["nodes"]) == 6

@@ -129,6 +129,73 @@ def test_a_bad_feed_shows_and_can_be_corrected(show, text, tmp_path, monkeypatch
     np.testing.assert_array_equal(session.outputs["y"], (good + np.float32([1, 2, 3])) * good)
 
 
+def test_a_feed_card_takes_the_near_name_and_casts_a_dtype_but_never_loses_a_value(show):
+    def remedies():
+        return {port["name"]: port["remedy"] for port in user.see("feed_fetch")["ports"] if port["problem"]}
+
+    feed = {"A": np.int32([1, 2]), "b": np.float32([10, 20]), "c": np.int32([100, 200])}
+    with pytest.warns(UserWarning):
+        session = opstep.debug(models.parse(models.THREE_FEEDS), feed)
+    user = show(session)
+    assert remedies() == {"a": 'Use "A" as float32', "b": "Cast to int64", "c": "Cast to float32"}
+    for col in range(3):
+        user.do("feed_fetch", "remedy", col=col)
+    user.press("continue")
+    assert session.outputs["y"].tolist() == [111, 222]
+    with pytest.warns(UserWarning):
+        session.restart({"a": [1, 2], "b": np.float32([0.5, 1]), "c": [1, 2]})
+    assert remedies() == {"b": ""}
+
+
+def test_replacing_feeds_in_mid_run_keeps_each_and_a_refused_one_moves_nothing(show):
+    session = opstep.debug(models.parse(models.THREE_FEEDS), {"a": [0, 0], "b": [0, 0], "c": [0, 0]})
+    user = show(session)
+    user.press("step")
+    assert "rank" in user.attempt("feed_fetch", "correct", col=0, text="[[1]]") and session.position == 1
+    user.do("feed_fetch", "correct", col=1, text="[10, 20]")
+    user.do("feed_fetch", "correct", col=0, text="[1, 2]")
+    user.press("continue")
+    assert session.outputs["y"].tolist() == [11, 22]
+
+
+@pytest.mark.parametrize(
+    ("words", "count", "breakpoints"),
+    [("net.layer.1", 3, 1), ("LAYER.1 neg", 3, 1), ("net.*.n2", 2, 2), ("*/n2", 2, 1), ("n?g", 6, 1)],
+)
+def test_the_search_the_scope_and_breakpoints_take_the_same_words(show, words, count, breakpoints):
+    session = models.layers(2, 3)
+    user = show(session)
+    user.do("search", "find", text=words)
+    found = [session.program.op(entry["name"]) for entry in user.see("search")["found"]]
+    assert len(found) == count
+    user.open("scope")
+    user.do("scope", "filter", text=words)
+    assert {row["name"] for row in user.see("scope")["rows"][1:]} == {op.outputs[0] for op in found}
+    user.do("stops", "add", kind="name", pattern=words, option="")
+    assert len(session.breakpoints) == breakpoints
+    assert [session.cont().op for _ in range(count + 1)] == [*found, None]
+    user.do("stops", "add", kind="range", pattern=words, option="-0.5, 0.5")
+    session.breakpoints[0].enabled = session.breakpoints[-1].enabled = False
+    session.restart()
+    assert session.cont().op is found[0]
+
+
+def test_the_total_is_open_until_the_end_of_a_loop_has_been_recorded(show):
+    def total():
+        return user.see("toolbar")["extent"], user.see("toolbar")["open"]
+
+    session = models.doubling(9)
+    user = show(session)
+    session.seek(20)
+    session.seek(4)
+    assert total() == (20, True)
+    session.cont()
+    end = session.position
+    for position in (4, 0, end):
+        session.seek(position)
+        assert total() == (end, False)
+
+
 def test_selecting_a_feed_lights_its_path(show):
     user = show(models.diamond())
     user.open("feed_fetch")
@@ -241,15 +308,23 @@ def test_the_backend_is_switched_in_mid_run_and_each_op_says_where_it_ran(show):
     assert user.see("op")["ran"].endswith("on numpy")
 
 
-def test_the_profile_adds_up_by_op_type_and_module(show):
+def test_the_profile_adds_up_to_the_whole_by_op_type_module_and_backend(show):
     session = models.layers(2, 3)
+    session.seek(4)
+    session.backend = "onnxruntime"
     session.cont()
     user = show(session, widgets.Profile)
-    assert user.see("profile")["total"] == 8
-    for by, expected in [("module", ("net", "6", "48 B")), ("type", ("Neg", "6", "48 B"))]:
+    ran_on = {row["name"]: row["backends"] for row in user.see("profile")["rows"]}
+    assert (len(ran_on), ran_on["/net/layer.0/n2"], ran_on["/net/layer.1/n0"]) == (8, "numpy", "onnxruntime")
+    for by, first in [("type", ("Neg", "6", "48 B")), ("backend", None), ("module", ("net", "6", "48 B"))]:
         user.do("profile", "arrange", by=by, order="bytes")
-        row = user.see("profile")["rows"][0]
-        assert (row["name"], row["calls"], row["bytes"]) == expected
+        rows = user.see("profile")["rows"]
+        assert first in (None, (rows[0]["name"], rows[0]["calls"], rows[0]["bytes"]))
+        assert sum(row["share"] for row in rows) == pytest.approx(1)
+    user.do("profile", "enter", name="net")
+    inside = user.see("profile")["rows"]
+    assert {row["name"]: row["backends"] for row in inside} == {"layer.0": "numpy", "layer.1": "onnxruntime"}
+    assert sum(row["share"] for row in inside) == pytest.approx(rows[0]["share"])
 
 
 def test_minilm_attention_is_found_run_to_and_shown(show):
@@ -259,7 +334,7 @@ def test_minilm_attention_is_found_run_to_and_shown(show):
     user.do("tensor", "run_until_written")
     assert user.see("op")["standing"] == "just ran"
     attention = np.asarray(session.scope["/encoder/layer.1/attention/self/Softmax_output_0"])
-    assert user.widget._tensor_stable["heat"]["values"] == attention.tobytes()
+    assert user.widget._tensor_stable["heat"]["panes"][0]["values"] == attention.tobytes()
 
 
 def test_pause_stops_an_endless_run_and_updates_are_few(show):

@@ -1,7 +1,7 @@
 """Where an analysis's findings lie in a picture."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +9,6 @@ from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
 from opstep.inspection.results import Stored
 from opstep.inspection.structure import structure_of
-from opstep.runtime.ir.program import Op
 from opstep.widgets.graph.picture import Picture
 from opstep.widgets.text import shortened
 
@@ -33,16 +32,16 @@ def marks_of(seen: Inspector, picture: Picture, all_findings: Sequence[Finding])
 
 
 def comparison_marks(seen: Inspector, picture: Picture, stored: Stored) -> dict[str, str]:
-    """The nodes that hold a suspect, and those of which no op has a counterpart in the reference."""
-
-    def nodes(ops: Iterable[Op]) -> set[str | None]:
-        indices = (seen.blocks.index_around(op, picture.block) for op in ops)
-        return {picture.node_of(index) for index in indices if index is not None}
-
-    paired = nodes(row.op for row in stored.result.rows)
-    unpaired = [node.id for node in picture.nodes if node.kind != "port" and node.family != "port"]
-    marks = {id: "no counterpart" for id in unpaired if id not in paired}
-    return marks | dict.fromkeys(filter(None, nodes(stored.suspect_ops)), "suspect")
+    """The nodes that hold a suspect, and the ops that have no counterpart in the reference."""
+    ops = (
+        (node, member) for node, member in zip(picture.nodes, picture.members, strict=False) if isinstance(member, int)
+    )
+    marks = {node.id: "unpaired" for node, index in ops if picture.block.ops[index].name in stored.unpaired}
+    for suspect in stored.result.suspects:
+        index = seen.blocks.index_around(suspect, picture.block)
+        if index is not None and (id := picture.node_of(index)):
+            marks[id] = "suspect"
+    return marks
 
 
 def path_of(seen: Inspector, picture: Picture, finding: Finding) -> dict[str, Any] | None:

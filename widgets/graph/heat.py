@@ -106,7 +106,7 @@ class Heat:
         """By task, the op whose block it is in."""
 
     def _read_rows(self, seen: Inspector, comparison: Stored) -> int:
-        if self._key is comparison is None:
+        if self._key is not comparison:
             self._start(comparison, 0)
             for row in comparison.result.rows:
                 index, error = seen.blocks.index_around(row.op, self.block), getattr(row, self.measure)

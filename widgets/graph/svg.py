@@ -141,7 +141,7 @@ def _node(node: Data, state: str, look: Data, tip: bool) -> str:
     ring = {"next": _NEXT, "running": _NEXT, "blocked": _BAD, "failed": _BAD}.get(state, severity)
     card = f'width="{width}" height="{height}" rx="{13 if kind == "port" else 6}"'
     end, dashes = ' text-anchor="end"', ' stroke-dasharray="3 2.5"' * (state == "waiting")
-    badge = " · ".join(filter(None, [finding.get("badge"), look["badges"].get(id), figure]))
+    badge = " · ".join(filter(None, [finding.get("badge"), look["compared"].get(id), look["badges"].get(id), figure]))
     parts = [
         _tip(node["name"]) if tip else "",
         f'<rect {card} fill="none" stroke="{ring}" stroke-width="7"/>' if ring else "",

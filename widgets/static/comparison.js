@@ -20,23 +20,24 @@ function scaleOf(points) {
   const figures = points.flatMap(({ introduced, inherited, error }) => [introduced, inherited, error].map(Number));
   const powers = figures.filter((figure) => figure > 0 && figure < Infinity).map(Math.log10);
   const high = powers.length ? Math.floor(Math.max(...powers)) + 1 : 0;
-  const low = Math.max(Math.ceil(Math.min(...powers, high)) - 1, high - DECADES);
+  const low = Math.max(Math.ceil(Math.min(...powers, high - 2)) - 1, high - DECADES);
   const y = (figure) => HEIGHT * (1 - Math.min(Math.max((Math.log10(figure) - low) / (high - low), 0), 1));
-  return { y, ends: [high, low].map((power) => `1e${power}`) };
+  return { y, ends: [high, low].map((power) => (Math.abs(power) < 3 ? String(10 ** power) : `1e${power}`)) };
 }
 
 function errorPlot(link) {
   const readout = html("span.readout-text");
   const cursor = html("div.error-cursor");
   const area = html("div.error-area", { onpointermove, onpointerleave: rest, onclick });
-  let [points, width, xs, last] = [[], 1, [], 1];
+  let [points, width, last] = [[], 1, 1];
+  const xOf = ({ position }) => (WIDTH * position) / last;
 
   function pointAt({ clientX }) {
     const box = area.getBoundingClientRect();
     const x = (WIDTH * (clientX - box.left)) / box.width;
     // A suspect's bar is easier to hit than its neighbours.
-    const away = (i) => Math.abs(xs[i] - x) - (points[i].suspect ? 4 : 0);
-    return points[xs.reduce((best, _, i) => (away(i) < away(best) ? i : best), 0)];
+    const away = (point) => Math.abs(xOf(point) - x) - (point.suspect ? 4 : 0);
+    return points.reduce((best, point) => (away(point) < away(best) ? point : best));
   }
   function onclick(event) {
     link.send("show", { number: pointAt(event).number });
@@ -52,17 +53,18 @@ function errorPlot(link) {
 
   function draw() {
     const { y, ends } = scaleOf(points);
-    const at = (point, name) => `${xs[points.indexOf(point)].toFixed(1)} ${y(Number(point[name])).toFixed(1)}`;
-    const known = (name) => points.filter((point) => point[name] !== null);
-    const line = (name) => known(name).map((point, i) => `${i ? "L" : "M"}${at(point, name)}`);
+    const at = (point, name) => `${xOf(point).toFixed(1)} ${y(Number(point[name])).toFixed(1)}`;
+    // Exact results, such as those of shape arithmetic, would pull the line to the floor between any two layers.
+    const inexact = (name) => points.filter((point) => Number(point[name]) > 0);
+    const line = (name) => inexact(name).map((point, i) => `${i ? "L" : "M"}${at(point, name)}${i ? "" : "h1"}`);
     const bars = (some) => some.map((point) => `M${at(point, "introduced")}V${HEIGHT}`).join("");
     const suspects = points.filter(({ suspect }) => suspect);
     const box = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" };
     const picture = svg(
       "svg",
       { ...box, role: "img", "aria-label": "Error along the run" },
-      svg("path.suspect-band", { d: suspects.map((point) => `M${xs[points.indexOf(point)]} 0V${HEIGHT}`).join("") }),
-      svg("path.introduced", { d: bars(known("introduced")) }),
+      svg("path.suspect-band", { d: suspects.map((point) => `M${xOf(point)} 0V${HEIGHT}`).join("") }),
+      svg("path.introduced", { d: bars(inexact("introduced")) }),
       svg("path.introduced.suspect", { d: bars(suspects.filter(({ introduced }) => introduced !== null)) }),
       svg("path.error", { d: line("error").join("") }),
       svg("path.inherited", { d: line("inherited").join("") }),
@@ -82,7 +84,6 @@ function errorPlot(link) {
       if (plot.points !== points) {
         ({ points, width } = plot);
         last = points.at(-1).position + 1;
-        xs = points.map((point) => (WIDTH * point.position) / last);
         draw();
       }
       cursor.style.left = `${100 * Math.min(position / last, 1)}%`;
@@ -95,7 +96,11 @@ export function comparison(link) {
   const summary = html("div.verdict");
   const plot = errorPlot(link);
   const sorters = Object.entries(COLUMNS).map(([column, [label, title]]) =>
-    html("button.sorter", { type: "button", title, onclick: () => link.send("sort", { column }) }, label),
+    html(
+      "button.sorter",
+      { type: "button", title, "aria-label": `Sort by ${column}`, onclick: () => link.send("sort", { column }) },
+      label,
+    ),
   );
   const table = list(link, {
     label: "Comparison",

@@ -3,27 +3,24 @@
 import { cards } from "./cards.js";
 import { button, html, put, redraw } from "./dom.js";
 
-function card(link, { number, severity, lead, evidence, advice, step, selected }) {
+function card(link, { number, severity, lead, evidence, advice, message, step, selected }) {
   const show = () => link.send("show", { number });
   return html(
     "div.finding",
     {
       role: "listitem",
       tabindex: 0,
+      title: message,
       "data-severity": severity,
       "aria-current": String(selected),
       onclick: ({ currentTarget }) => hasSelectedText(currentTarget) || show(),
       onkeydown: (event) => event.key === "Enter" && show(),
     },
+    html("span.muted.finding-step", {}, step),
     html("span.severity", {}, severity),
-    html(
-      "div.problem",
-      {},
-      html("b.lead", {}, lead),
-      evidence !== "" && html("div.evidence", {}, evidence),
-      advice !== "" && html("div.advice", {}, advice),
-    ),
-    html("span.muted", {}, step),
+    html("b", {}, lead),
+    evidence !== "" && html("div", {}, evidence),
+    advice !== "" && html("div.advice", {}, advice),
   );
 }
 

@@ -1,37 +1,51 @@
 // A page of a tensor's values, which can be walked through and edited.
 
-import { field, html, patch, put } from "./dom.js";
+import { html, patch, put } from "./dom.js";
 
-/** @param {import("./link.js").Link} link */
-export function grid(link) {
+/**
+ * @param {import("./link.js").Link} link
+ * @param {{index: number[], moveTo: (index: number[]) => void}} cursor
+ */
+export function grid(link, cursor) {
   let data = null;
-  let cursor = [];
-  const moveTo = (index) => {
-    cursor = index;
-    highlight();
-    link.sendLatest("move", { cursor });
-  };
   const moveBy = ([axis, step], times) => {
     if (axis === null) return;
-    moveTo(cursor.with(axis, Math.min(Math.max(cursor[axis] + step * times, 0), data.shape[axis] - 1)));
+    const { index } = cursor;
+    cursor.moveTo(index.with(axis, Math.min(Math.max(index[axis] + step * times, 0), data.shape[axis] - 1)));
   };
 
   function highlight() {
     for (const cell of element.querySelectorAll("td")) {
-      cell.setAttribute("aria-selected", cell.dataset.index === String(cursor));
+      cell.setAttribute("aria-selected", cell.dataset.index === String(cursor.index));
     }
   }
 
+  /** As in a spreadsheet, only Escape drops what was typed. */
   function edit(cell, { index, text, exact }) {
     if (!data.editable || cell.querySelector("input")) return;
     const { name } = data;
-    const submit = (typed) => {
-      element.focus({ preventScroll: true });
-      if (typed !== exact) link.send("edit", { name, index, text: typed });
+    let finished = false;
+    const finish = (keep) => {
+      if (finished) return;
+      finished = true;
+      if (keep && input.value !== exact) link.send("edit", { name, index, text: input.value });
+      queueMicrotask(() => put(cell, text));
     };
-    const input = field(`Value at [${index.join(", ")}]`, submit, { value: exact });
-    input.addEventListener("blur", () => queueMicrotask(() => put(cell, text)));
-    input.addEventListener("keydown", (event) => event.key === "Escape" && element.focus({ preventScroll: true }));
+    const onkeydown = (event) => {
+      if (!["Enter", "Tab", "Escape"].includes(event.key)) return;
+      event.preventDefault();
+      finish(event.key !== "Escape");
+      element.focus({ preventScroll: true });
+      if (event.key === "Tab") moveBy(data.page.across, event.shiftKey ? -1 : 1);
+    };
+    // A change of window also blurs the field, which then gets the focus back.
+    const onblur = () => document.hasFocus() && finish(input.isConnected);
+    const input = html("input.field", {
+      "aria-label": `Value at [${index.join(", ")}]`,
+      value: exact,
+      onkeydown,
+      onblur,
+    });
     put(cell, input);
     input.focus({ preventScroll: true });
     input.select();
@@ -48,7 +62,7 @@ export function grid(link) {
       PageUp: [down, -rows.length],
       PageDown: [down, rows.length],
     }[event.key];
-    const chosen = cells.flat().find(({ index }) => String(index) === String(cursor));
+    const chosen = cells.flat().find(({ index }) => String(index) === String(cursor.index));
     if (move) moveBy(...move);
     else if (event.key === "Enter" && chosen) edit(element.querySelector("td[aria-selected=true]"), chosen);
     else return;
@@ -63,7 +77,7 @@ export function grid(link) {
         "data-boundary": value.boundary,
         "data-bad": /^(NaN|-?Inf)$/.test(value.text),
         title: `[${value.index.join(", ")}]  ${value.exact}${data.editable ? "\nDouble-click to edit" : ""}`,
-        onclick: () => moveTo(value.index),
+        onclick: () => cursor.moveTo(value.index),
         ondblclick: (event) => edit(event.currentTarget, value),
       },
       value.text,
@@ -71,9 +85,9 @@ export function grid(link) {
   const element = html("table.grid", { role: "grid", "aria-label": "Values", tabindex: 0, onkeydown });
   return {
     element,
+    highlight,
     update(newData) {
       data = newData;
-      cursor = data.cursor;
       patch(element, [data.page, data.editable], ([{ rows, columns, cells }]) => [
         cells.flat().length > 1 &&
           html(

@@ -7,15 +7,29 @@ const WIDTH = 600;
 const HEIGHT = 100;
 
 /**
+ * A scale that holds all the lines. `y` gives a value's distance from the top, as a share of the height.
+ * @param {ArrayLike<number>[]} lines
+ */
+export function lineScale(lines) {
+  let [low, high] = [Infinity, -Infinity];
+  const special = new Set();
+  for (const line of lines) {
+    for (const value of line) {
+      if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+      else special.add(brief(value));
+    }
+  }
+  const y = (value) => (high > low ? 0.94 - (0.88 * (value / 2 - low / 2)) / (high / 2 - low / 2) : 0.5);
+  return { low, high, y, special: [...special] };
+}
+
+/**
  * Lines on one scale; the last is drawn strongest. Each of n values has an n-th of the width.
  * @param {ArrayLike<number>[]} lines
  */
-export function linePlot(lines) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const line of lines) {
-    for (const value of line) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  }
-  const y = (value) => HEIGHT * (high > low ? 0.94 - (0.88 * (value / 2 - low / 2)) / (high / 2 - low / 2) : 0.5);
+export function linePlot(lines, scale = lineScale(lines)) {
+  const { low, high } = scale;
+  const y = (value) => HEIGHT * scale.y(value);
   const special = new Map();
   const paths = lines.map((line) => {
     let [d, dots, pen] = ["", "", "M"];

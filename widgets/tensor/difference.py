@@ -24,16 +24,16 @@ def difference(tensor: Tensor, base: Tensor) -> Difference:
     dtypes = tensor.dtype, base.dtype
     kinds = {dtype.kind for dtype in dtypes}
     if tensor.shape != base.shape or ("O" in kinds and len(kinds) > 1):
-        raise UsageError(f"The pinned {describe(base)} cannot be subtracted from {describe(tensor)}.")
-    # Two narrow floats differ by what float32 holds to its own precision, which saves half the memory.
-    narrow = all(dtype.itemsize <= (2 if dtype in INTS else 4) for dtype in dtypes)
-    result = np.empty(tensor.size, bool if "O" in kinds else complex if "c" in kinds else "f4" if narrow else "f8")
+        raise UsageError(f"{describe(base)} cannot be subtracted from {describe(tensor)}.")
+    result = np.empty(tensor.size, _result_dtype(tensor, base))
     pieces = (flat_pieces(np.asarray(each.numpy(), order="C"), _PIECE) for each in (tensor, base))
     done = differing = 0
     error = norm = 0.0
     with np.errstate(all="ignore"):
         for new, old in zip(*pieces, strict=True):
             part = _subtract(new, old)
+            if result.dtype == np.float32 and np.any(np.isfinite(part) & (np.abs(part) > np.finfo(np.float32).max)):
+                result = result.astype(np.float64)
             result[done : done + len(part)] = part
             done, differing = done + len(part), differing + int(np.count_nonzero(part))
             if "O" not in kinds:
@@ -44,6 +44,17 @@ def difference(tensor: Tensor, base: Tensor) -> Difference:
     if differing and norm and math.isfinite(error):
         remark += f", relative L2 error {number(error / norm, 3)}"
     return Difference(with_lod(wrap(result.reshape(tensor.shape)), lod_of(tensor)), remark)
+
+
+def _result_dtype(*tensors: Tensor) -> type[np.generic]:
+    dtypes = [tensor.dtype for tensor in tensors]
+    if any(dtype.kind == "O" for dtype in dtypes):
+        return np.bool
+    if any(dtype.kind == "c" for dtype in dtypes):
+        return np.complex128
+    # Unless it overflows, float32 holds the difference of two narrow types to its own precision, in half the memory.
+    narrow = all(dtype.itemsize <= (2 if dtype in INTS else 4) for dtype in dtypes)
+    return np.float32 if narrow else np.float64
 
 
 def _subtract(new: HostArray, old: HostArray) -> HostArray:

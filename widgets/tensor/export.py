@@ -2,12 +2,14 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from IPython.core.getipython import get_ipython
 
+from opstep.analysis.report import Report
 from opstep.runtime.errors import UsageError
 from opstep.runtime.values.dtypes import INTS, dtype_name
 from opstep.runtime.values.tensor import Tensor
@@ -15,12 +17,22 @@ from opstep.session import Session
 from opstep.widgets.tensor.slicing import Slicing
 
 
-def expression(session: Session, name: str, path: Sequence[int], stored: bool, slicing: Slicing) -> str:
-    """Python for the slice on show, with its axes in the tensor's order. `path` leads into a sequence or a tuple."""
-    drawn = (slicing.tiles, slicing.rows, slicing.columns)
+def expression(session: Session, value: str, path: Sequence[int], stored: bool, slicing: Slicing | None) -> str:
+    """Python for the slice on show. `value` is a member of the session, and `path` leads into a sequence or a tuple."""
+    code = f"{_name_of(session)}.{value}{subscripts(path)}{'.stored()' if stored else ''}"
+    if slicing is None:
+        return f"{code}[...]"
+    drawn = [axis for axis in (slicing.tiles, slicing.rows, slicing.columns) if axis is not None]
     index = ", ".join(":" if axis in drawn else str(place) for axis, place in enumerate(slicing.cursor))
-    items = "".join(f"[{item}]" for item in path)
-    return f"{_name_of(session)}.scope[{name!r}]{items}{'.stored()' * stored}[{index or '()'}]"
+    order = [sorted(drawn).index(axis) for axis in drawn]
+    if slicing.rgb:  # An image's channels stay where they are.
+        order.insert(order[0], order.pop(0))
+    transposed = "" if order == sorted(order) else f".transpose({', '.join(map(str, order))})"
+    return f"{code}[{index or '()'}]{transposed}"
+
+
+def subscripts(path: Sequence[int]) -> str:
+    return "".join(f"[{item}]" for item in path)
 
 
 def save(tensor: Tensor, name: str) -> str:
@@ -32,7 +44,8 @@ def save(tensor: Tensor, name: str) -> str:
         array = array.astype(np.int8 if tensor.dtype in INTS else np.float32)
         remark = f", as {array.dtype}, since .npy has no {dtype_name(tensor.dtype)}"
     stem = re.sub(r"\W+", "_", name)[-60:].strip("_") or "tensor"
-    paths = (Path(f"{stem}{f'-{count}' * (count > 1)}.npy") for count in itertools.count(1))
+    suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+    paths = (Path(f"{stem}{suffix}.npy") for suffix in suffixes)
     path = next(path for path in paths if not path.exists() and not path.is_symlink())
     try:
         with path.open("xb") as file:
@@ -47,7 +60,18 @@ def save(tensor: Tensor, name: str) -> str:
 
 
 def _name_of(session: Session) -> str:
-    """What the notebook calls the session."""
+    """What the notebook calls the session. Failing that, a name that means nothing else, and so no other model."""
     shell = get_ipython()
-    known = {} if shell is None else shell.user_ns.copy()
-    return next((name for name, value in known.items() if value is session and not name.startswith("_")), "s")
+    known = dict(vars(sys.modules["__main__"]) if shell is None else shell.user_ns)
+    named = {name: value for name, value in known.items() if not name.startswith("_")}
+    names = itertools.chain(
+        (name for name, value in named.items() if value is session),
+        (
+            f"{name}.session"
+            for name, value in named.items()
+            if isinstance(value, Report) and getattr(value, "session", None) is session
+        ),
+        (f"Out[{number}]" for number, value in known.get("_oh", {}).items() if value is session),
+        (name for name in ("s", "session", "this_session") if name not in known),
+    )
+    return next(names, "...")

@@ -1,8 +1,7 @@
-"""The bounded parts of a tensor that reach the browser: a heatmap, and a page of exact values."""
+"""Which slice of a tensor is on show, and a page of its exact values."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -16,15 +15,15 @@ from opstep.runtime.primitives.statistics import take
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS, INTS, DType, dtype_name
 from opstep.runtime.values.tensor import Tensor, lod_of
-from opstep.widgets.text import number, shortened
+from opstep.widgets.text import abridged, counted, number, shortened
 
 MAX_CELLS = 1 << 18
 MAX_TILES = 64
 PAGE_ROWS, PAGE_COLUMNS = 6, 5
 _MAX_SIDE = 1 << 15
 _MAX_POINTS = 1 << 11
-_MAX_BOUNDARIES = 300
-_PIECE = 1 << 22
+_IMAGE_SIDE = 16
+"""Two axes are taken for those of an image only if both are at least this long."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Slicing:
         tiles, rows, columns = varying[-3:]
         if tiles is not None and rows is not None and columns is not None:
             for channels, down, across in ((tiles, rows, columns), (columns, tiles, rows)):
-                if shape[channels] == 3 and min(shape[down], shape[across]) >= 16:
+                if shape[channels] == 3 and min(shape[down], shape[across]) >= _IMAGE_SIDE:
                     return cls(shape, (0,) * len(shape), down, across, channels, rgb=True)
             if shape[columns] <= 4 and shape[tiles] > 16:
                 tiles, rows, columns = columns, tiles, rows
@@ -75,6 +74,11 @@ class Slicing:
             roles["columns"], roles["rows"] = roles["rows"], None
         rgb = rgb and self.size(roles["tiles"]) == 3 and roles["rows"] is not None
         return replace(self, rows=roles["rows"], columns=roles["columns"], tiles=roles["tiles"], rgb=rgb)
+
+    @property
+    def is_image(self) -> bool:
+        """Colours, or one plane of a batch of feature maps."""
+        return self.rgb or (len(self.shape) == 4 and min(self.size(self.rows), self.size(self.columns)) >= _IMAGE_SIDE)
 
     def roles(self) -> list[str]:
         roles = {self.rows: "rows", self.columns: "columns", self.tiles: "RGB" if self.rgb else "tiles"}
@@ -105,51 +109,6 @@ class Slicing:
         return (self.tiles, tiles), (self.rows, rows), (self.columns, columns)
 
 
-def heatmap(tensor: Tensor, slicing: Slicing, *, finite: bool = True) -> dict[str, Any] | None:
-    """Floats for tiles × rows × columns. Complex numbers are drawn by their magnitude.
-
-    Thinning must hide neither a signal's peaks nor a NaN, so there each cell also has the extremes of all it covers.
-    """
-    if tensor.dtype == object or tensor.size < 2:
-        return None
-    parts = slicing.heat_parts()
-    values = _real(slicing.cut(tensor, parts))
-    thinned = any(part.step > 1 for _, part in parts) and (slicing.rows is None or not finite)
-    return {
-        "values": values.tobytes(),
-        "extremes": _extremes(tensor, slicing).astype(values.dtype).tobytes() if thinned else None,
-        "wide": values.dtype.itemsize == 8,
-        "rgb": slicing.rgb,
-        "boundaries": [level if len(level) <= _MAX_BOUNDARIES else [] for level in row_offsets(tensor)],
-        "parts": [{"axis": axis, "start": part.start, "step": part.step, "count": len(part)} for axis, part in parts],
-    }
-
-
-def _real(values: HostArray) -> HostArray:
-    values = np.abs(values) if values.dtype.kind == "c" else values
-    return values.astype("<f8" if values.dtype.itemsize > (4 if values.dtype in FLOATS else 2) else "<f4", copy=False)
-
-
-def _extremes(tensor: Tensor, slicing: Slicing) -> HostArray:
-    """The least and the greatest element that each cell stands for, or NaN if one is. It is read in bounded pieces."""
-    (tile_axis, tiles), (row_axis, rows), (column_axis, columns) = slicing.heat_parts()
-    all_rows, all_columns = range(slicing.size(row_axis)), range(slicing.size(column_axis))
-    width = min(len(all_columns), max(_PIECE // (columns.step * rows.step), 1) * columns.step)
-    height = max(_PIECE // (width * rows.step), 1) * rows.step
-    result = np.empty((2, len(tiles), len(rows), len(columns)))
-    for tile, top, left in itertools.product(tiles, all_rows[::height], all_columns[::width]):
-        down, across = all_rows[top : top + height], all_columns[left : left + width]
-        parts = (tile_axis, range(tile, tile + 1)), (row_axis, down), (column_axis, across)
-        piece = _real(slicing.cut(tensor, parts))[0]
-        for side, keep in enumerate((np.minimum, np.maximum)):
-            with np.errstate(invalid="ignore"):
-                kept = keep.reduceat(piece, np.arange(0, len(across), columns.step), axis=1)
-                kept = keep.reduceat(kept, np.arange(0, len(down), rows.step), axis=0)
-            target = result[side, tile - tiles.start, top // rows.step :, left // columns.step :]
-            target[: kept.shape[0], : kept.shape[1]] = kept
-    return result
-
-
 def row_offsets(tensor: Tensor) -> list[list[int]]:
     """For each level of the LoD, outermost first, the rows at which its sequences start, and then the end."""
     levels: list[list[int]] = []
@@ -163,20 +122,21 @@ def sequence_text(tensor: Tensor, row: int) -> str:
     if not (lod := lod_of(tensor)):
         return ""
     offsets, which = lod[-1], bisect_right(lod[-1], row) - 1
-    levels = ", ".join(f"[{', '.join(map(str, level[:8]))}{', …' * (len(level) > 8)}]" for level in lod)
+    levels = ", ".join(f"[{abridged(map(str, level), 8)}]" for level in lod)
     place = f"Row {row} is in sequence {which}, rows {offsets[which]}–{offsets[which + 1] - 1}."
-    return f"{len(offsets) - 1:,} sequence{'s' * (len(offsets) != 2)}, lod [{levels}]. {place}"
+    return f"{counted(len(offsets) - 1, 'sequence')}, lod [{levels}]. {place}"
 
 
 def page(tensor: Tensor, slicing: Slicing) -> dict[str, Any]:
     """The values around the cursor. A single axis wraps into rows."""
     rows, columns = slicing.rows, slicing.columns
     offsets = lod_of(tensor)[-1] if lod_of(tensor) and 0 in (rows, columns) else ()
+    side = "top" if rows == 0 else "left"
 
     def cell(value: Any, row: int, column: int) -> dict[str, Any]:
         index = [{rows: row, columns: column}.get(axis, place) for axis, place in enumerate(slicing.cursor)]
         starts = offsets and index[0] and offsets[bisect_right(offsets, index[0]) - 1] == index[0]
-        edge = ("top" if rows == 0 else "left") if starts else None
+        edge = side if starts else None
         return {"index": index, "text": _brief(value, tensor), "exact": _exact(value, tensor), "boundary": edge}
 
     if rows is None:
@@ -201,6 +161,10 @@ def page(tensor: Tensor, slicing: Slicing) -> dict[str, Any]:
     }
 
 
+def text_at(tensor: Tensor, index: tuple[int, ...]) -> str:
+    return _brief(take(tensor, index)[()], tensor)
+
+
 def parse(text: str, dtype: DType) -> Any:
     """What the user typed, as an element. A float may round, but not overflow."""
     if dtype.kind == "O":
@@ -208,7 +172,7 @@ def parse(text: str, dtype: DType) -> Any:
     try:
         if dtype.kind == "b":
             return np.bool({"true": True, "1": True, "false": False, "0": False}[text.strip().lower()])
-        typed = int(text) if dtype in INTS else complex(text) if dtype.kind == "c" else float(text)
+        typed = int(text) if dtype in INTS else {"c": complex}.get(dtype.kind, float)(text)
         with np.errstate(all="ignore"):
             stored = np.array(typed).astype(dtype)[()]
         if int(stored) == typed if dtype in INTS else np.isfinite(stored) == np.isfinite(typed):

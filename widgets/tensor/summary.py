@@ -34,7 +34,7 @@ class Summary:
         if self._future.done():
             return self._future.result()
         figures = [*([label, "…", False] for label in _LABELS), ["size", f"{self._size:,}", False]]
-        return {"figures": figures, "bins": None, "firstBad": None, "measuring": True}
+        return {"figures": figures, "bins": None, "searches": [], "measuring": True}
 
     def abandon(self) -> None:
         self._future.cancel()
@@ -49,6 +49,8 @@ def _measure(tensor: Tensor, binding: Binding | None) -> dict[str, Any] | None:
     figures += [(f"{count:,}", count > 0) for count in (measured.nans, infinities)] + [(f"{measured.zeros:,}", False)]
     bins = histogram(tensor, 40, measured)
     ends = [number(measured.min, 3), number(measured.max, 3)]
+    spread = measured.min != measured.max
+    searches = {"nan": measured.nans, "inf": infinities, "greatest": spread, "least": spread}
     return {
         "figures": [
             *([label, *figure] for label, figure in zip(_LABELS, figures, strict=True)),
@@ -57,5 +59,5 @@ def _measure(tensor: Tensor, binding: Binding | None) -> dict[str, Any] | None:
         "bins": {"edges": bins.edges.tolist(), "counts": bins.counts.tolist(), "ends": ends}
         if len(bins.counts) > 1
         else None,
-        "firstBad": None if measured.first_non_finite is None else list(measured.first_non_finite),
+        "searches": [name for name, present in searches.items() if present],
     }

@@ -11,7 +11,7 @@ from opstep.widgets.text import number, op_label, shortened
 from opstep.widgets.views.base import Data, ListView
 from opstep.widgets.workspace import Named, Selection
 
-_POINTS = 400
+_POINTS = 800
 _FIGURES = ("error", "introduced", "inherited", "effect")
 
 

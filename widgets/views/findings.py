@@ -13,6 +13,7 @@ from opstep.widgets.views.base import CardsView, Data
 from opstep.widgets.workspace import Named, Selection
 
 _SEVERITIES = ("fault", "warning", "note")
+_NAME = 40
 _FIRST_SENTENCE = re.compile(r'(?:[^".]|"[^"]*"|\.(?!\s))*\.(?=\s)')
 """A full stop inside quotes is part of a name."""
 
@@ -98,9 +99,10 @@ class FindingsView(CardsView):
         return {
             "number": number,
             "severity": finding.severity,
-            "lead": shortened(lead, 1500),
-            "evidence": shortened(finding.message[len(lead) :].strip(), 1500),
+            "lead": _with_short_names(lead),
+            "evidence": _with_short_names(finding.message[len(lead) :].strip()),
             "advice": shortened(finding.advice, 1500),
+            "message": shortened(finding.message, 3000),
             "step": "" if finding.position is None else f"step {finding.position:,}",
             "selected": finding is self.workspace.finding,
         }
@@ -114,6 +116,11 @@ class FindingsView(CardsView):
         variables = [Named(seen.blocks.owner(block, name), name) for block in blocks] if name else []
         known = (each for each in variables if each.name in each.block.variables or seen.values.in_block(*each))
         return Selection(op, next(known, None), reveal=True, index=finding.index, item=finding.item)
+
+
+def _with_short_names(text: str) -> str:
+    """An exporter's names fill lines, and differ at their ends. The advice keeps them whole, since it may be code."""
+    return shortened(re.sub(r'"([^"]*)"', lambda name: f'"{shortened(name[1], _NAME, "end")}"', text), 1500)
 
 
 def _tally(findings: Sequence[Finding]) -> str:

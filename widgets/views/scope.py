@@ -48,8 +48,9 @@ class ScopeView(ListView):
     def on_select_variable(self, name: str, depth: int | None, exit: int | None = None) -> None:
         with self.seen.reading():
             for section in self._sections:
-                if (section.depth, section.exit) == (depth, exit) and name in section.names:
-                    self.select_variable(section.block, name, reveal=True, exit=exit)
+                if section.depth == depth and exit in (None, section.exit) and name in section.names:
+                    self.select_variable(section.block, name, reveal=True, exit=section.exit)
+                    return
 
     def _all_sections(self) -> Iterator[_Section]:
         seen = self.seen
