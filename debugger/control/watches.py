@@ -16,6 +16,7 @@ from opstep.runtime.execution.state import Step
 from opstep.runtime.primitives import statistics
 from opstep.runtime.values.dtypes import FLOATS, INTS
 from opstep.runtime.values.ref import Ref
+from opstep.runtime.values.sequences import tensors_where
 from opstep.runtime.values.tensor import Tensor, format_shape, tensors_in
 
 CONDITIONS = ("nan", "inf", "fp16_overflow", "zeros", "range", "shape")
@@ -84,7 +85,11 @@ class WatchRule(Rule[Watch]):
     def _find(self, ref: Ref, read: Read) -> str:
         if self._condition is not None:
             value = read(ref)
-            for tensor in (value,) if type(value) is Tensor else tensors_in(value):
+            if type(value) is Tensor:
+                return self._condition(value)
+            # A user's function may change its mind, so only a built-in condition's answers are used again.
+            is_built_in = isinstance(self.arguments["condition"], str)
+            for tensor in tensors_where(value, self._condition) if is_built_in else tensors_in(value):
                 if found := self._condition(tensor):
                     return found
         return ""

@@ -8,7 +8,8 @@ from opstep.runtime.primitives import statistics
 from opstep.runtime.values.device import HOST
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, tensors_in
+from opstep.runtime.values.sequences import tensors_where
+from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of
 
 FLOAT16_LIMIT = 65520.0
 """The least number that rounds to infinity."""
@@ -33,7 +34,7 @@ def health(value: Value) -> Health | None:
         magnitudes = array_of(value).view(np.uint16) & (_SIGN_BIT - 1)
         nan, inf = magnitudes.max() > _FLOAT16_INFINITY_BITS, (magnitudes == _FLOAT16_INFINITY_BITS).any()
         return Health(bool(nan), bool(inf), np.inf)
-    odd = [tensor for tensor in tensors_in(value) if not _is_ordinary(tensor)]
+    odd = tensors_where(value, _is_odd)
     peak = max((abs(end) for tensor in odd for end in statistics.value_range(tensor) or ()), default=0.0)
     has_nan = any(map(statistics.has_nan, odd))
     return Health(has_nan, peak == np.inf, peak) if has_nan or peak >= FLOAT16_LIMIT else None
@@ -52,6 +53,10 @@ def peak_of(tensor: Tensor) -> float:
     if tensor.dtype == np.float16 and device_of(tensor) is HOST:
         return float((array_of(tensor).view(np.uint16) & (_SIGN_BIT - 1)).max().view(np.float16))
     return max(map(abs, statistics.value_range(tensor) or ()), default=0.0)
+
+
+def _is_odd(tensor: Tensor) -> bool:
+    return not _is_ordinary(tensor)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ import opstep
 from opstep.history.cache import ValueCache
 from opstep.runtime.dialects.onnx import dialect
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.sequences import appended
+from opstep.runtime.values.sequences import appended, tensors_where
 from opstep.runtime.values.tensor import wrap
 from tests.programs import parse
 
@@ -68,14 +68,21 @@ def test_a_mistake_is_told_of_the_whole_sequence(op, complaint):
         opstep.run(model, np.ones(4, np.float32))
 
 
-def test_the_calls_that_a_loop_makes_grow_in_proportion_to_its_length():
+def watched(program, feed):
+    session = opstep.debug(program, feed)
+    session.watch("nan")
+    session.cont()
+
+
+@pytest.mark.parametrize("work", [opstep.run, watched, opstep.diagnose])
+def test_the_calls_that_a_loop_makes_grow_in_proportion_to_its_length(work):
     program = opstep.load(appending())
 
     def calls(trips):
         events = []
         sys.setprofile(lambda frame, event, argument: events.append(event))
         try:
-            opstep.debug(program, feed(trips)).cont()
+            work(program, feed(trips))
         finally:
             sys.setprofile(None)
         return len(events)
@@ -97,3 +104,17 @@ def test_history_counts_the_shared_items_once_and_frees_them_with_the_last_seque
     assert (0 in cache, cache.nbytes // size) == (False, 4)
     cache.shrink_to(0)
     assert cache.nbytes == 0
+
+
+def test_a_shared_item_is_tested_once_and_found_in_every_sequence_that_has_it():
+    items, tested = [wrap(np.array(number)) for number in range(5)], []
+
+    def is_odd(tensor):
+        tested.append(tensor)
+        return tensor.numpy() % 2
+
+    start = appended(tuple(items[:2]), items[2])
+    left, right = appended(start, items[3]), appended(start, items[4])
+    found = [list(tensors_where(sequence, is_odd)) for sequence in (left, right, start, left)]
+    assert found == [[items[1], items[3]], [items[1]], [items[1]], [items[1], items[3]]]
+    assert tested == items

@@ -12,6 +12,7 @@ from opstep.runtime.dialects.paddle.kernels.shape import concat, stack
 from opstep.runtime.ops.declarations import COPY, IDENTITY, Semantics
 from opstep.runtime.ops.failures import IndexOutOfRange
 from opstep.runtime.values.device import Array
+from opstep.runtime.values.sequences import appended
 from opstep.runtime.values.tensor import Tensor, Value, describe, wrap
 
 Values = tuple[Value, ...]
@@ -50,6 +51,8 @@ def create_array(*, dtype: str) -> Values:
 def array_write(array: Value, x: Value, i: Value) -> Values:
     items = _items(array)
     index = _index(i, len(items) + (1 << 16))  # Paddle leaves a gap before a later index. This bounds it.
+    if index == len(items) and isinstance(x, Tensor):
+        return (appended(items, x),)
     return ((*items[:index], *[None] * (index - len(items)), x, *items[index + 1 :]),)
 
 
