@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from opstep.analysis.checks import optimized, runtime
+from opstep.analysis.checks import batch, optimized, runtime
 from opstep.analysis.compare import comparison
 from opstep.analysis.diagnose import diagnosis, explanation, sweeping
 from opstep.analysis.repair import mixed_precision
@@ -36,6 +36,7 @@ def _shown(analysis: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+check_batch = _shown(batch.check_batch)
 check_optimized = _shown(optimized.check_optimized)
 check_runtime = _shown(runtime.check_runtime)
 compare = _shown(comparison.compare)

@@ -6,6 +6,7 @@ from html import escape
 from typing import Any, NamedTuple
 
 from opstep.analysis.findings import Finding
+from opstep.runtime.ir.program import Op
 from opstep.session import Session
 
 _ORDER = ("fault", "warning", "note")
@@ -117,6 +118,13 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
         "index": None if finding.index is None else list(finding.index),
         "path": [op.name for op in finding.path],
     }
+
+
+def described(op: Op) -> str:
+    """The op, with its module and its line of source if the model tells them."""
+    module = f" in {'.'.join(op.module)}" if op.module and op.module[-1] not in op.name else ""
+    source = f", from {op.source.file}:{op.source.line}" if op.source else ""
+    return f"{op}{module}{source}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from opstep.analysis.diagnose.examination import Examination
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.analysis.report import Report
+from opstep.analysis.report import Report, described
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
@@ -42,9 +42,7 @@ class Diagnosis(Report):
         lead = "Interrupted, so this is incomplete. " if self.interrupted else ""
         if (op := self.culprit) is None:
             return lead + ("No fault was found." if self.ok else "No op is to blame.")
-        module = f" in {'.'.join(op.module)}" if op.module and op.module[-1] not in op.name else ""
-        source = f", from {op.source.file}:{op.source.line}" if op.source else ""
-        return f"{lead}The culprit is {op}{module}{source}."
+        return f"{lead}The culprit is {described(op)}."
 
     def to_dict(self) -> dict[str, Any]:
         blame = {"culprit": self.culprit and self.culprit.name, "suspects": [op.name for op in self.suspects]}
