@@ -10,6 +10,7 @@ import sys
 
 import opstep
 from opstep import cli
+from opstep.analysis.checks.batch import BatchCheck
 from opstep.analysis.checks.optimized import OptimizedCheck
 from opstep.analysis.checks.runtime import RuntimeCheck
 from opstep.analysis.compare.result import Comparison, Row
@@ -88,6 +89,7 @@ Tensor.stored()
 Watch: enabled
 Watch.remove()
 append_backward(source, loss, wrt)
+check_batch(source, feed, **debug_options)
 check_optimized(source, feed=None, *, session_options=None, tolerance=None, backend='onnxruntime')
 check_runtime(source, feed, run, *, tolerance=None)
 compare(session, reference, tolerance=None, *, outputs=None)
@@ -109,8 +111,10 @@ sweep(source, feeds, *, executor=None, **debug_options)
 
 # What public calls return. Their members are promised; their class names and modules are not.
 RETURNED = [Block, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps, OptimizedCheck, ProfileRow, Row]
-RETURNED += [RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
+RETURNED += [BatchCheck, RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
 PINNED_RESULTS = """
+BatchCheck: call culprit error findings interrupted ok session summary suspects tolerance
+BatchCheck.to_dict()
 Block: inputs name ops outputs variables weights
 Block.walk()
 Comparison: call culprit error findings interrupted ok rows session summary suspects tolerance
@@ -124,7 +128,7 @@ Extraction.to_dict()
 Finding: advice call index item kind message op path position severity variable
 KeptOps: error findings interrupted ok ops session summary tolerance
 KeptOps.to_dict()
-OptimizedCheck: call culprit error findings interrupted ok ops optimizer rows session summary suspects tolerance
+OptimizedCheck: call culprit error findings interrupted ok ops optimizer optimizers rows session summary suspects tolerance
 OptimizedCheck.to_dict()
 ProfileRow: bytes name seconds steps type
 Row: effect error inherited introduced matched_by nearer op ops position reference variable verdict

@@ -138,11 +138,14 @@ class LeakSearch:
             return []
         pairs = list(zip(arrays(actual), arrays(expected), strict=True))
         placed = [place(ref.name, *pair, picks, self._tolerance) for pair in pairs]
+        parts = list(filter(None, placed)) if all(placed) else []
+        if parts and _is_random(twin):  # It draws other numbers for another shape, which is no dependence.
+            self._hold(ref, parts)
+            return None
         found = [
             part if part and part.difference.ok else search(ref.name, *pair, picks, self._tolerance)
             for part, pair in zip(placed, pairs, strict=True)
         ]
-        parts = list(filter(None, placed)) if all(placed) else []
         if not all(found):
             return parts
         self._hold(ref, list(filter(None, found)))
@@ -178,24 +181,18 @@ class LeakSearch:
             and any(part.array.dtype in FLOATS or part.array.dtype == bool for part in parts)
             and not meaning(twin).rearranges
         )
-        if _is_random(twin) and all(differing.values()):
-            self._go_on_with(differing)
-            return None
         if all(differing.values()) and (is_certain or not doubts) and self._experiments < _EXPERIMENTS:
             leak = self._leak(twin, differing, is_certain)
             if effect := self._effect([leak]):
                 return Cause([*doubts, twin]) if doubts else Cause([twin], leak, effect)
             if is_certain:
                 self._harmless.append(leak)
-                self._go_on_with(differing)
+                for ref, each in differing.items():
+                    self._hold(ref, each)
                 return None
         for ref in differing:
             self._held[ref.key].doubts = doubts or (twin,)
         return None
-
-    def _go_on_with(self, differing: Mapping[Ref, Sequence[Part]]) -> None:
-        for ref, parts in differing.items():
-            self._hold(ref, parts)
 
     def _effect(self, leaks: Sequence[Leak]) -> Difference | None:
         """How the outputs of the row's own run change with these results put into it, if that shows anything."""

@@ -1,6 +1,6 @@
 """Whole runs on ONNX Runtime, with only some of its graph optimizers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 import onnx
 
 OPTIMIZERS = """
+    Level1_RuleBasedTransformer
     EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination CastElimination
     CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion
     GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion
-    MatMul_BatchNormalization_Fusion LabelEncoderFusion Level1_RuleBasedTransformer DoubleQDQPairsRemover
+    MatMul_BatchNormalization_Fusion LabelEncoderFusion DoubleQDQPairsRemover
     ConstantSharing CommonSubexpressionElimination ConstantFolding MatMulAddFusion ReshapeFusion
     SliceConcatToSpaceToDepthFusion GeluFusionL1 LayerNormFusionL1 QDQPropagationTransformer WeightBiasQuantization
-    WhereDummyDq TransposeOptimizer ClipQuantRewrite ReluQuantRewrite Level2_RuleBasedTransformer
+    WhereDummyDq TransposeOptimizer Level2_RuleBasedTransformer ClipQuantRewrite ReluQuantRewrite
     TransposeOptimizer_CPUExecutionProvider QDQS8ToU8Transformer DQMatMulNBitsFusion QDQSelectorActionTransformer
     GemmActivationFusion MatMulIntegerToFloatFusion DynamicQuantizeMatMulFusion ConvActivationFusion GeluFusionL2
     LayerNormFusionL2 SimplifiedLayerNormFusion AttentionFusion EmbedLayerNormFusion GatherSliceToSplitFusion
@@ -24,7 +25,11 @@ OPTIMIZERS = """
     GroupQueryAttentionPreNormFusion QDQFinalCleanupTransformer NchwcTransformer NhwcTransformer
     ConvAddActivationFusion FuseFp16InitializerToFp32NodeTransformer
 """.split()  # noqa: SIM905
-"""The names that `disabled_optimizers` takes, in the order of their passes. ONNX Runtime has no way to list them."""
+"""The names that `disabled_optimizers` takes, in the order of their passes. ONNX Runtime has no way to list them.
+
+A pass that holds rules stands before them. A search that enables ever more of the list then meets the rule, and meets
+the pass only for a rule that is not listed.
+"""
 
 
 class WholeRuns:
@@ -34,20 +39,22 @@ class WholeRuns:
         self._model, self._feed, self._options, self._provider = model, feed, options, provider
 
     def run(
-        self, disabled: Sequence[str] | None = (), save: Path | None = None, marked: Sequence[str] = ()
+        self, disabled: Collection[str] | None = (), save: Path | None = None, marked: Sequence[str] = ()
     ) -> dict[str, Any]:
         """The outputs, and the variables in `marked`. With `disabled=None` nothing at all is optimized."""
         import onnxruntime
+
+        from opstep.runtime.dialects.onnx.ort_providers import lock_of, new_session
 
         changes: dict[str, Any] = {"optimized_model_filepath": str(save or ""), "enable_profiling": False}
         if disabled is None:
             changes["graph_optimization_level"] = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         with self._changed(log_severity_level=4, **changes):
-            session = onnxruntime.InferenceSession(
-                self._source(marked), self._options, [self._provider], disabled_optimizers=set(disabled or ())
-            )
+            source = self._source(marked)
+            session = new_session(source, self._provider, self._options, disabled_optimizers=disabled or ())
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, dict(self._feed)), strict=True))
+        with lock_of(self._provider):
+            return dict(zip(names, session.run(names, dict(self._feed)), strict=True))
 
     def _source(self, marked: Sequence[str]) -> str | bytes:
         if not marked:

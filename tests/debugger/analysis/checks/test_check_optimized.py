@@ -110,3 +110,57 @@ def test_an_interrupt_keeps_the_verdict(monkeypatch):
 def test_bad_arguments(options, message):
     with pytest.raises(opstep.Error, match=message):
         opstep.check_optimized(gelu(), X, **options)
+
+
+CAST_THEN_SCALE = "m = Cast<to = 1>(x) r = Div(one, two) s = Mul(m, r)"
+SCALING = "g (float[4, 8] x) => (float[4, 8] {}) <float one = {{1}}, float two = {{2}}> {{ {} }}"
+
+
+def loads_without(model, names, options=None):
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, disabled_optimizers=set(names))
+    return session.run(None, X)[0]
+
+
+def test_the_rule_is_named_and_not_the_pass_that_holds_it():
+    model = parse(SCALING.format("s", CAST_THEN_SCALE), 17)
+    result = opstep.check_optimized(model, X)
+    assert result.optimizers == [result.optimizer] == ["DivMulFusion"] and "DivMulFusion" in result.findings[0].advice
+    np.testing.assert_allclose(loads_without(model, result.optimizers), X["x"] / 2)
+
+
+def test_all_the_optimizers_that_must_be_disabled_are_named():
+    model = gelu()
+    scaling = parse(SCALING.format("s", CAST_THEN_SCALE.replace("one", "unit")).replace("one", "unit"), 17).graph
+    model.graph.node.extend(scaling.node)
+    model.graph.initializer.extend(scaling.initializer)
+    model.graph.output.extend(scaling.output)
+    result = opstep.check_optimized(model, X, session_options=approximating())
+    assert result.to_dict()["optimizers"] == ["DivMulFusion", "GeluApproximation"]
+    expected = opstep.run(model, X)["y"]
+    np.testing.assert_allclose(loads_without(model, result.optimizers, approximating()), expected, atol=1e-6)
+
+
+def test_unequal_integers_never_agree():
+    model = gelu()
+    ids = parse("g (float[4, 8] y) => (int64[4, 8] ids) <float big = {1e7}, float grain = {1e4}> {"
+                " w = Mul(y, grain) v = Add(w, big) ids = Cast<to = 7>(v) }", 17).graph  # fmt: skip
+    model.graph.node.extend(ids.node)
+    model.graph.initializer.extend(ids.initializer)
+    model.graph.output[0].CopyFrom(ids.output[0])
+    assert not opstep.check_optimized(model, X, session_options=approximating()).ok
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("s = Mul(x, x) r = Sqrt(s) y = Div(x, r)", [300, 400]),
+        ("t = Tanh(x) a = Add(t, x) y = Sub(a, x)", [3000, 4000]),
+        ("s = Mul(x, x) r = Sqrt(s) e = Exp(x) i = IsInf(e) y = Where(i, r, x)", [300, 400]),
+    ],
+    ids=["an overflow", "a rounding", "only some ops are widened"],
+)
+def test_a_chain_of_float16_ops_is_explained_and_no_op_is_blamed(body, x):
+    result = opstep.check_optimized(parse(f"g (float16[2] x) => (float16[2] y) {{ {body} }}"), [np.float16(x)])
+    assert (result.ok, result.suspects, result.optimizers) == (False, [], [])
+    assert [finding.severity for finding in result.findings] == ["warning"]
+    assert "keeps float32 between float16 ops" in result.findings[0].message
