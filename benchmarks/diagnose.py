@@ -16,6 +16,7 @@ from polygraphy.json import save_json
 import opstep
 from benchmarks.history import finished
 from benchmarks.measure import medians, print_table, use_one_thread
+from tests.programs import parse
 from tests.real_models import MODELS, model_feed, model_path, t5_encoder
 
 ROUNDS = 7
@@ -45,6 +46,18 @@ def runs() -> Iterator[list[str]]:
     yield against_continue("t5, float16, hidden overflows", *t5_encoder(), precision="float16")
 
 
+def many_nan_outputs() -> Iterator[list[str]]:
+    """A chain of ops, each of whose results is an output and NaN."""
+    counts, feed, contenders = (500, 2000), {"x": -np.ones(8, np.float32)}, {}
+    for count in counts:
+        outputs = ", ".join(f"float[8] h{n + 1}" for n in range(count))
+        chain = " ".join(f"h{n + 1} = Neg(h{n})" for n in range(count))
+        program = opstep.load(parse(f"g (float[8] x) => ({outputs}) {{ h0 = Sqrt(x) {chain} }}"))
+        contenders[str(count)] = functools.partial(opstep.diagnose, program, feed)
+    few, many = medians(contenders, ROUNDS).values()
+    yield [f"{1000 * few:.0f}", f"{1000 * many:.0f}", f"{many / few:.2f}×"]
+
+
 def process_seconds(command: list[str]) -> tuple[float, float]:
     """CPU time and elapsed time."""
     before, start = os.times(), time.perf_counter()
@@ -72,6 +85,7 @@ def against_polygraphy() -> Iterator[list[str]]:
 if __name__ == "__main__":
     use_one_thread()
     print_table(["Model", "Continue, ms", "`diagnose`, ms", "Ratio (at most 2×)"], runs())
+    print_table(["500 NaN outputs, ms", "2,000, ms", "Ratio (4× is linear)"], many_nan_outputs())
     print_table(
         ["Whole process", "`opstep diagnose`, s", "Polygraphy, s", "Faster (at least 2×)"], against_polygraphy()
     )

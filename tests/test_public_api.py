@@ -110,8 +110,8 @@ sweep(source, feeds, *, executor=None, **debug_options)
 
 
 # What public calls return. Their members are promised; their class names and modules are not.
-RETURNED = [Block, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps, OptimizedCheck, ProfileRow, Row]
-RETURNED += [BatchCheck, RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
+RETURNED = [BatchCheck, Block, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps, OptimizedCheck]
+RETURNED += [ProfileRow, Row, RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
 PINNED_RESULTS = """
 BatchCheck: call culprit error findings interrupted ok session summary suspects tolerance
 BatchCheck.to_dict()
@@ -150,6 +150,9 @@ lab MODEL --feed --fetch --backend --no-browser --port
 run MODEL --feed --fetch --backend
 diagnose MODEL --feed --fetch --backend --precision --float32-op --json
 compare MODEL --feed --fetch --backend REFERENCE --precision --reference-backend --reference-precision --reference-feed --tolerance --json
+sweep MODEL --feed --fetch --backend FEEDS --precision --float32-op --json
+check-batch MODEL --feed --fetch --backend --precision --float32-op --json
+check-optimized MODEL --feed --backend --level --config --tolerance --json
 check-runtime MODEL COMMAND --feed --tolerance --extract --json
 """
 

@@ -121,10 +121,15 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
 
 
 def described(op: Op) -> str:
-    """The op, with its module and its line of source if the model tells them."""
-    module = f" in {'.'.join(op.module)}" if op.module and op.module[-1] not in op.name else ""
-    source = f", from {op.source.file}:{op.source.line}" if op.source else ""
-    return f"{op}{module}{source}"
+    """The op, with its module or its forward op, and its line of source if the model tells them."""
+    text = str(op)
+    if op.forward is not None:
+        text += f', in the backward pass of "{op.forward}"'
+    elif op.module and op.module[-1] not in op.name:
+        text += f" in {'.'.join(op.module)}"
+    if op.source:
+        text += f", from {op.source.file}:{op.source.line}"
+    return text
 
 
 def counted(count: int, noun: str) -> str:

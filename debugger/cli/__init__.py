@@ -14,6 +14,9 @@ _COMMANDS = {
     "run": "run a model and print its outputs",
     "diagnose": "name the op that fails, or makes a NaN or an overflow",
     "compare": "name the op that makes a model differ from a reference",
+    "sweep": "diagnose a model on many feeds",
+    "check-batch": "name the op at which a row depends on the others or on its padding",
+    "check-optimized": "name the optimizers of ONNX Runtime that change the result",
     "check-runtime": "name the op or the fusion that another runtime gets wrong",
 }
 
@@ -40,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int = arguments.execute(arguments)
         except Error as error:
             print(f"opstep: {error}", file=sys.stderr)
+            return 2
+        except MemoryError:
+            print("opstep: There is not enough memory. Try a smaller feed.", file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             return 130

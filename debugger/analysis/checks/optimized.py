@@ -34,7 +34,7 @@ from opstep.runtime.loading import Model, load, model_file
 from opstep.runtime.ops.dialect import writable_as_onnx
 from opstep.runtime.ops.user_kernels import op_libraries
 from opstep.runtime.values.tensor import Value, to_python
-from opstep.session import Session, debug, feed_of, options_of, recorded_so_far
+from opstep.session import Session, debug, feed_of, options_of, record_run, recorded_so_far
 
 if TYPE_CHECKING:
     from opstep.runtime.backends.ort_backend import OrtBackend
@@ -334,11 +334,9 @@ class _Search:
 
 
 def _outputs_of(session: Session) -> Mapping[str, Value]:
-    stop = session.cont()
-    if stop.reason == "paused":
-        raise KeyboardInterrupt
-    if stop.error:
-        raise stop.error
+    """Recording steps every op, where `cont` may hand the whole model to ONNX Runtime."""
+    if (failure := record_run(session, in_place=True).failure) is not None:
+        raise failure.error or OpError(failure.message)
     return as_values(session.outputs)
 
 

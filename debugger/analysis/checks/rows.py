@@ -40,7 +40,7 @@ class Mask:
 class Rows:
     def __init__(self, feed: Feed) -> None:
         self._given = {given.variable.name: given for given in feed.columns}
-        tensors = [given for given in feed.columns if isinstance(given.value, Tensor) and given.value.shape]
+        tensors = [given for given in feed.columns if _shape(given)]
         self._offsets = {each.variable.name: lod for each in tensors if (lod := lod_of(each.value))}
         symbol, self.count, self.is_fixed = _batch_size(tensors) if tensors else (None, 1, False)
         """How many rows there are, and whether the model declares that it takes just so many."""
@@ -111,7 +111,7 @@ class Rows:
 def _batch_axes(tensors: Sequence[Given], symbol: str | None, count: int, is_fixed: bool) -> dict[str, int]:
     axes = {}
     for given in tensors:
-        declared, shape = _declared(given), np.shape(given.value)
+        declared, shape = _declared(given), _shape(given)
         fitting = [axis for axis, size in enumerate(shape) if size == count]
         same_symbol = [axis for axis in fitting if symbol is not None and declared[axis] == symbol]
         free = [axis for axis in fitting if not isinstance(declared[axis], int)]
@@ -129,7 +129,7 @@ def _batch_size(tensors: Sequence[Given]) -> tuple[str | None, int, bool]:
     for given in tensors:
         if lod := lod_of(given.value):
             return None, len(lod[0]) - 1, False
-    axes = [list(zip(_declared(given), np.shape(given.value), strict=True)) for given in tensors]
+    axes = [list(zip(_declared(given), _shape(given), strict=True)) for given in tensors]
     named = [axis for each in axes for axis in each if isinstance(axis[0], str) and _BATCH_SYMBOL.search(axis[0])]
     named.sort(key=lambda axis: "batch" not in str(axis[0]).lower())
     leading = [each[0] for each in axes]
@@ -140,8 +140,12 @@ def _batch_size(tensors: Sequence[Given]) -> tuple[str | None, int, bool]:
     return declared if isinstance(declared, str) else None, size, isinstance(declared, int)
 
 
+def _shape(given: Given) -> tuple[int, ...]:
+    return given.value.shape if isinstance(given.value, Tensor) else ()
+
+
 def _declared(given: Given) -> Sequence[int | str | None]:
-    return given.variable.shape or (None,) * np.ndim(given.value)
+    return given.variable.shape or (None,) * len(_shape(given))
 
 
 def _keeps(name: str, rows: HostArray) -> HostArray | None:
@@ -171,8 +175,8 @@ def _keeps(name: str, rows: HostArray) -> HostArray | None:
 
 def _axes_along(mask: Given, along: int, other: Given, batch_axis: int | None) -> list[int]:
     """The axes of another feed that run along the mask's."""
-    stated, length, declared = _declared(mask)[along], np.shape(mask.value)[along], _declared(other)
-    fitting = [axis for axis, size in enumerate(np.shape(other.value)) if size == length and axis != batch_axis]
+    stated, length, declared = _declared(mask)[along], _shape(mask)[along], _declared(other)
+    fitting = [axis for axis, size in enumerate(_shape(other)) if size == length and axis != batch_axis]
     if isinstance(stated, str) and (same_symbol := [axis for axis in fitting if declared[axis] == stated]):
         return same_symbol
     if not isinstance(stated, int):

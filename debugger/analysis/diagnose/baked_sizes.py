@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ from opstep.analysis.diagnose.wording import given_as
 from opstep.analysis.elements import Element, arrays
 from opstep.analysis.findings import Finding
 from opstep.recording.run import RecordedRun
-from opstep.runtime.ir.program import Op
+from opstep.runtime.ir.program import Op, default_feed_of
 from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, format_shape
+
+_FOR_CODE = "Take the size from the tensor, as in x.shape[0]."
 
 
 class _FreeAxis(NamedTuple):
@@ -39,7 +42,8 @@ def baked_size(run: RecordedRun, op: Op, refs: Sequence[Ref], position: int) -> 
                 continue
             links = lineage(run, entries[entry]) if entries else []
             if not links or is_constant(start_of(links)):
-                return _finding(op, position, target, entry, free, links)
+                found = _finding(op, position, target, entry, free, links)
+                return replace(found, advice=_FOR_CODE) if default_feed_of(run.program) else found
     return None
 
 
@@ -70,7 +74,8 @@ def _belongs_at(entry: int, free: _FreeAxis, shape: tuple[int, ...], target: Seq
 
 def _free_axes(run: RecordedRun) -> Iterator[_FreeAxis]:
     for given in run.feed.columns:
-        declared = given.variable.shape or ()
+        # A recording declares the sizes that it happened to be made with.
+        declared = () if default_feed_of(run.program) else given.variable.shape or ()
         for axis, size in enumerate(given.value.shape if isinstance(given.value, Tensor) else ()):
             if axis >= len(declared) or not isinstance(declared[axis], int):
                 yield _FreeAxis(given.variable.name, axis, size)

@@ -103,9 +103,13 @@ def _in_any_type(run: RecordedRun, record: Record, element: Element, value: floa
     zero = zero_at_pole(record, element)
     if zero is not None and meaning(record.step).divides:
         lead = f"{op} divides by zero."
+    advice = "Keep the op's operands to the numbers for which it has a finite result."
     if cause := cause_of_zero(run, zero) if zero else missing_epsilon(record):
-        return _Birth(kind, f"{lead} {evidence} {cause.evidence}", cause.advice)
-    return _Birth(kind, f"{lead} {evidence}", "Keep the op's operands to the numbers for which it has a finite result.")
+        evidence, advice = f"{evidence} {cause.evidence}", cause.advice
+    if op.forward is not None:
+        advice = f'The derivative of "{op.forward}" is not finite there. Keep its operand away from that point before '
+        advice += "it runs, since selecting among its results afterwards does not help."
+    return _Birth(kind, f"{lead} {evidence}", advice)
 
 
 def verdict(run: RecordedRun, links: Sequence[Link]) -> Finding:

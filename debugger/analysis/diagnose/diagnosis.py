@@ -13,7 +13,7 @@ from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
 from opstep.runtime.loading import Model
-from opstep.session import Session, debug, feed_of, record_run, stepper_of
+from opstep.session import Session, debug, feed_of, record_run
 
 
 @dataclass(repr=False, eq=False)
@@ -76,7 +76,7 @@ def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
             refused.append(_feed_fault(session, error))
         else:
             examination.judge(run)
-    call = stepper_of(session).call
+    call = session.call
     findings = [*refused, *examination.findings(call)]
     fault = findings[0] if findings and findings[0].severity == "fault" else None
     # A session whose run has failed stays before the op that failed.

@@ -9,9 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from opstep.analysis.diagnose.causes import birth, verdict
-from opstep.analysis.diagnose.damage import effect, fades
+from opstep.analysis.diagnose.damage import FAULT, WARNING, effect, fades
 from opstep.analysis.diagnose.lineage import Link, lineage
 from opstep.analysis.diagnose.nonfinite import Origin, Spread
+from opstep.analysis.diagnose.results import Result, results_of
 from opstep.analysis.diagnose.wording import finding_at, keep_in_float32
 from opstep.analysis.elements import Element, arrays, is_inf, is_nan, spelled
 from opstep.analysis.findings import Finding, Severity
@@ -21,15 +22,7 @@ from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.precision import PRECISIONS, Precision
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Value
 
-_FAULT = 1e-2
-"""A hidden NaN or overflow is a fault if it moves an output by this share of its greatest element.
-
-That is about ten times what rounding to float16 does to a healthy model.
-"""
-_WARNING = 1e-3
-"""Below this share, it does no more than that rounding."""
 _SAMPLES = 8
 """So many bad elements of one output are traced at most, in the search for its several origins."""
 _TRIES = 2 * _SAMPLES
@@ -50,14 +43,14 @@ class Judge:
         self._met: set[tuple[Origin, str]] = set()
         """The same, each with what that element was: "NaN" or "infinite"."""
         self._tries: Counter[tuple[Origin, str]] = Counter()
-        self._reaching: dict[Origin, str] = {}
-        """For an origin whose NaN or infinities may be in an output, that output's name."""
-        self._outputs = [(name, ref, run.value(ref)) for name, ref in run.fetched]
+        self._reaching: dict[Origin, Result] = {}
+        """For an origin whose NaN or infinities may be in a result, that result."""
+        self._results = results_of(run) if spread.origins else []
 
     def findings(self) -> Iterator[Finding]:
         seen = set()
-        for name, ref, value in self._outputs:
-            for finding in self._in_output(name, ref, value):
+        for result in self._results:
+            for finding in self._in_result(result):
                 if (finding.kind, finding.op) not in seen:
                     seen.add((finding.kind, finding.op))
                     yield finding
@@ -65,14 +58,15 @@ class Judge:
         yield from self._hidden([origin for origin in rest if origin.damage])
         yield from (self._without_damage(origin) for origin in rest if not origin.damage)
 
-    def _in_output(self, name: str, ref: Ref, value: Value) -> Iterator[Finding]:
+    def _in_result(self, result: Result) -> Iterator[Finding]:
         """Trace some of an output's NaN and infinities, as long as one of their origins is not accounted for."""
-        if (taint := self._spread.taints.get(ref.key)) is None:
+        if (taint := self._spread.taints.get(result.ref.key)) is None:
             return
+        ref, value = result.ref, self._run.value(result.ref)
         for test, origins, word in [(is_nan, taint.nans, "NaN"), (is_inf, taint.infs, "infinite")]:
             masks = [test(array) for array in arrays(value)]
             count, size = sum(map(np.count_nonzero, masks)), sum(mask.size for mask in masks)
-            self._reaching.update(dict.fromkeys(origins, name))
+            self._reaching.update(dict.fromkeys(origins, result))
             for element in _samples(ref, masks):
                 sought = [(origin, word) for origin in origins if (origin, word) not in self._met]
                 if all(self._tries[each] >= _TRIES for each in sought):
@@ -82,8 +76,8 @@ class Judge:
                 links = lineage(self._run, element)
                 self._settle(links, word)
                 found = verdict(self._run, links)
-                result = f'The output "{name}" is {word} in {count:,} of its {size:,} elements.'
-                yield replace(found, message=f"{found.message} {result}")
+                extent = f" in {count:,} of its {size:,} elements" if size > 1 else ""
+                yield replace(found, message=f"{found.message} The {result} is {word}{extent}.")
 
     def _settle(self, links: Sequence[Link], word: str) -> None:
         for link in links:
@@ -106,7 +100,7 @@ class Judge:
         for origin in origins:
             self._progress.advance(f"weighing {origin.op}", 0)
             # What an overflow changed may seem to fade only because a later one wipes out the difference.
-            if self._outputs and origin.kind != "overflow" and fades(self._run, origin.damage):
+            if self._results and origin.kind != "overflow" and fades(self._run, self._results, origin.damage):
                 shares[origin] = 0.0
             elif origin not in shares and not has_fault:
                 shares[origin] = self._effect([origin])
@@ -115,7 +109,7 @@ class Judge:
             has_fault = has_fault or finding.severity == "fault"
             if not has_fault and len(overflows) > _WORTH_TRYING_TOGETHER and origin is overflows[0]:
                 together = self._effect(overflows[1:])
-                if together is not None and together <= _WARNING:
+                if together is not None and together <= WARNING:
                     shares |= dict.fromkeys(overflows[1:], together)
 
     def _weighed(self, origin: Origin, share: float | None) -> Finding:
@@ -124,11 +118,11 @@ class Judge:
         severity: Severity
         if share is None:
             severity, result = "warning", "What that does to the outputs was not measured."
-        elif share > _FAULT:
+        elif share > FAULT:
             amount = f" by {share:.0%} of its scale" if share < math.inf else ""
             severity, result = "fault", f"That alone changes an output{amount}.{self._zero_output}"
         else:
-            severity = "warning" if share > _WARNING or origin.unchecked else "note"
+            severity = "warning" if share > WARNING or origin.unchecked else "note"
             result = f"No output moves by more than {share:.2g} of its scale." if share else "No output changes."
         found = replace(found, severity=severity, message=f"{found.message} {_hiding(origin)} {result}")
         return replace(found, kind="harmless", advice=_NO_HARM) if severity == "note" else found
@@ -136,7 +130,7 @@ class Judge:
     def _effect(self, origins: Sequence[Origin]) -> float | None:
         damage = [one for origin in origins for one in origin.damage]
         wide = "float32" if all(map(self._fits_float32, origins)) else "float64"
-        return effect(self._run, damage, Precision(PRECISIONS[wide]))
+        return effect(self._run, self._results, damage, Precision(PRECISIONS[wide]))
 
     def _fits_float32(self, origin: Origin) -> bool:
         """Whether float32 holds the numbers that the origin's elements should have been."""
@@ -151,8 +145,10 @@ class Judge:
     @cached_property
     def _zero_output(self) -> str:
         """A sentence to append, if an output is all zeros."""
-        for name, _, value in self._outputs:
-            if (parts := arrays(value)) and all(x.size > 1 and x.dtype != object and not x.any() for x in parts):
+        for name, ref in self._run.fetched:
+            if (parts := arrays(self._run.value(ref))) and all(
+                x.size > 1 and x.dtype != object and not x.any() for x in parts
+            ):
                 return f' The output "{name}" is all zeros.'
         return ""
 
@@ -160,12 +156,12 @@ class Judge:
         """Judge an origin that was traced to no output, and that decided no finite number."""
         found = self._described(origin)
         if origin in self._reaching and origin.kind != "given":
-            result = f'That may reach the output "{self._reaching[origin]}" too.'
+            result = f"That may reach the {self._reaching[origin]} too."
         elif origin.needs_size and self._zero_output:
             return replace(found, message=f"{found.message} {origin.end} hides that.{self._zero_output}")
         elif origin.needs_size:
             result = f"{origin.end} makes finite numbers of that, which may be wrong."
-        elif origin.unchecked or (origin.end is None and not self._outputs):
+        elif origin.unchecked or (origin.end is None and not self._results):
             result = "What comes of that is not known."
         else:
             verb = "discards" if origin.kind == "nan" else "absorbs"

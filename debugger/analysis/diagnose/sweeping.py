@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 
 from opstep.analysis.diagnose.diagnosis import examine
+from opstep.analysis.diagnose.feed_sets import feeds_in
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, counted, finding_to_dict
@@ -85,15 +86,20 @@ def sweep(
 ) -> Sweep:
     """Diagnose a model on each feed, and list those that have a fault.
 
-    `feeds` is an iterable of feeds, or a mapping from labels to feeds. `executor` is any of `concurrent.futures`, such
-    as a process pool or Dask's `client.get_executor()`. Its workers need opstep, and the model's path if it has one.
-    The other options are those of `opstep.debug`.
+    `feeds` is an iterable of feeds, a mapping from labels to feeds, or a folder of .npz files. `executor` is any of
+    `concurrent.futures`, such as a process pool or Dask's `client.get_executor()`. Its workers need opstep, and the
+    model's path if it has one. The other options are those of `opstep.debug`.
     """
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be one of concurrent.futures, not a {type(executor).__name__}.")
     program = load(source)
+    if isinstance(feeds, str | os.PathLike) and (files := feeds_in(Path(feeds))):
+        feeds = files
     if isinstance(feeds, str | os.PathLike) or not isinstance(feeds, Iterable) or _is_one_feed(feeds, program):
-        raise UsageError("feeds must be a list of feeds, or a mapping from labels to feeds. For one, use diagnose.")
+        raise UsageError(
+            "feeds must be a list of feeds, a mapping from labels to feeds, or a folder of .npz files. "
+            "For one, use diagnose."
+        )
     if not isinstance(kept := debug_options.get("float32_ops", ()), str | Op):
         debug_options["float32_ops"] = [op.name if isinstance(op, Op) else op for op in kept]
     labelled = feeds.items() if isinstance(feeds, Mapping) else enumerate(feeds)

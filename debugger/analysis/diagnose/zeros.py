@@ -1,5 +1,6 @@
 """Why an operand was 0, when an op divided by it or took its logarithm."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from opstep.analysis.diagnose.wording import from_operands, given_as, keep_in_fl
 from opstep.analysis.elements import Element, arrays, mapped, spelled
 from opstep.recording.record import Record
 from opstep.recording.run import RecordedRun
+from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS, limits
 
 _ADD_AN_EPSILON = "Keep the operand from 0, as by adding an epsilon that its type can hold."
@@ -22,20 +24,18 @@ class Cause(NamedTuple):
 
 
 def zero_at_pole(record: Record, element: Element) -> Element | None:
-    """The operand's element that is 0, if the op divides by it or has a pole there."""
-    semantics = meaning(record.step)
-    if not (semantics.divides or semantics.pole):
-        return None
-    operand = operands_of(record.step).input("divisor" if semantics.divides else "data")
-    zeros = (each for each, number in operands_at(record, element) or () if number == 0)
-    return next((zero for zero in zeros if zero.ref is operand), None)
+    """An operand of an elementwise op that is 0, and with 1 in whose place the element would be finite."""
+    for operand, number in operands_at(record, element) or ():
+        if number == 0 and math.isfinite(_with_ones(record, element, operand)):
+            return operand
+    return None
 
 
 def cause_of_zero(run: RecordedRun, zero: Element) -> Cause:
     """Where the zero started, and each epsilon that should have lifted it on its way but is 0 itself."""
     links = lineage(run, zero)
     start, epsilons = start_of(links), list(_lost_epsilons(run, links))
-    cause = _underflow(run, start) or _plain_start(run, start)
+    cause = _underflow(run, start) or _plain_start(run, start, f'The zero in "{zero.ref.name}"')
     advice = epsilons[0].advice if epsilons else cause.advice
     return Cause(" ".join(each.evidence for each in (cause, *epsilons)), advice)
 
@@ -47,18 +47,18 @@ def missing_epsilon(record: Record) -> Cause | None:
     return None
 
 
-def _plain_start(run: RecordedRun, start: Link) -> Cause:
+def _plain_start(run: RecordedRun, start: Link, subject: str) -> Cause:
     element, step = start.element, start.step
     if is_feed(step):
-        return Cause(f"That zero comes from the feed {element}.", _ADD_AN_EPSILON)
+        return Cause(f"{subject} comes from the feed {element}.", _ADD_AN_EPSILON)
     if not start.is_finite:
         maker = f", which {step.op} makes" if step else ""
         advice = "Mend the op that makes the infinity."
-        return Cause(f"That zero is what is left of {element} = {spelled(start.value)}{maker}.", advice)
+        return Cause(f"{subject} is what is left of {element} = {spelled(start.value)}{maker}.", advice)
     if step is None or is_constant(start):
-        return Cause(f"That zero comes from the {_constant(start)}.", _raise_constant(run, start))
+        return Cause(f"{subject} comes from the {_constant(start)}.", _raise_constant(run, start))
     sources = from_operands(operands_at(run.at(step.position), element))
-    return Cause(f"That zero is written by {step.op}{sources}.", _ADD_AN_EPSILON)
+    return Cause(f"{subject} is written by {step.op}{sources}.", _ADD_AN_EPSILON)
 
 
 def _underflow(run: RecordedRun, start: Link) -> Cause | None:
@@ -76,7 +76,7 @@ def _underflow(run: RecordedRun, start: Link) -> Cause | None:
     would_be = f"{element} would be {true:.6g}{from_operands(operands_at(record, element))}"
     if abs(true) < least:
         return Cause(f"{step.op} underflows {dtype.name}, whose least number is {least:.3g}: {would_be}.", advice)
-    return Cause(f"{step.op} rounds to that zero in {dtype.name}: {would_be}.", advice)
+    return Cause(f"{step.op} rounds to zero in {dtype.name}: {would_be}.", advice)
 
 
 def _lost_epsilons(run: RecordedRun, links: Sequence[Link]) -> Iterator[Cause]:
@@ -101,14 +101,19 @@ def _lost_epsilons(run: RecordedRun, links: Sequence[Link]) -> Iterator[Cause]:
 
 def _lifts(record: Record, result: Element, operand: Element) -> bool:
     """Whether the operand is one float, and the result would not be 0 if that were 1."""
-    position = record.step.inputs.index(operand.ref)
-    (array,) = arrays(record.unrounded[position])
-    if array.size != 1 or array.dtype not in FLOATS:
-        return False
-    inputs = list(record.unrounded)
-    inputs[position] = mapped(inputs[position], lambda _, zero: np.ones_like(zero))
-    outputs = record.again(inputs)
-    return outputs is not None and result.of(outputs[result.slot]) != 0
+    is_one_float = operand.ref.dtype in FLOATS and math.prod(operand.ref.shape or ()) == 1
+    return is_one_float and abs(_with_ones(record, result, operand)) > 0
+
+
+def _with_ones(record: Record, result: Element, operand: Element) -> float:
+    """What the element would be if the operand's tensor had 1 for each 0. NaN if the op then fails."""
+
+    def lifted(item: int, array: HostArray) -> HostArray:
+        return np.where(array == 0, np.ones_like(array), array)
+
+    inputs = zip(record.step.inputs, record.unrounded, strict=True)
+    outputs = record.again([mapped(value, lifted) if ref is operand.ref else value for ref, value in inputs])
+    return math.nan if outputs is None else float(result.of(outputs[result.slot]))
 
 
 def _constant(link: Link) -> str:
@@ -116,8 +121,9 @@ def _constant(link: Link) -> str:
 
 
 def _raise_constant(run: RecordedRun, link: Link) -> str:
-    dtype = arrays(run.value(link.element.ref))[link.element.item].dtype
-    if dtype not in FLOATS:
+    array = arrays(run.value(link.element.ref))[link.element.item]
+    dtype = array.dtype
+    if dtype not in FLOATS or array.size > 1:
         return _ADD_AN_EPSILON
     least = float(limits(dtype).smallest_normal)
     name = link.element.ref.name
