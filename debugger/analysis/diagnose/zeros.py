@@ -15,6 +15,8 @@ from opstep.recording.run import RecordedRun
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS, limits
 
+_LINKS_SEARCHED = 16
+"""An epsilon is added shortly before the division. A zero may have come a long way, as through a loop."""
 _ADD_AN_EPSILON = "Keep the operand from 0, as by adding an epsilon that its type can hold."
 
 
@@ -34,7 +36,10 @@ def zero_at_pole(record: Record, element: Element) -> Element | None:
 def cause_of_zero(run: RecordedRun, zero: Element) -> Cause:
     """Where the zero started, and each epsilon that should have lifted it on its way but is 0 itself."""
     links = lineage(run, zero)
-    start, epsilons = start_of(links), list(_lost_epsilons(run, links))
+    start = start_of(links)
+    last = links[links.index(start) + 1 :][-_LINKS_SEARCHED:]
+    # An epsilon that is an op's attribute shows as an underflow of that op.
+    epsilons = [*_lost_epsilons(run, links[-_LINKS_SEARCHED:]), *filter(None, (_underflow(run, link) for link in last))]
     cause = _underflow(run, start) or _plain_start(run, start, f'The zero in "{zero.ref.name}"')
     advice = epsilons[0].advice if epsilons else cause.advice
     return Cause(" ".join(each.evidence for each in (cause, *epsilons)), advice)

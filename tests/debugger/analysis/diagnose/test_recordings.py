@@ -1,5 +1,6 @@
 """`diagnose` on recorded PyTorch calls, whose results are more than their outputs."""
 
+import pytest
 import torch
 
 import opstep
@@ -49,5 +50,6 @@ def test_a_backward_op_is_named_with_its_forward_op():
 
 
 def test_a_size_that_is_written_in_the_code():
-    origin = diagnosed(lambda x: x.relu().reshape(1, 6), torch.ones(4, 6)).findings[1]
+    with pytest.warns(UserWarning, match="raised"):
+        origin = diagnosed(lambda x: x.relu().reshape(1, 6), torch.ones(4, 6)).findings[1]
     assert "batch size 1 baked in" in origin.message and "x.shape[0]" in origin.advice
