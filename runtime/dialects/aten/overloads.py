@@ -44,6 +44,7 @@ _UNDECLARED_WRITES = {
 _BLAS = re.compile("mm_?$|mv_?$|dot$|convolution|linalg|cholesky|fft|attention|rnn|transformer|trilinear|dist")
 """In the name of an op that calls BLAS, LAPACK or the like."""
 
+_PLAIN_DATA = frozenset([bool, int, float, complex, str])
 _TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
 
 
@@ -57,6 +58,8 @@ class Overload:
     def __init__(self, function: Any) -> None:
         schema = function._schema
         self.function = function
+        self.call = function._op
+        """The function, without the Python around it."""
         self.type: str = function.name().removeprefix("aten::")
         """As ATen spells it. An op from another library keeps its prefix, as in "torchvision::nms"."""
         self.stem = self.type.partition(".")[0]
@@ -94,7 +97,10 @@ class Overload:
         tensors: list[torch.Tensor | None] = []
         attrs: dict[str, Any] = {}
         for name, value in arguments.items():
-            if isinstance(value, torch.Tensor):
+            if type(value) in _PLAIN_DATA:
+                if name != "pin_memory":
+                    attrs[name] = value
+            elif isinstance(value, torch.Tensor):
                 slots.append(name)
                 tensors.append(value)
             elif name in self.lists:
@@ -103,7 +109,7 @@ class Overload:
             elif value is None:
                 if self.parameters[name].default_value is not None:
                     attrs[name] = None
-            elif name != "pin_memory" and value is not torch.strided and not isinstance(value, torch.Generator):
+            elif name != "generator" and value is not torch.strided:
                 attrs[name] = _attribute(value)
         return slots, tensors, attrs
 
@@ -123,14 +129,21 @@ class Overload:
                 arguments[name] = tensor
         return arguments
 
-    def outputs(self, arguments: Mapping[str, Any], result: Any) -> list[tuple[str, Any]]:
+    def outputs(self, arguments: Mapping[str, Any], result: Any) -> tuple[tuple[str, ...], list[Any]]:
         """The slot and the value of each output, after the op has run on these arguments."""
+        written = self.written(arguments)
+        if not written and isinstance(result, torch.Tensor):  # As for most ops.
+            return (self.returns[0][0],), [result]
         results = (result,) if len(self.returns) == 1 else result or ()
-        named = [(name, value) for (name, written), value in zip(self.returns, results, strict=True) if not written]
-        named += [(name, arguments[name]) for name in self.written(arguments) if arguments.get(name) is not None]
-        return [
-            (name, item) for name, value in named for item in (value if isinstance(value, list | tuple) else [value])
-        ]
+        named = [(name, value) for (name, is_old), value in zip(self.returns, results, strict=True) if not is_old]
+        named += [(name, arguments[name]) for name in written if arguments.get(name) is not None]
+        slots: list[str] = []
+        values: list[Any] = []
+        for name, value in named:
+            items = value if isinstance(value, list | tuple) else [value]
+            slots += [name] * len(items)
+            values += items
+        return tuple(slots), values
 
 
 @functools.cache
@@ -164,10 +177,8 @@ def _is_written(argument: Any) -> bool:
 
 def _attribute(value: Any) -> Any:
     """An argument as plain data."""
-    if isinstance(value, int | float | str | complex):
-        return value
-    if isinstance(value, list | tuple):
-        return tuple(map(_attribute, value))
+    if isinstance(value, list) and _PLAIN_DATA.issuperset(map(type, value)):
+        return tuple(value)
     if isinstance(value, torch.dtype) and value in NUMPY_DTYPES:
         return NUMPY_DTYPES[value]
     if isinstance(value, torch.memory_format | torch.device):

@@ -58,17 +58,17 @@ def _call(
     try:
         if overload.is_random:
             with seeded(overload, arguments):
-                result = overload.function(**arguments)
+                result = overload.call(**arguments)
         elif overload.type in ("view", "_unsafe_view") and "raised" not in settings:
             result = _view(**arguments)
         else:
-            result = overload.function(**arguments)
+            result = overload.call(**arguments)
     except (RuntimeError, IndexError, ValueError) as error:
         raise explained(overload, arguments, error) from error
     if overload.stem in LEAVE_BLANK:
         result.zero_()
     return [
-        torch.tensor(value) if isinstance(value, bool) else value for _, value in overload.outputs(arguments, result)
+        torch.tensor(value) if isinstance(value, bool) else value for value in overload.outputs(arguments, result)[1]
     ]
 
 

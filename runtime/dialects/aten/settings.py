@@ -16,27 +16,23 @@ SETTINGS = ("devices", "alignments", "tf32", "default_dtype", "grad_enabled", "r
 LEAVE_BLANK = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
 """These return whatever the memory held. A replay gives zeros, so that it can be repeated and holds no stray NaN."""
 
-_TF32_SWITCHES = {"convolution": "conv", "rnn": "rnn", "mm": "matmul", "attention": "matmul"}
-"""By a part of an op's name, the switch that lets it use TF32 on a GPU."""
 
-
-def settings_of(overload: Overload, tensors: Sequence[torch.Tensor | None]) -> dict[str, Any]:
-    """Those in force, for an op that is about to run on these tensors."""
-    settings: dict[str, Any] = {}
+def add_settings(attrs: dict[str, Any], overload: Overload, tensors: Sequence[torch.Tensor | None]) -> None:
+    """Add those in force to the attributes of an op that is about to run on these tensors."""
     default = torch.get_default_dtype()
     if default is not torch.float32 and not any(each is not None and each.is_floating_point() for each in tensors):
-        settings["default_dtype"] = NUMPY_DTYPES[default]
-    if overload.uses_blas:
-        alignments = tuple(0 if tensor is None else alignment_of(tensor) for tensor in tensors)
-        if any(alignments):
-            settings["alignments"] = alignments
+        attrs["default_dtype"] = NUMPY_DTYPES[default]
+    if not overload.uses_blas:
+        return
+    alignments = [0 if tensor is None else alignment_of(tensor) for tensor in tensors]
+    if any(alignments):
+        attrs["alignments"] = tuple(alignments)
     if overload.stem == "mkldnn_rnn_layer":  # It fills a workspace for the backward pass only if one may follow.
-        settings["grad_enabled"] = torch.is_grad_enabled()
+        attrs["grad_enabled"] = torch.is_grad_enabled()
     if tensors and tensors[0] is not None and tensors[0].is_cuda and tensors[0].dtype is torch.float32:
-        switches = [switch for part, switch in _TF32_SWITCHES.items() if part in overload.stem]
-        if switches and torch._C._get_fp32_precision_getter("cuda", switches[0]) == "tf32":
-            settings["tf32"] = True
-    return settings
+        switch = next((switch for switch in ("conv", "rnn") if switch in overload.stem), "matmul")
+        if torch._C._get_fp32_precision_getter("cuda", switch) == "tf32":
+            attrs["tf32"] = True
 
 
 def aligned(tensors: Sequence[torch.Tensor | None], settings: Mapping[str, Any]) -> list[torch.Tensor | None]:

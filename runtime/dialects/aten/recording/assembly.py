@@ -44,7 +44,7 @@ def assemble(trace: Trace, name: str) -> Program:
 
     ops = draft.finish(names, owners.path_of)
     values = [stored.value for stored in (*trace.feeds, *weights)]
-    values += [value for entry in draft.entries for _, value in entry.outputs if value is not None]
+    values += [value for entry in draft.entries for value in entry.outputs if value is not None]
     variables = {value.name: value.variable() for value in values}
     block = Block(
         name,

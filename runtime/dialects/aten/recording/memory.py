@@ -7,7 +7,7 @@ the values that were written to it, and through which windows. When an op reads 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -17,39 +17,24 @@ from opstep.runtime.dialects.aten.recording.draft import Draft, Value
 from opstep.runtime.dialects.aten.recording.windows import Window, window_of
 
 
-class _Write(NamedTuple):
-    window: Window
-    value: Value
-    changes: bool
-    """False for a feed or a weight: the memory held that value already, so no tensor goes out of date."""
+@dataclass(slots=True, eq=False)
+class _Storage:
+    reference: StorageWeakRef
+    """Holding the tensors would keep every activation alive. This only keeps the storage's identity from reuse."""
+    writes: list["_Binding"]
+    blank: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class _Binding:
+    """What a window held once the storage had had so many writes."""
+
+    storage: StorageWeakRef
     window: Window
     value: Value
     seen: int
-    """How many of the storage's writes the value includes."""
-
-
-class _Storage:
-    __slots__ = ("_reference", "blank", "by_tensor", "by_window", "writes")
-
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        # Holding the tensors would keep every activation alive. This only keeps the storage's identity from reuse.
-        self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
-        self.writes: list[_Write] = []
-        self.by_tensor: dict[int, _Binding] = {}
-        self.by_window: dict[Window, _Binding] = {}
-        """Autograd and `.data` make new tensors for an old window, with no op."""
-        self.blank = False
-
-    def binding(self, tensor: torch.Tensor, window: Window) -> _Binding | None:
-        binding = self.by_tensor.get(tensor._cdata)
-        return binding if binding is not None and binding.window == window else self.by_window.get(window)
-
-    def bind(self, tensor: torch.Tensor, window: Window, value: Value) -> None:
-        self.by_tensor[tensor._cdata] = self.by_window[window] = _Binding(window, value, len(self.writes))
+    changes: bool = False
+    """Whether an op wrote the value. The memory held a feed or a weight already, so no tensor goes out of date."""
 
 
 class Memory:
@@ -57,44 +42,46 @@ class Memory:
         """`capture` makes a weight of a tensor that no recorded op has made."""
         self._draft, self._capture = draft, capture
         self._storages: dict[int, _Storage] = {}
+        self._bindings: dict[int, _Binding] = {}
+        """By the tensor's address. A later tensor may get the same one, so the storage and the window must fit too."""
 
     def read(self, tensor: torch.Tensor) -> Value:
         storage, window = self._storage(tensor), window_of(tensor)
-        binding = storage.binding(tensor, window)
-        if binding is None:
-            if not any(write.window.covers(window) for write in storage.writes):
-                return self.given(tensor, self._updated(window, self._capture(tensor), storage.writes))
-            value = self._updated(window, None, storage.writes)
-            storage.bind(tensor, window, value)
-            return value
-        if binding.seen < len(storage.writes):
+        binding = self._bindings.get(tensor._cdata)
+        if binding is not None and binding.storage is storage.reference and binding.window == window:
+            if binding.seen == len(storage.writes):
+                return binding.value
             unseen = [write for write in storage.writes[binding.seen :] if write.changes]
-            binding.value, binding.seen = self._updated(window, binding.value, unseen), len(storage.writes)
-        return binding.value
+            value = self._updated(window, binding.value, unseen)
+        elif any(write.window.covers(window) for write in storage.writes):
+            value = self._updated(window, None, storage.writes)
+        else:
+            return self.given(tensor, self._updated(window, self._capture(tensor), storage.writes))
+        self._bindings[tensor._cdata] = _Binding(storage.reference, window, value, len(storage.writes))
+        return value
 
     def given(self, tensor: torch.Tensor, value: Value) -> Value:
         """The tensor holds a feed or a weight."""
-        self._log(tensor, value, changes=False)
+        self._log(self._storage(tensor), tensor, value, changes=False)
         return value
 
     def returned(self, tensor: torch.Tensor, value: Value, blank: bool = False) -> None:
         """An op has returned a new tensor, or a view. A `blank` one has memory that nothing has filled."""
         storage = self._storage(tensor)
         if storage.writes:
-            storage.bind(tensor, window_of(tensor), value)
+            self._bindings[tensor._cdata] = _Binding(storage.reference, window_of(tensor), value, len(storage.writes))
         else:
-            self._log(tensor, value, changes=True)
+            self._log(storage, tensor, value, changes=True)
             storage.blank = blank
 
     def written(self, tensor: torch.Tensor, value: Value) -> None:
         """An op has written to the tensor."""
-        self._log(tensor, value, changes=True)
+        self._log(self._storage(tensor), tensor, value, changes=True)
 
     def aliased(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
         """`twin` is the same as `tensor` to all but autograd."""
-        storage = self._storage(tensor)
-        if (binding := storage.binding(tensor, window_of(tensor))) is not None:
-            storage.by_tensor[twin._cdata] = binding
+        if tensor._cdata in self._bindings:
+            self._bindings[twin._cdata] = self._bindings[tensor._cdata]
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         return self._storage(tensor).blank
@@ -108,16 +95,16 @@ class Memory:
         untyped = tensor.untyped_storage()
         storage = self._storages.get(untyped._cdata)
         if storage is None:
-            storage = self._storages[untyped._cdata] = _Storage(untyped)
+            storage = self._storages[untyped._cdata] = _Storage(StorageWeakRef(untyped), [])  # type: ignore[no-untyped-call]
         return storage
 
-    def _log(self, tensor: torch.Tensor, value: Value, changes: bool) -> None:
-        storage, window = self._storage(tensor), window_of(tensor)
-        storage.writes.append(_Write(window, value, changes))
-        storage.bind(tensor, window, value)
+    def _log(self, storage: _Storage, tensor: torch.Tensor, value: Value, changes: bool) -> None:
+        binding = _Binding(storage.reference, window_of(tensor), value, len(storage.writes) + 1, changes)
+        self._bindings[tensor._cdata] = binding
+        storage.writes.append(binding)
         storage.blank = False
 
-    def _updated(self, window: Window, value: Value | None, writes: list[_Write]) -> Value:
+    def _updated(self, window: Window, value: Value | None, writes: list[_Binding]) -> Value:
         """What a window holds after these writes, if it held `value` before. Without one, a write must cover it."""
         partial = []
         for write in reversed(writes):
@@ -131,13 +118,13 @@ class Memory:
             value = self._write_view(window, value, write)
         return value
 
-    def _read_view(self, write: _Write, window: Window) -> Value:
+    def _read_view(self, write: _Binding, window: Window) -> Value:
         inputs = {"base": self._flipped(write.value, write.window)}
         attrs = {"size": tuple(window.shape), **_placement(write.window, window)}
         result = Value(window.dtype, window.shape, write.value.device)
         return self._flipped(self._draft.derive("read_view", inputs, attrs, result), window)
 
-    def _write_view(self, window: Window, value: Value, write: _Write) -> Value:
+    def _write_view(self, window: Window, value: Value, write: _Binding) -> Value:
         inputs = {"base": self._flipped(value, window), "view": self._flipped(write.value, write.window)}
         result = self._draft.derive("write_view", inputs, _placement(window, write.window), value.another())
         return self._flipped(result, window)

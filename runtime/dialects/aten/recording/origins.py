@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,8 +29,9 @@ _HAVE_A_FUSED_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLa
 """For inference these call one fused op, but not while a TorchFunctionMode is on, such as the recorder's."""
 
 
-def is_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_NOT_THE_USERS)
+@functools.lru_cache(maxsize=1024)
+def is_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)
 
 
 class Origins:
@@ -40,7 +41,8 @@ class Origins:
         """By id, the modules that were called from outside any other."""
         self._outermost = outermost
         self._thread = threading.get_ident()
-        self._modules: list[tuple[torch.nn.Module, contextlib.ExitStack]] = []
+        self._modules: list[tuple[torch.nn.Module, Any]] = []
+        """Those that are running, each with the context that turned the TorchFunctionMode off for it, if one did."""
         self._sources: dict[tuple[str, int], Source] = {}
         self._fx = FxOrigins()
         self._makers: dict[int, Entry | None] = {}
@@ -55,7 +57,7 @@ class Origins:
                 yield
             finally:
                 while self._modules:  # torch calls no hook after a KeyboardInterrupt.
-                    self._modules.pop()[1].close()
+                    self._pop_module()
 
     def frames(self) -> Iterator[FrameType]:
         """Those of the recorded call, from the innermost outwards."""
@@ -100,12 +102,15 @@ class Origins:
 
     def _users_frame(self) -> tuple[FrameType | None, bool]:
         """The innermost frame of the user's code, and whether it is nearer than any call of `backward`."""
-        nearer = True
-        for frame in self.frames():
-            if frame.f_code is _BACKWARD_CALL:
-                nearer = False
-            elif is_users(frame.f_code):
+        frame: FrameType | None = sys._getframe(2)
+        nearer, outermost = True, self._outermost
+        while frame is not None and frame is not outermost:
+            code = frame.f_code
+            if is_users(code.co_filename):
                 return frame, nearer
+            if code is _BACKWARD_CALL:
+                nearer = False
+            frame = frame.f_back
         return None, False
 
     def _line_of(self, frame: FrameType) -> Source:
@@ -119,11 +124,17 @@ class Origins:
             return
         if not self._modules:
             self.called[id(module)] = module
-        undo = contextlib.ExitStack()
+        context = None
         if isinstance(module, _HAVE_A_FUSED_PATH) and not module.training:
-            undo.enter_context(torch._C.DisableTorchFunction())
-        self._modules.append((module, undo))
+            context = torch._C.DisableTorchFunction()
+            context.__enter__()
+        self._modules.append((module, context))
 
     def _leave(self, module: torch.nn.Module, args: Any, result: Any) -> None:
         if threading.get_ident() == self._thread and self._modules and self._modules[-1][0] is module:
-            self._modules.pop()[1].close()
+            self._pop_module()
+
+    def _pop_module(self) -> None:
+        _, context = self._modules.pop()
+        if context is not None:
+            context.__exit__(None, None, None)

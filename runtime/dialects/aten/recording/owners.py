@@ -98,10 +98,10 @@ class Owners:
         for frame in reversed(list(frames)):
             for name, found in _variables(frame):
                 if isinstance(found, torch.nn.Module):
-                    self.add_module(found, name if is_users(frame.f_code) else "")
+                    self.add_module(found, name if is_users(frame.f_code.co_filename) else "")
                 elif isinstance(found, torch.optim.Optimizer):
                     self._add_optimizer(found)
-                elif is_users(frame.f_code) and is_plain(found) and key_of(found) == key:
+                elif is_users(frame.f_code.co_filename) and is_plain(found) and key_of(found) == key:
                     self._variables.setdefault(key, name)
                     self.leaves.setdefault(key, found)
             if key in self._holders:
@@ -134,7 +134,7 @@ class Owners:
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
     """A frame's locals and the globals that it names, and what those hold directly."""
-    if not is_users(frame.f_code):
+    if not is_users(frame.f_code.co_filename):
         yield "", frame.f_locals.get("self")
         return
     named = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}

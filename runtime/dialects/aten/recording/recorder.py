@@ -31,10 +31,31 @@ def record_call(
     With `undo`, the feeds and weights that the call changed get their old numbers back.
     """
     trace = Trace(Origins(sys._getframe()))
+    ops, calls = OpRecorder(trace), CallWatcher(trace)
+    try:
+        raised = _trace_call(trace, ops, calls, function, args, kwargs)
+        if not trace.draft.entries and not trace.results:
+            raise UsageError(f"{_name_of(function)} ran no torch op, so there is nothing to record.")
+        return assemble(trace, _name_of(function)), raised
+    finally:
+        if undo:
+            trace.undo_changes()
+        # These refer to each other. Left to the cycle collector, they would hold on to the user's GPU memory.
+        for part in (trace.origins, trace, ops, calls):
+            vars(part).clear()
+
+
+def _trace_call(
+    trace: Trace,
+    ops: OpRecorder,
+    calls: CallWatcher,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> str:
     for name, argument in named_arguments(function, args, kwargs):
         if is_plain(argument):
             trace.add_feed(name, argument)
-    ops, calls, raised = OpRecorder(trace), CallWatcher(trace), ""
     try:
         with _eager_on_this_thread(), trace.origins.following_modules(), calls, ops:
             result = function(*args, **kwargs)
@@ -46,14 +67,9 @@ def record_call(
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raised = f"The call raised {type(error).__name__}: {reason}. The recording ends with the op that raised."
         trace.notes[raised] = None
-    else:
-        trace.add_results(result, calls.numbers)
-    finally:
-        if undo:
-            trace.undo_changes()
-    if not trace.draft.entries and not trace.results:
-        raise UsageError(f"{_name_of(function)} ran no torch op, so there is nothing to record.")
-    return assemble(trace, _name_of(function)), raised
+        return raised
+    trace.add_results(result, calls.numbers)
+    return ""
 
 
 @contextlib.contextmanager

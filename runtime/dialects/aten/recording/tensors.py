@@ -1,5 +1,6 @@
 """Which tensors a recording can hold, and taking copies of them."""
 
+from collections.abc import Iterable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -20,9 +21,11 @@ def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and not _oddity(value)
 
 
-def require_plain(value: Any) -> None:
-    if oddity := _oddity(value) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}":
-        raise NotRecordable(oddity)
+def require_plain(values: Iterable[Any]) -> None:
+    """Refuse any other tensor among an op's inputs or results."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and (oddity := _oddity(value)):
+            raise NotRecordable(oddity)
 
 
 def _oddity(tensor: torch.Tensor) -> str:

@@ -72,7 +72,7 @@ class Trace:
     def add_guard(self, tensor: torch.Tensor, expected: Any) -> Value:
         """Python has read the tensor."""
         value = self.read(tensor)
-        self.draft.add("guard", ["self"], [value], {"expected": expected})
+        self.draft.check("guard", value, expected)
         return value
 
     def lend(self, tensor: torch.Tensor) -> None:
@@ -97,7 +97,7 @@ class Trace:
             elif id(part) in numbers:
                 self.results.append((name, numbers[id(part)][1]))
         # A gradient counts as it was left, say by clipping, unless it was cleared for the next step.
-        cleared = {value for entry in self.draft.entries if entry.type in _CLEARING for _, value in entry.outputs}
+        cleared = {value for entry in self.draft.entries if entry.type in _CLEARING for value in entry.outputs}
         for key in self.gradients:
             gradient = self._computed_gradient(self.owners.leaves[key])
             if gradient is not None and (value := self.read(gradient)) not in cleared:
@@ -110,8 +110,8 @@ class Trace:
         """The function has raised in this op, after `position` others. The op's output is the result."""
         del self.draft.entries[position:]
         self.draft.entries.append(failed)
-        self.results = [("output", value) for _, value in failed.outputs[:1] if value is not None]
-        written = {value for entry in self.draft.entries for _, value in entry.outputs}
+        self.results = [("output", value) for value in failed.outputs[:1] if value is not None]
+        written = {value for entry in self.draft.entries for value in entry.outputs}
         self.gradients = {key: value for key, value in self.gradients.items() if value in written}
 
     def undo_changes(self) -> None:

@@ -32,6 +32,8 @@ class Window(NamedTuple):
 
     def overlaps(self, other: "Window") -> bool:
         (start, end), (other_start, other_end) = self.extent(), other.extent()
+        if self == other:
+            return start < end
         if max(start, other_start) >= min(end, other_end):
             return False
         try:  # Two columns of a matrix lie in the same extent, yet share nothing.
@@ -55,8 +57,8 @@ class _Outline:
 
 
 def window_of(tensor: torch.Tensor) -> Window:
-    offset = int(tensor.storage_offset())
-    return Window(offset, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+    fields = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return Window._make(fields)
 
 
 def storage_key(tensor: torch.Tensor) -> int:

@@ -1,9 +1,11 @@
 """What a recording says about the call: names, modules, lines, guards and errors."""
 
 import dataclasses
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -283,6 +285,25 @@ def test_modules_that_other_threads_call_are_not_recorded():
         return model(x)
 
     assert opstep.record(function, X).block.weights.keys() == model.state_dict().keys()
+
+
+def test_nothing_is_left_for_the_cycle_collector_to_free():
+    def function(x):
+        model = Stack()
+        made.append(weakref.ref(model))
+        result = model(x)
+        made.append(weakref.ref(result))
+        return result
+
+    made = []
+    gc.disable()
+    try:
+        program = opstep.record(function, X)
+        made += map(weakref.ref, program.block.weights.values())
+        del program
+        assert len(made) > 2 and all(reference() is None for reference in made)
+    finally:
+        gc.enable()
 
 
 def test_a_compiled_module_is_recorded_op_by_op():
