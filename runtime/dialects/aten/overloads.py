@@ -36,6 +36,7 @@ _UNDECLARED_WRITES = {
     "batch_norm_gather_stats": _RUNNING_STATISTICS,
     "batch_norm_gather_stats_with_counts": _RUNNING_STATISTICS,
     "mkldnn_rnn_layer_backward": ("workspace",),
+    "_cudnn_rnn": ("dropout_state",),
     "_cudnn_rnn_backward": ("reserve",),
     "miopen_rnn_backward": ("reserve",),
 }
@@ -43,6 +44,9 @@ _UNDECLARED_WRITES = {
 
 _BLAS = re.compile("mm_?$|mv_?$|dot$|convolution|linalg|cholesky|fft|attention|rnn|transformer|trilinear|dist")
 """In the name of an op that calls BLAS, LAPACK or the like."""
+
+_ABOUT_TRANSFERS = ("pin_memory", "non_blocking")
+"""These change no number. A replay leaves them out, since its results may be read at once."""
 
 _PLAIN_DATA = frozenset([bool, int, float, complex, str])
 _TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
@@ -98,7 +102,7 @@ class Overload:
         attrs: dict[str, Any] = {}
         for name, value in arguments.items():
             if type(value) in _PLAIN_DATA:
-                if name != "pin_memory":
+                if name not in _ABOUT_TRANSFERS:
                     attrs[name] = value
             elif isinstance(value, torch.Tensor):
                 slots.append(name)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opstep.runtime.dialects.aten.allowed import reaches_outside
+from opstep.runtime.dialects.aten.failures import check_before_running
 from opstep.runtime.dialects.aten.overloads import NotRecordable, Overload, overload_named, overload_of
 from opstep.runtime.dialects.aten.randomness import generator_state
 from opstep.runtime.dialects.aten.recording.draft import Entry, Value, slots_of, value_like
@@ -87,6 +88,7 @@ class OpRecorder(TorchDispatchMode):
         state = generator_state(arguments) if overload.is_random else None
         add_settings(attrs, overload, tensors)
         try:
+            check_before_running(overload, arguments)
             result = overload.call(*args, **kwargs)
         except Exception as error:
             self._note_failure(error, overload, slots, inputs, attrs)

@@ -60,7 +60,7 @@ def test_a_saved_program_runs_in_another_process_on_its_default_feed(tmp_path):
     [
         *("from_file", "from_file.out", "save", "_print", "warn", "manual_seed", "set_grad_enabled"),
         *("set_.source_Storage", "set_.source_Tensor", "resize_", "_resize_output_", "_reshape_alias", "set_data"),
-        *("record_stream", "_pin_memory", "_cufft_clear_plan_cache", "_cudnn_init_dropout_state", "_backward"),
+        *("record_stream", "_cufft_clear_plan_cache", "_cudnn_init_dropout_state", "_backward"),
         *("_sparse_coo_tensor_unsafe", "_nested_view_from_buffer", "_foobar"),
         *("profiler::_record_function_enter", "aten::from_file", "__class__", "add.__call__", "no_such_op", ""),
     ],
