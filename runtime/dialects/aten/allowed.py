@@ -24,7 +24,8 @@ _ALLOWED_PRIVATE = re.compile(
     r"""_(
       foreach_.* | fused_(adam|adamw|adagrad|sgd)_? | amp_.*                               # Optimisers.
     | (log_|safe_|masked_)?softmax.* | logcumsumexp | ctc_loss.* | cudnn_ctc_loss
-    | to_copy | pin_memory | unsafe_view | conj | conj_physical | neg_view | efficientzerotensor | new_zeros_with_same_feature_meta
+    | to_copy | pin_memory | unsafe_view | conj | conj_physical | neg_view | efficientzerotensor
+    | new_zeros_with_same_feature_meta
     | index_put_impl_? | unsafe_index | unsafe_index_put | embedding_bag.* | unique2? | stack | chunk_cat
     | convolution | slow_conv2d_.* | conv_depthwise2d | adaptive_avg_pool.* | upsample_.* | grid_sampler_.*
     | native_batch_norm_legit.* | batch_norm_.* | fused_rms_norm.* | weight_norm_interface.*

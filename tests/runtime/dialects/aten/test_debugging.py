@@ -79,7 +79,7 @@ def test_a_watch_stops_where_a_gradient_turns_infinite():
 def test_attributes_can_be_edited_and_an_op_replaced():
     session = opstep.debug(opstep.record(lambda x: (x + x).softmax(0).neg(), torch.tensor([[0.0, 0], [1, 1]])))
     session.set_op("add", {"alpha": -1})
-    with pytest.raises(opstep.Error, match='no attribute "dims". Did you mean "dim"'):
+    with pytest.raises(opstep.Error, match=r'no attribute "dims"\. Did you mean "dim"'):
         session.set_op("softmax", {"dims": 1})
     session.set_op("neg", function=lambda x: x * 4)
     session.cont()

@@ -225,7 +225,7 @@ def test_an_op_on_a_sparse_tensor_is_left_out_with_a_note():
     sparse = torch.eye(2).to_sparse()
     program = opstep.record(lambda x: torch.sparse.mm(sparse, x).neg(), X)
     assert_same_bits(opstep.run(program)["output"], -X)
-    assert any("sparse_coo" in note and "constants" in note for note in program.notes)
+    assert any("_sparse_addmm" in note and "constants" in note for note in program.notes)
 
 
 @pytest.mark.parametrize(
