@@ -5,10 +5,12 @@ from typing import TypeAlias
 
 from opstep.history.journal import History
 from opstep.history.recall import Recaller
+from opstep.recording.record import is_port
 from opstep.runtime.errors import OpError
 from opstep.runtime.execution.precision import Precision
 from opstep.runtime.execution.replay import Decision, read_live, replay
 from opstep.runtime.execution.state import Setup, State, Step
+from opstep.runtime.ir.program import OWN_DOMAIN
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, lod_of
 
@@ -91,6 +93,8 @@ class Rerun:
             self._on_record, setup = False, self._last_setup
         elif self._on_record and not self._is_reached(recorded := self._step_at(position)):
             return recorded
+        elif self._is_final_check(position):
+            return self._step_at(position)
         else:
             setup = self._script.setup(position)
         if self._precision is not None:
@@ -105,6 +109,14 @@ class Rerun:
                 self._script.apply_edits(state)
             except LookupError as error:
                 raise OpError("An edit was made inside a block that the run no longer enters.") from error
+
+    def _is_final_check(self, position: int) -> bool:
+        """A check with only fetches after it, such as the guard of a closing `loss.item()`, protects no output."""
+        op, last = self._step_at(position).op, self._last
+        if op.outputs or op.domain == OWN_DOMAIN or (last and site(last) != site(self._step_at(last.position))):
+            return False
+        later = (self._step_at(each).op for each in range(position, self._length))
+        return all(not other.outputs or is_port(other, "fetch") for other in later)
 
     def _is_reached(self, step: Step) -> bool:
         return step.position in self._changed_steps or any(ref.key in self._differing for ref in step.inputs)
@@ -121,7 +133,9 @@ class Rerun:
 
 def _same_bits(value: Value, other: Value) -> bool:
     """False may also mean that it would cost too much to tell, as for tensors on a device."""
-    if not (isinstance(value, Tensor) and isinstance(other, Tensor) and value.place == other.place == "cpu"):
+    if not (isinstance(value, Tensor) and isinstance(other, Tensor)):
+        return False
+    if not (value.place.endswith("cpu") and other.place.endswith("cpu")):
         return False
     if (value.dtype, value.shape, lod_of(value)) != (other.dtype, other.shape, lod_of(other)):
         return False

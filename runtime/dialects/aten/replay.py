@@ -54,6 +54,8 @@ def _call(
             arguments[name] = [strided_copy(tensor) for tensor in arguments[name]]
         elif arguments.get(name) is not None:
             arguments[name] = strided_copy(arguments[name], alignment_of(arguments[name]))
+    if overload.type in ("view_as_complex", "view.dtype") and "raised" not in settings:
+        arguments["self"] = strided_copy(arguments["self"])  # These refuse a tensor that starts at an odd offset.
     check_before_running(overload, arguments)
     try:
         if overload.is_random:

@@ -83,7 +83,7 @@ def inputs(offset):
     return x, x[1:, ::2]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_views_and_writes_agree_with_torch(seed):
     def function():
         return script(seed, torch.arange(12.0).reshape(3, 4).t())

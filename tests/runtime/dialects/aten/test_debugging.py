@@ -49,7 +49,7 @@ def test_a_breakpoint_on_a_line_stops_at_its_forward_and_backward_ops(program):
     session = opstep.debug(program)
     line = program.op("tanh").source.line
     session.break_at(source=f"aten/test_debugging.py:{line}")
-    assert [session.cont().op.type for _ in range(3)] == ["tanh", "add.Tensor", "tanh_backward"]
+    assert [session.cont().op.type for _ in range(4)] == ["write_view", "tanh", "add.Tensor", "tanh_backward"]
     assert session.cont().reason == "done"
     assert str(session.break_at(source=f":{line}", type="add*")).endswith(f'source ":{line}"')
 
@@ -96,6 +96,7 @@ def test_another_precision_holds_for_every_op(program):
 
 def shown_source(session, op):
     session.run_to(op)
+    session.step()
     return User(widgets.Debugger(session)).see("op")["source"]
 
 

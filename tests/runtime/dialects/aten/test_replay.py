@@ -242,4 +242,6 @@ def test_another_feed_gives_that_feeds_gradients():
 @pytest.mark.parametrize("backend", ["torch:cpu", "onnxruntime"])
 def test_the_sessions_backend_does_not_change_a_replay(backend):
     module, x = convolutional().eval(), torch.randn(1, 3, 8, 8)
-    assert_same_bits(opstep.run(opstep.record(module, x), backend=backend)["output"], module(x))
+    program = opstep.record(module, x)
+    for _ in range(2):  # ONNX Runtime is given a whole program the second time, if it can be.
+        assert_same_bits(opstep.run(program, backend=backend)["output"], module(x))
