@@ -16,6 +16,7 @@ EXPECTED = {
     "05": ["It reads: One op at a time", "The outputs agree", "The culprit is hard_sigmoid"],
     "07": ["The culprit is MatMulInteger", "(relative L2, tolerance 0.1)."],
     "11": ["[inf inf inf inf]", 'computes GlobalAveragePool "squeeze" wrongly', "The outputs agree"],
+    "13": ["is the first bad one", "It is the gradient of sqrt, in: return squared.sqrt()", "No fault was found."],
 }
 
 
