@@ -84,7 +84,9 @@ def test_a_wrong_gradient_is_weighed_past_a_closing_item():
 
         return run
 
-    wrong = opstep.compare(recording(step(network(activation=lambda x: Doubling.apply(F.gelu(x))))), recording(step(network())))
+    wrong = opstep.compare(
+        recording(step(network(activation=lambda x: Doubling.apply(F.gelu(x))))), recording(step(network()))
+    )
     assert wrong.culprit.source.code == "return gradient * 2"
     scaled = opstep.compare(recording(step(network(scale=1.0))), recording(step(network())))
     assert "self.scale" in scaled.culprit.source.code and "breaks the outputs" not in str(scaled)
