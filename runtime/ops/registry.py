@@ -44,7 +44,10 @@ class Kernel:
     @functools.cached_property
     def keywords(self) -> frozenset[str] | None:
         """The names that the function takes by keyword, or None when it takes any."""
-        parameters = inspect.signature(self.function).parameters.values()
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+        except ValueError:  # A function written in C, such as a ufunc of an older NumPy, need not tell.
+            return None
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
             return None
         return frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
