@@ -26,11 +26,6 @@ _FOLLOWING = frozenset(PRECISIONS.values())
 """Floats of 8 bits or fewer are quantized data, and stay as they are."""
 _FLOAT32 = PRECISIONS["float32"]
 
-FILLS = frozenset(
-    ["ConstantOfShape", "fill_constant", "fill_constant_batch_size_like", "fill_any_like", "assign_value", "full"]
-)
-"""The ops whose result is a stored constant."""
-
 _FEW = 4096
 """A constant up to this size is looked at for the notes before any op has read it."""
 
