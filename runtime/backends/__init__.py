@@ -27,7 +27,8 @@ def get_backend(name: str | Backend) -> Backend:
         from opstep.runtime.backends.ort_backend import ort_backend
 
         return ort_backend(name)
-    hint = ' Did you mean "cuda"?' if name.lower() == "gpu" else did_you_mean(name, _NAMES)
+    meant = {"gpu": "cuda", "webgpu": "onnxruntime:webgpu"}.get(name.lower())
+    hint = f' Did you mean "{meant}"?' if meant else did_you_mean(name, _NAMES)
     raise UsageError(
         f'There is no backend "{name}".{hint} '
         'The names are "numpy", "cuda", "cuda:N", "mps", "torch:cpu", "onnxruntime" and "onnxruntime:PROVIDER".'

@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import uses_external_data
 
-from opstep.analysis.checks.runtime_pieces import Bench, Runtime, ask
+from opstep.analysis.checks.runtime_pieces import Bench, Runtime, ask, in_versions_of
 from opstep.analysis.checks.runtime_search import Search
 from opstep.analysis.checks.runtime_verdict import Verdict, so_far, verdict_of
 from opstep.analysis.compare.agreement import Agreement, agree, check_tolerance, default_tolerance
@@ -117,6 +117,7 @@ class _Check:
         expected = {name: trace.value(ref) for name, ref in trace.outputs.items()}
         feed = {given.variable.name: given.value for given in trace.feed.columns}
         model = _untouched(source, self._session)
+        run_piece = in_versions_of(model, run)
         progress.advance("building the whole model")
         try:
             outputs = ask(run, model, feed, expected)
@@ -125,7 +126,7 @@ class _Check:
             raise UsageError(f"The runtime cannot run the whole model: {reason}.") from error
         self._whole = whole = agree(outputs, expected, self._tolerance)
         if not whole.ok:
-            self._bench = Bench(trace, run, self._tolerance, whole.worst, progress)
+            self._bench = Bench(trace, run_piece, self._tolerance, whole.worst, progress)
             self._search = Search(self._bench, outputs[whole.worst.name], whole.error)
             self._search.run()
             self._verdict = verdict_of(self._search, self._bench)

@@ -25,6 +25,8 @@ from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, host_copy, to_python, wrap
 
 _SMALL_WEIGHT = 64
+_WEIGHTS_NEED_NO_INPUTS = 4
+"""Before this version of the format, every weight had to be listed as an input too."""
 
 Runtime: TypeAlias = Callable[[onnx.ModelProto, dict[str, Any]], Any]
 
@@ -43,6 +45,21 @@ class Trial:
     """What the model's worst output becomes, if the rest of the run goes on from those results."""
     effect: float
     """How far that is off. It is infinite too where the rest of the run fails."""
+
+
+def in_versions_of(whole: onnx.ModelProto, run: Runtime) -> Runtime:
+    """`run`, given pieces that claim the whole model's versions. It may know no later ones."""
+    ir_version = max(whole.ir_version, _WEIGHTS_NEED_NO_INPUTS)
+    opsets = {opset.domain: opset.version for opset in whole.opset_import}
+
+    def run_piece(piece: onnx.ModelProto, feed: dict[str, Any]) -> Any:
+        if not piece.functions:  # The writer's functions need its own version.
+            piece.ir_version = ir_version
+        for opset in piece.opset_import:
+            opset.version = opsets.get(opset.domain, opset.version)
+        return run(piece, feed)
+
+    return run_piece
 
 
 def ask(run: Runtime, model: onnx.ModelProto, feed: Mapping[str, Value], like: Mapping[str, Value]) -> dict[str, Value]:

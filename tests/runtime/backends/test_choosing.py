@@ -25,7 +25,13 @@ def test_every_listed_backend_runs_under_its_name():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("gpu", 'mean "cuda"'), ("onxruntime", 'mean "onnxruntime"'), ("cuda:x", "no backend"), (3, "with a string")],
+    [
+        ("gpu", 'mean "cuda"'),
+        ("WebGPU", 'mean "onnxruntime:webgpu"'),
+        ("onxruntime", 'mean "onnxruntime"'),
+        ("cuda:x", "no backend"),
+        (3, "with a string"),
+    ],
 )
 def test_a_wrong_name(name, message):
     with pytest.raises(opstep.Error, match=message):

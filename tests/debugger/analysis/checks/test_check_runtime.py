@@ -155,6 +155,56 @@ def test_the_search_goes_on_inside_a_loop_and_a_branch():
     assert opstep.check_runtime(*nested(), on_cpu).ok
 
 
+def test_the_search_goes_on_inside_a_function():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "my": 1]>
+        g (float[4] x) => (float[4] y) { a = Neg(x) [call] b = my.Wave(a) y = Neg(b) }
+        <domain: "my", opset_import: ["": 21]>
+        Wave (p) => (q) { r = Add(p, p) s = Sin(r) q = Neg(s) }""")
+
+    def run(piece, feed):
+        for node in [*piece.graph.node, *(node for function in piece.functions for node in function.node)]:
+            node.op_type = node.op_type.replace("Sin", "Cos")
+        return on_cpu(piece, feed)
+
+    assert opstep.check_runtime(proto, {"x": normal(4)}, run).culprit.type == "Sin"
+
+
+def test_an_op_that_opstep_expands_is_one_op():
+    graph = "g (float[1,2,3,4] x) => (float[1,2,3,4] y) { q = Neg(x) [attend] a = Attention(q, x, x) y = Neg(a) }"
+    result = opstep.check_runtime(model(graph, opset=23), {"x": normal(1, 2, 3, 4)}, miscomputing(attend="Sum"))
+    assert result.culprit.name == "attend"
+
+
+def test_a_wrong_label_is_traced_to_the_scores():
+    graph = """g (float[32,8] x) => (int64[32] y, float[32,8] z) {
+        z = Neg(x) [wave] a = Sin(z) y = ArgMax <axis = 1, keepdims = 0> (a)
+    }"""
+    assert opstep.check_runtime(model(graph), {"x": normal(32, 8)}, miscomputing(wave="Cos")).culprit.name == "wave"
+
+
+def test_pieces_are_valid_models_of_the_same_versions():
+    proto, feed = chain(8)
+    proto.ir_version, proto.opset_import[0].version = 6, 11
+    versions = set()
+
+    def run(piece, feed):
+        onnx.checker.check_model(piece, full_check=True)
+        versions.add((piece.ir_version, piece.opset_import[0].version))
+        return miscomputing(op3="Abs")(piece, feed)
+
+    assert opstep.check_runtime(proto, feed, run).culprit.name == "op3" and versions == {(6, 11)}
+
+
+def test_a_model_with_a_weights_file_or_a_saved_program(tmp_path):
+    proto, feed = chain(8)
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    program = opstep.load(tmp_path)
+    program.save(tmp_path / "saved.opstep")
+    for source in (tmp_path, program, tmp_path / "saved.opstep"):
+        assert opstep.check_runtime(source, feed, miscomputing(op3="Abs")).culprit.name == "op3"
+
+
 def refusing(rule, runtime):
     def run(piece, feed):
         if rule(piece.graph):
