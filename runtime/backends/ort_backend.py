@@ -41,13 +41,8 @@ class OrtBackend(Backend):
         return self._device.place(value)
 
     def runs_whole(self, op: Op, kernel: Kernel | None, inputs: Sequence[Value]) -> bool:
-        if kernel is not None:
-            return True
-        try:
-            session_for(op, inputs, self._providers[0])
-        except Unsupported:
-            return False
-        return True
+        """In a whole model too, the CPU's kernel takes an op that the provider lacks before its definition does."""
+        return kernel is not None or any(_has_kernel(op, inputs, provider) for provider in self._providers)
 
     def whole_run(self, program: Program) -> WholeRun | None:
         return whole_run(program)
@@ -79,6 +74,14 @@ class OrtBackend(Backend):
             return dialect_of(op).run_without_kernel(op, inputs)
         values, _, time = self._host.run(op, kernel, inputs, occurrence)
         return values, f"ran on NumPy: {reason}", time
+
+
+def _has_kernel(op: Op, inputs: Sequence[Value], provider: str) -> bool:
+    try:
+        session_for(op, inputs, provider)
+    except Unsupported:
+        return False
+    return True
 
 
 def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
