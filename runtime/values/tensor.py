@@ -175,7 +175,7 @@ def deferred(dtype: np.dtype[Any], shape: tuple[int, ...], load: Callable[[], Ho
 def resident(dtype: np.dtype[Any], shape: tuple[int, ...], data: Resident) -> Tensor:
     """A tensor on another runtime's device, which is copied to the host whenever its storage is asked for."""
     tensor = deferred(dtype, shape, data)
-    tensor._array = data
+    tensor._array, tensor.place = data, data.place
     return tensor
 
 
