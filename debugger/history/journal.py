@@ -123,7 +123,7 @@ class History:
         return [edit for edits in self.script.edits.values() for edit in edits]
 
     def keep(self, step: Step, values: Sequence[Value]) -> None:
-        cache, repeatable = self.cache, step.setup.backend.repeatable and not (step.kernel and step.kernel.user)
+        cache, repeatable = self.cache, step.is_repeatable
         for ref in step.outputs:
             cache.put(ref, values[ref.key & INDEX_MASK], repeatable)
         if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
@@ -165,7 +165,7 @@ class History:
         if len(outputs) == 1 and step.left is None and step.effect is None and (ref := outputs[0]).name:
             state.live[ref.key] = values[0]
             state.apply(step)
-            cache.put(ref, values[0], step.setup.backend.repeatable and not (step.kernel and step.kernel.user))
+            cache.put(ref, values[0], step.is_repeatable)
             self._journal_bytes += _STEP_BYTES + _OUTPUT_BYTES + 8 * len(step.inputs)
         else:
             commit(state, step, values)

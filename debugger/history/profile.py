@@ -52,7 +52,7 @@ class Profile:
         for step in self._steps:
             enter(_modules(step))
             end = now + max(round(float(step.seconds) * 1e6), 1) * 1000  # Whole microseconds nest exactly.
-            where = step.note or step.setup.backend.name
+            where = step.note or step.backend_name
             event(step.op.name, step.op.type, now, end, step=step.position + 1, bytes=_bytes(step), backend=where)
             now = end
         enter([])

@@ -39,7 +39,7 @@ class StepRecord:
 
     @property
     def backend(self) -> str:
-        return self._step.setup.backend.name
+        return self._step.backend_name
 
     @property
     def note(self) -> str:

@@ -115,6 +115,21 @@ class Step:
         """Whether this is the op's first step, rather than one after its block or after waiting on a channel."""
         return self.left is None and (self.effect is None or self.task not in self.effect.before.woken)
 
+    @property
+    def backend_name(self) -> str:
+        """What was asked to run the op. A kernel that brings its own library runs where its results lie."""
+        if self.kernel is None or self.kernel.runner is None:
+            return self.setup.backend.name
+        return next((ref.place for ref in (*self.outputs, *self.inputs) if ref.name), "torch:cpu")
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running the op again is sure to give the same bits."""
+        kernel = self.kernel
+        if kernel is not None and kernel.runner is not None:
+            return self.backend_name.endswith("cpu")
+        return self.setup.backend.repeatable and not (kernel and kernel.user)
+
 
 class Deadlock(OpError):
     """Every task that has not finished waits on a channel."""

@@ -47,7 +47,7 @@ class Judge:
             sound = pair.introduced <= allowance or self._only_rounds_operands(pair, allowance)
             return "precision" if sound else "differs"
         if are_twins(pair.step, other := pair.item.step) and other and changes(pair):
-            same_kernels = pair.step.setup.backend.name == other.setup.backend.name
+            same_kernels = pair.step.backend_name == other.backend_name
             if same_kernels or pair.introduced > _FEW_EPSILONS * epsilon(coarsest([pair.ref.dtype])):
                 return "differs"
         if pair.introduced <= allowance or pair.introduced <= self._slack(pair, region):

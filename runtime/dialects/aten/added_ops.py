@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opstep.runtime.dialects.aten.overloads import TORCH_DTYPES
-from opstep.runtime.dialects.aten.strides import span, store
+from opstep.runtime.dialects.aten.strides import is_dense, same_bits, span, store
 from opstep.runtime.ops.failures import KernelFailure
 from opstep.runtime.primitives.arrays import to_host
 from opstep.runtime.values.dtypes import FLOATS, DType
@@ -28,7 +28,8 @@ def as_recorded(data: torch.Tensor, *, stride: Sequence[int]) -> torch.Tensor:
     """A feed or a weight, which opstep keeps in row-major order, with the strides that it had in torch."""
     result = data.new_zeros(span(data.shape, stride)).as_strided(data.shape, stride)
     store(result, data)
-    return result
+    # Where the recorded elements overlapped, as after `expand`, those of another feed may not fit in their place.
+    return result if is_dense(data.shape, stride) or same_bits(result, data) else data
 
 
 def read_view(

@@ -21,10 +21,12 @@ from opstep.runtime.values.tensor import Value
 def replay(op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: Occurrence) -> Result:
     attrs = dict(op.attrs)
     settings = {name: attrs.pop(name) for name in SETTINGS if name in attrs}
-    devices = [device_named(name) for name in settings.get("devices", ("cpu",) * len(inputs))]
-    device = device_named(attrs.get("device") or next((str(d.where) for d in devices if d.where.type != "cpu"), "cpu"))
+    devices = settings.get("devices", ("cpu",) * len(inputs))
+    device = device_named(attrs.get("device") or next((name for name in devices if name != "cpu"), "cpu"))
     with device.lock, in_force(settings, device.where.type):
-        tensors = [unwrapped(value, place) for value, place in zip(inputs, devices, strict=True)]
+        tensors = [
+            None if value is None else unwrapped(value, name) for value, name in zip(inputs, devices, strict=True)
+        ]
         stop_clock = device.start_clock()
         try:
             results = _call(op, tensors, attrs, settings)

@@ -50,3 +50,8 @@ def store(target: torch.Tensor, values: torch.Tensor) -> None:
     """As `target.copy_(values)`, which refuses a target that has been expanded."""
     once = tuple(slice(None) if step else slice(1) for step in target.stride())
     target[once].copy_(values[once])
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (first, second))
+    return torch.equal(*(copy.view(-1).view(torch.uint8) for copy in copies))

@@ -47,6 +47,8 @@ class CallWatcher(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.one_hot:
+            return self._one_hot(*args, **(kwargs or {}))
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except (RuntimeError, IndexError, ValueError) as error:
@@ -79,6 +81,14 @@ class CallWatcher(TorchFunctionMode):
                 failed[0].origin = self._refusal.origin
                 return failed
         return None
+
+    def _one_hot(self, input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+        """torch reads the least and the greatest label only to check them, and guards on those would fit no others."""
+        entries = self._trace.draft.entries
+        start, result = len(entries), torch.nn.functional.one_hot(input, num_classes)
+        if num_classes >= 0:
+            entries[start:] = [entry for entry in entries[start:] if entry.type != "guard"]
+        return result
 
     def _after_item(self, args: Sequence[Any], result: Any) -> None:
         if isinstance(result, float) and is_plain(args[0]):

@@ -28,7 +28,15 @@ _MOVE_WINDOWS = frozenset(
 
 _ADD_NO_OP = _MOVE_WINDOWS | {"detach", "lift_fresh", "_local_scalar_dense"}
 
-_NO_DATA = frozenset(["record_stream", "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"])
+_NO_DATA = frozenset(
+    [
+        "record_stream",
+        "_assert_tensor_metadata",
+        "_assert_scalar",
+        "sym_constrain_range_for_size",
+        "_nested_tensor_from_mask_left_aligned",
+    ]
+)
 
 
 Handler: TypeAlias = Callable[[Overload, Sequence[Any], Mapping[str, Any]], Any]

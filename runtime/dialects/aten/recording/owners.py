@@ -65,19 +65,20 @@ class Owners:
         if id(module) in self._modules or id(module) in self._inside:
             return
         self._modules[id(module)] = module
+        self._inside.update(id(inner) for inner in module.modules() if inner is not module)
+        self.add_tensors_of(module)
+
+    def add_tensors_of(self, module: torch.nn.Module) -> None:
         for inner in module.modules():
-            if inner is not module:
-                self._inside.add(id(inner))
-            for name, tensor in (*inner._parameters.items(), *inner._buffers.items(), *vars(inner).items()):
-                if isinstance(tensor, torch.Tensor):
-                    self._hold(tensor, inner, name)
+            for name, tensor in _own_tensors(inner):
+                self._hold(tensor, inner, name)
 
     def settle(self, used: Iterable[Key]) -> None:
         """Name the modules. If two models that hold `used` tensors have a name in common, each gets a prefix."""
         owners = {id(self._holders[key].owner) for key in used if key in self._holders}
         roots = [module for identity, module in self._modules.items() if identity not in self._inside]
         active = [root for root in roots if any(id(inner) in owners for inner in root.modules())]
-        first_names = Counter(name for root in active for name in {*root._modules, *root._parameters, *root._buffers})
+        first_names = Counter(name for root in active for name, _ in (*root.named_children(), *_own_tensors(root)))
         clash = any(count > 1 for count in first_names.values())
         for root in (*active, *roots):
             label = self._labels.get(id(root), type(root).__name__) if clash and root in active else ""
@@ -130,6 +131,11 @@ class Owners:
         if tensor.requires_grad and tensor.is_leaf:
             self.leaves[key] = tensor
             self._hold(tensor.grad, key, "grad")
+
+
+def _own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    members = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
+    return [(name, member) for name, member in members if isinstance(member, torch.Tensor)]
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:

@@ -35,7 +35,7 @@ def record_call(
     try:
         raised = _trace_call(trace, ops, calls, function, args, kwargs)
         if not trace.draft.entries and not trace.results:
-            raise UsageError(f"{_name_of(function)} ran no torch op, so there is nothing to record.")
+            raise UsageError(f"{_name_of(function)} ran no torch op on dense tensors, so there is nothing to record.")
         return assemble(trace, _name_of(function)), raised
     finally:
         if undo:

@@ -39,7 +39,7 @@ def _oddity(tensor: torch.Tensor) -> str:
         return f"a {tensor.layout} tensor"
     if tensor.dtype not in NUMPY_DTYPES:
         return f"a {tensor.dtype} tensor"
-    return "a meta tensor" if tensor.is_meta else ""
+    return "" if torch._C._has_storage(tensor) and not tensor.is_meta else "a tensor without data"
 
 
 def snapshot(tensor: torch.Tensor) -> Tensor:
@@ -51,7 +51,3 @@ def snapshot(tensor: torch.Tensor) -> Tensor:
     else:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return wrapped(copy.copy_(tensor.detach()))
-
-
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))

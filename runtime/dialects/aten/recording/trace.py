@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opstep.runtime.dialects.aten.placement import unwrapped
 from opstep.runtime.dialects.aten.recording.draft import Draft, Entry, Value, value_like
 from opstep.runtime.dialects.aten.recording.memory import Memory
 from opstep.runtime.dialects.aten.recording.origins import Origins
 from opstep.runtime.dialects.aten.recording.owners import Key, Owners, key_of
-from opstep.runtime.dialects.aten.recording.tensors import is_plain, same_bits, snapshot
+from opstep.runtime.dialects.aten.recording.tensors import is_plain, snapshot
 from opstep.runtime.dialects.aten.recording.windows import storage_key
-from opstep.runtime.dialects.aten.strides import row_major, store
+from opstep.runtime.dialects.aten.strides import row_major, same_bits, store
 from opstep.runtime.dialects.aten.structure import named_parts
-from opstep.runtime.values.tensor import Tensor, array_of
+from opstep.runtime.values.tensor import Tensor
 
 _CLEARING = ("zero_", "_foreach_zero_")
 
@@ -85,6 +86,8 @@ class Trace:
         self.notes[text.replace("{where}", f" at {source.file}:{source.line}" if source else "")] = None
 
     def collect_gradients(self) -> None:
+        for module in self.origins.called.values():
+            self.owners.add_tensors_of(module)  # A lazy module makes its parameters during the call.
         for key, leaf in self.owners.leaves.items():
             if (gradient := self._computed_gradient(leaf)) is not None:
                 self.gradients[key] = self.read(gradient)
@@ -118,7 +121,7 @@ class Trace:
         for _, data, _, _, tensor in (*self.feeds, *self.weights):
             if tensor is not None and tensor.shape == data.shape and self.memory.has_changed(tensor):
                 with torch.inference_mode(tensor.is_inference()):
-                    store(tensor.data, array_of(data))
+                    store(tensor.data, unwrapped(data, str(tensor.device)))
 
     def _computed_gradient(self, leaf: torch.Tensor) -> torch.Tensor | None:
         gradient = leaf.grad if leaf.is_leaf or leaf.retains_grad else None
@@ -136,6 +139,6 @@ class Trace:
 
     def _notice_foreign_writes(self, tensor: torch.Tensor) -> None:
         copies = self._lent.get(storage_key(tensor), ())
-        for lent in [lent for lent, copy in copies if not same_bits(lent, array_of(copy))]:
+        for lent in [lent for lent, copy in copies if not same_bits(lent, unwrapped(copy, str(lent.device)))]:
             self.note_here("A tensor that is read{where} was changed through NumPy, so it is stored as a constant.")
             self.written(lent, self.add_constant(lent))

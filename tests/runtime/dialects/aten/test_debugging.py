@@ -106,6 +106,12 @@ def test_the_inspector_shows_the_lines_around_a_backward_ops_forward_line(progra
     assert dict(source["lines"])[source["line"] - 1] == "hidden[0].mul_(2)"
 
 
+def test_the_inspector_says_that_torch_ran_the_op(program):
+    session = opstep.debug(program)
+    session.run_to("tanh")
+    assert User(widgets.Debugger(session)).see("op")["ran"].endswith("on torch:cpu")
+
+
 def test_the_inspector_shows_only_the_recorded_line_of_a_file_that_has_changed(tmp_path, monkeypatch):
     import importlib
     import linecache

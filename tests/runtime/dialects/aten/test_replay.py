@@ -98,6 +98,8 @@ MODULES = {
         lambda: nn.Sequential(nn.ConvTranspose2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Upsample(9, mode="bilinear")),
         (1, 2, 4, 4),
     ),
+    "lazy": (lambda: nn.LazyLinear(3), (5, 6)),
+    "scripted": (lambda: torch.jit.trace(nn.Sequential(nn.Linear(6, 2)), torch.ones(5, 6)), (5, 6)),
     "rrelu": (lambda: nn.Sequential(nn.Linear(6, 6), nn.RReLU(), nn.RMSNorm(6), nn.PReLU()), (5, 6)),
     "bags": (lambda: Calling(nn.EmbeddingBag(9, 4, max_norm=1), lambda inner, x: inner(x.argsort())), (5, 6)),
     "masks": (lambda: Calling(nn.Linear(6, 6), lambda inner, x: inner(x)[x > 0]), (5, 6)),
@@ -148,6 +150,53 @@ def test_operands_that_start_at_odd_addresses_give_the_same_bits(tmp_path):
     weight, x = torch.randn(1 + 300 * 768)[1:].view(300, 768), torch.randn(3 + 768)[3:].view(1, 768)
     opstep.record(lambda x: F.linear(x, weight), x).save(tmp_path / "odd.opstep")
     assert_same_bits(opstep.run(tmp_path / "odd.opstep")["output"], F.linear(x, weight))
+
+
+FUNCTIONS = {
+    "vmap of grad": torch.func.vmap(torch.func.grad(lambda x: x.sin().sum())),
+    "forward mode": lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
+    "float8": lambda x: x.t().to(torch.float8_e4m3fn).t(),
+    "sizes from data": lambda x: (x.round().unique(return_counts=True), x.nonzero()),
+    "an empty tensor": lambda x: torch.cat([x[:0], x[:0]]).add_(1).sum(0),
+    "a resized output": lambda x: (torch.add(x, 1, out=torch.empty(0)), (x * 2).resize_(3) + 1),
+    "the input itself": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_an_unusual_function(name):
+    check_replay(lambda: (FUNCTIONS[name], [torch.randn(5, 4)]))
+
+
+def test_a_step_with_a_gradient_scaler_and_a_gradient_penalty():
+    def make():
+        module, scaler = dropped(), torch.amp.GradScaler("cpu", 8.0)
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+
+        def step(x):
+            x = x.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
+            loss = slope.norm() + module(x).mean()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            return loss
+
+        return step, [torch.randn(5, 6)], module
+
+    check_replay(make)
+
+
+def test_another_feed_may_differ_where_the_recorded_one_was_expanded():
+    program = opstep.record(lambda x: x * 2, torch.ones(1, 2).expand(2, 2))
+    assert opstep.run(program, [[1, 2], [3, 4]])["output"].tolist() == [[2, 4], [6, 8]]
+
+
+def test_one_hot_takes_other_labels():
+    program = opstep.record(lambda labels: F.one_hot(labels, num_classes=3), torch.tensor([1, 1]))
+    assert opstep.run(program, [2, 0])["output"].tolist() == [[0, 0, 1], [1, 0, 0]]
 
 
 def test_channels_last_keeps_its_strides():
