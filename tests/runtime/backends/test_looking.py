@@ -8,7 +8,8 @@ import pytest
 import opstep
 from opstep.runtime.primitives.statistics import histogram, statistics
 from opstep.widgets.tensor import export
-from opstep.widgets.tensor.slicing import Slicing, heatmap, page
+from opstep.widgets.tensor.picture import heatmap
+from opstep.widgets.tensor.slicing import Slicing, page
 from tests.backends import DEVICE_BACKENDS, ORT_DEVICE_BACKENDS, webgpu_or_skip
 from tests.runtime.backends.models import model, normal
 
