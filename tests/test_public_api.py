@@ -149,7 +149,7 @@ PINNED_COMMANDS = """
 lab MODEL --feed --fetch --backend --no-browser --port
 run MODEL --feed --fetch --backend
 diagnose MODEL --feed --fetch --backend --precision --float32-op --json
-compare MODEL --feed --fetch --backend REFERENCE --precision --reference-backend --reference-precision --reference-feed --tolerance --json
+compare MODEL --feed --fetch --backend REFERENCE --precision --reference-backend --reference-precision --reference-feed --tolerance --outputs --json
 sweep MODEL --feed --fetch --backend FEEDS --precision --float32-op --json
 check-batch MODEL --feed --fetch --backend --precision --float32-op --json
 check-optimized MODEL --feed --backend --level --config --tolerance --json

@@ -5,12 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from opstep.analysis.compare.comparison import compare
+from opstep.analysis.compare.comparison import compare, same_feed
 from opstep.analysis.compare.recordings import is_recording
 from opstep.cli.options import add_model_arguments
 from opstep.runtime.errors import UsageError
 from opstep.runtime.execution.precision import PRECISIONS
-from opstep.runtime.ir.program import Program
 from opstep.runtime.loading import load
 from opstep.session import Session, debug, feed_of, options_of
 
@@ -29,13 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference-precision", choices=PRECISIONS)
     parser.add_argument("--reference-feed", type=Path, metavar="FILE", help="by default the feed of MODEL")
     parser.add_argument("--tolerance", type=float, help="the relative L2 error up to which outputs agree")
+    parser.add_argument("--outputs", nargs="+", metavar="NAME", help="those that count; by default all")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     options = {"fetch": arguments.fetch, "backend": arguments.backend, "precision": arguments.precision}
     session = debug(arguments.model, arguments.feed, **options)
-    result = compare(session, _reference(arguments, session), arguments.tolerance)
+    result = compare(session, _reference(arguments, session), arguments.tolerance, outputs=arguments.outputs)
     print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
     return 130 if result.interrupted else 0 if result.ok else 1
 
@@ -50,13 +50,7 @@ def _reference(arguments: argparse.Namespace, session: Session) -> Session | Pat
     if path is None and not (varied or arguments.precision or session.backend != "numpy"):
         raise UsageError("Name a reference, or an option in which the two runs differ, such as --reference-backend.")
     program = options_of(session).program if path is None else load(path)
-    feed: Any = arguments.reference_feed or _same_feed(session, program)
+    feed: Any = arguments.reference_feed or same_feed(feed_of(session), program)
     fetch = arguments.fetch if set(arguments.fetch or ()) <= program.block.variables.keys() else None
     backend = arguments.reference_backend or "numpy"
     return debug(program, feed, fetch=fetch, backend=backend, precision=arguments.reference_precision)
-
-
-def _same_feed(session: Session, program: Program) -> Any:
-    """The session's inputs, by position if the reference has other names for them."""
-    named = {given.variable.name: given.value for given in feed_of(session).columns}
-    return named if named.keys() <= {variable.name for variable in program.feeds} else list(named.values())

@@ -31,8 +31,9 @@ from opstep.analysis.progress import Progress
 from opstep.analysis.report import ranked
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
-from opstep.runtime.ir.program import Op
-from opstep.session import Session, options_of, record_run
+from opstep.runtime.feeds.checking import Feed
+from opstep.runtime.ir.program import Op, Program, default_feed_of
+from opstep.session import Session, debug, options_of, record_run
 
 _DESCRIBED = 8
 """So many rows get a finding."""
@@ -41,17 +42,24 @@ _OVERSTATED = 3
 
 
 def compare(
-    session: Session, reference: Any, tolerance: float | None = None, *, outputs: str | Sequence[str] | None = None
+    session: Session | Program,
+    reference: Any,
+    tolerance: float | None = None,
+    *,
+    outputs: str | Sequence[str] | None = None,
 ) -> Comparison:
     """Find the op that makes a session's outputs differ from a reference's. Neither session moves.
 
-    The reference is another session, a mapping of names to arrays, the torch module that the model was exported
-    from, or the path of an .npz file, a safetensors file or Polygraphy's saved outputs. `tolerance` is a relative L2
-    error: by default 1e-4, or 1e-2 where an op computes in float16 and 1e-1 in a coarser type. Integers, booleans,
-    strings and shapes must be equal. `outputs` names those that count, by default all of the reference's.
+    The reference is another session, a program, a mapping of names to arrays, the torch module that the model was
+    exported from, or the path of an .npz file, a safetensors file or Polygraphy's saved outputs. A program from
+    `opstep.record` may stand on either side. `tolerance` is a relative L2 error: by default 1e-4, or 1e-2 where an op
+    computes in float16 and 1e-1 in a coarser type. Integers, booleans, strings and shapes must be equal. `outputs`
+    names those that count, by default all of the reference's.
 
     The result's `culprit` is an op only where an experiment shows it. Otherwise see `suspects`.
     """
+    if isinstance(session, Program) and default_feed_of(session):
+        session = debug(session)
     if not isinstance(session, Session):
         raise UsageError(f"compare takes a session from opstep.debug first, not a {type(session).__name__}.")
     check_tolerance(tolerance)
@@ -85,6 +93,12 @@ def compare_runs(
     """
     progress = progress or Progress("Comparing", quiet=True)
     return _compare(session, run, _from_finished(run, other), tolerance, progress, outputs, inherited)
+
+
+def same_feed(feed: Feed, program: Program) -> Any:
+    """A session's inputs for another program, by position if that has other names for them."""
+    named = {given.variable.name: given.value for given in feed.columns}
+    return named if named.keys() <= {variable.name for variable in program.feeds} else list(named.values())
 
 
 def interrupted(session: Session, tolerance: float | None) -> Comparison:
@@ -132,6 +146,8 @@ def _from_finished(run: RecordedRun, other: RecordedRun) -> Reference:
 
 
 def _reference(run: RecordedRun, reference: Any) -> Reference:
+    if isinstance(reference, Program):
+        reference = debug(reference, None if default_feed_of(reference) else same_feed(run.feed, reference))
     if isinstance(reference, Session):
         return _from_finished(run, record_run(reference))
     if isinstance(reference, Mapping):
@@ -144,8 +160,8 @@ def _reference(run: RecordedRun, reference: Any) -> Reference:
     if hasattr(reference, "named_modules"):
         return from_module(run, reference)
     raise UsageError(
-        "The reference is a session, a mapping of names to arrays, a torch module or the path of recorded tensors, "
-        f"not a {type(reference).__name__}."
+        "The reference is a session, a program, a mapping of names to arrays, a torch module or the path of recorded "
+        f"tensors, not a {type(reference).__name__}."
     )
 
 
@@ -318,6 +334,11 @@ class _Search:
         return Finding("warning", "tie", None, message, pair.step.position + 1, pair.ref.name, advice=advice)
 
     def _unexplained(self) -> Finding | None:
+        if self._guided.rounded_items:
+            message = "No op is to blame: the reference is quantized, and its quantizers make the difference."
+            return Finding(
+                "warning", "quantized", None, message, advice="To rank them, pass the quantized model first."
+            )
         if not self._inherited:
             return None
         names = listed(pair.ref.name for pair in self._inherited)

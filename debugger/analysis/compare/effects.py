@@ -9,9 +9,11 @@ import numpy as np
 
 from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.guided import GuidedRun, Pair, Trial, in_place_of, shifted
+from opstep.analysis.compare.matching import allowance
 from opstep.analysis.compare.outputs import Target
 from opstep.analysis.compare.reference import Reference
-from opstep.analysis.compare.steps import meaning
+from opstep.analysis.compare.steps import quantizes
+from opstep.recording.record import is_port
 from opstep.recording.rerun import Change
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import OpError
@@ -23,6 +25,8 @@ ONE_BY_ONE = 64
 """So many ops are measured singly. Of more, the rest are measured in groups, which keeps the time linear."""
 QUANTIZERS_ONE_BY_ONE = 512
 """Quantizers all do some harm, and users pick from their ranking, so more of them are measured singly."""
+_CANCELS_WITHIN = 32
+"""So many steps after an op are searched for another difference that cancels its own."""
 
 
 class Effects:
@@ -35,7 +39,7 @@ class Effects:
     def __init__(self, guided: GuidedRun, reference: Reference, targets: Sequence[Target]) -> None:
         self._guided, self._targets = guided, targets
         other = reference.run
-        is_rougher = other is not None and _quantizes(other) and not _quantizes(guided.run) and bool(targets)
+        is_rougher = other is not None and quantizes(other) and not quantizes(guided.run) and bool(targets)
         self._other = None if is_rougher else other
 
     @property
@@ -163,8 +167,22 @@ class Effects:
         return trial
 
 
-def _quantizes(run: RecordedRun) -> bool:
-    return any(meaning(step).quantizes for step in run.steps)
+def cancelling(guided: GuidedRun, pair: Pair) -> list[Pair]:
+    """The later pairs whose errors undo this one's exactly, as where a converter moved a scale to the next layer."""
+    trial, passed = Trial(guided), []
+    trial.change(pair.ref, guided.result(pair))
+    for count, step in enumerate(trial):
+        if count == _CANCELS_WITHIN or is_port(step.op) or (values := trial.outputs(step)) is None:
+            return []
+        for ref, value in zip(step.outputs, values, strict=False):
+            if later := guided.pairs.get(ref.key):
+                limit = allowance(step, later.item.dtype)
+                if (later.introduced or 0) > limit and later.kind == "op":
+                    passed.append(later)
+                if distance(value, later.theirs()) <= limit:
+                    continue
+            trial.change(ref, value)
+    return passed
 
 
 @np.errstate(all="ignore")

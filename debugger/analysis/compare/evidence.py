@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from opstep.analysis.compare import wording
-from opstep.analysis.compare.distance import distance, worst_index
+from opstep.analysis.compare.distance import worst_index
 from opstep.analysis.compare.feeds import relation
-from opstep.analysis.compare.guided import GuidedRun, Pair
-from opstep.analysis.compare.layouts import layouts
-from opstep.analysis.compare.narrowing import Blame, Narrower
+from opstep.analysis.compare.guided import GuidedRun
+from opstep.analysis.compare.narrowing import Blame, Narrower, is_only_rearranged
 from opstep.analysis.compare.ranking import Entry
 from opstep.analysis.compare.verdicts import Judge, changes
 from opstep.analysis.quantizers import quantizer_facts
@@ -39,7 +38,7 @@ def gather(guided: GuidedRun, narrower: Narrower, entry: Entry, blame: Blame | N
         others = wording.some_ops([step.op for step in blame.alongside])
         sentences.append(f"It shares its counterpart with {others}, so an error of the same effect may arise there.")
     sentences += wording.quote(pair.ref.name, own, fresh, theirs, index)
-    if pair.kind != "quantizer" and not is_port(pair.step.op) and not _is_only_rearranged(pair):
+    if pair.kind != "quantizer" and not is_port(pair.step.op) and not is_only_rearranged(pair):
         sentences += wording.describe_counterpart(pair, narrower.their_stretch(pair))
     distances = Judge(guided).referee(pair)
     if distances and distances[0] != distances[1]:
@@ -64,8 +63,8 @@ def _cause(guided: GuidedRun, entry: Entry, blame: Blame | None) -> tuple[list[s
         ):
             return [f"It is the reference's {found.message}."], found.advice
         return [], "Give both the same feed, or look at how this one was prepared."
-    if _is_only_rearranged(pair):
-        return ["It holds the reference's numbers in another layout."], "Give it the reference's shape."
+    if is_only_rearranged(pair):
+        return ["It holds the reference's numbers in another layout."], "Give it the reference's layout."
     if pair.kind == "op" and entry.row.op.name == pair.step.op.name and (found_changes := changes(pair)):
         return [wording.sentence("; ".join(found_changes[:_CHANGES]))], "Make it as it is in the reference."
     for step in entry.steps if pair.kind != "gap" and entry.row.verdict == "differs" else ():
@@ -76,18 +75,9 @@ def _cause(guided: GuidedRun, entry: Entry, blame: Blame | None) -> tuple[list[s
     return [], ""
 
 
-def _is_only_rearranged(pair: Pair) -> bool:
-    """Whether an output that has another shape than the reference's holds the same numbers."""
-    if pair.kind != "gap" or pair.readers or pair.result is None:
-        return False
-    value, theirs = pair.result(), pair.item.load()
-    options = layouts(pair.item.shape, getattr(value, "shape", None))
-    return any(not distance(value, layout.apply(theirs)) for layout in options)
-
-
 def _general_advice(entry: Entry, blame: Blame | None, is_graph: bool) -> str:
     row, pair = entry.row, entry.pairs[0]
-    if pair.kind == "gap" or (blame and blame.is_gap):
+    if blame.is_gap if blame else pair.kind == "gap":
         return "Add what is missing. If the model was traced, look for a branch that the example input did not take."
     if row.verdict == "precision" or (row.introduced == float("inf") and pair.ref.dtype != pair.item.dtype):
         return "Keep it in a wider type. opstep.keep_float32 finds the ops that need one."

@@ -70,6 +70,10 @@ class GuidedRun:
         """Gaps, and quantizers between values that have no counterpart."""
         self.transparent: dict[Step, bool] = {}
         """The quantize and dequantize steps that are passed over, each with whether it stands for a ReLU too."""
+        self.rounded_items: dict[Item, Item] = {}
+        """If only the reference is quantized: by each item that it quantizes, what comes back."""
+        self.rounded_weights: dict[int, Value] = {}
+        """And by the id of each weight of the session, the reference's rounded copy."""
         self._moved: set[int] = set()
         """The keys of the values that may differ from the session's own."""
         self._unknown: set[int] = set()
@@ -91,7 +95,7 @@ class GuidedRun:
 
     def pair(self, step: Step, ref: Ref, hint: Hint, values: Sequence[Value] | None) -> Pair:
         """From now on the item stands in for `ref`. `values` is what `advance` gave."""
-        pair = Pair(step, ref, hint.item, hint.how, hint.layout or AS_IS, sure=hint.sure, minor=hint.item.minor)
+        pair = Pair(step, ref, hint.item, hint.how, hint.layout, sure=hint.sure, minor=hint.item.minor)
         self.measure(pair, None if values is None else [values[slot(ref, step)]])
         self.add(pair)
         return pair
@@ -147,6 +151,8 @@ class GuidedRun:
 
     def value(self, ref: Ref) -> Value:
         """What stands for a value. Raises OverflowError if the reference's does not fit the session's type."""
+        if ref.key < 0:
+            return self.rounded_weights.get(id(ref.pinned), ref.pinned)
         if ref.key not in self._moved:
             return self.run.value(ref)
         if ref.key in self.pairs:
@@ -186,8 +192,10 @@ class GuidedRun:
         self._cache.clear()
 
     def _is_moved(self, step: Step) -> bool:
-        gapped = bool(self.gaps) and any((step.position, ref.key) in self.gaps for ref in step.inputs)
-        return gapped or step in self.transparent or any(ref.key in self._moved for ref in step.inputs)
+        return step in self.transparent or any(
+            ref.key in self._moved or (step.position, ref.key) in self.gaps or id(ref.pinned) in self.rounded_weights
+            for ref in step.inputs
+        )
 
     def _steers_elsewhere(self, ref: Ref, value: Value) -> bool:
         steers = ref.dtype is not None and ref.dtype.kind in "bi" and ref.nbytes == ref.dtype.itemsize

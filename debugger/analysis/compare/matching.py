@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 from opstep.analysis.compare.distance import array_distance, coarsest, distance, rounding
 from opstep.analysis.compare.layouts import AS_IS, Layout, differing_axis, layouts, parts
 from opstep.analysis.compare.reference import Hint, Item, Reference
-from opstep.analysis.compare.steps import is_data, is_telling, meaning
+from opstep.analysis.compare.steps import is_data, is_telling, is_weight, meaning
 from opstep.runtime.execution.state import Step
 from opstep.runtime.values.dtypes import FLOATS, DType
 from opstep.runtime.values.ref import Ref
@@ -64,7 +64,7 @@ class Matcher:
         self.claimed: set[Item] = set()
         self._anchors: dict[int, Anchor] = {}
         self._by_size: dict[tuple[int, bool], list[Item]] = {}
-        for item in reference.items:
+        for item in (*reference.folded(), *reference.items):
             if is_data(item.dtype, item.shape) and item.dtype is not None and item.dtype.kind not in "Oc":
                 self._by_size.setdefault((item.size, item.dtype in FLOATS), []).append(item)
         self._means = {key: np.full(len(items), np.nan) for key, items in self._by_size.items()}
@@ -120,7 +120,6 @@ class Matcher:
         moves = meaning(step).rearranges
 
         def preference(hint: Hint) -> tuple[bool, ...]:
-            assert hint.layout is not None
             if moves and hint.layout.plain:
                 return False, hint.item in self.claimed, False
             return moves, hint.item not in starts, hint.item in self.claimed
@@ -128,15 +127,18 @@ class Matcher:
         best = (Hint(item, "value", layout=layout) for error, item, layout in found if error <= 2 * least)
         return min(best, key=preference)
 
-    def part_or_whole(self, step: Step, value: Value) -> Hint | None:
+    def part_or_whole(self, step: Step, value: Value, is_constant: Callable[[Ref], bool]) -> Hint | None:
         """Where one side computes several tensors at once, as in a fused projection of query, key and value."""
-        if not isinstance(value, Tensor) or meaning(step).copies:
+        sizes = {math.prod(ref.shape or ()) for ref in step.inputs if is_constant(ref) and is_weight(ref.shape)}
+        if not isinstance(value, Tensor) or meaning(step).copies or not sizes:
             return None
         pieces = []
         for ahead in self.ahead(self.anchor(step.inputs).starts, _NEIGHBOURS, through_claimed=True):
             item, limit = ahead.item, allowance(step, ahead.item.dtype)
             if item.shape is None or not (item.dtype in FLOATS and value.dtype in FLOATS):
                 continue
+            if sizes & {constant.tensor.size for constant in item.constants}:
+                continue  # Merged ops have merged weights. Otherwise a part is what a wrong padding leaves.
             if (layout := _equal_under(list(parts(item.shape, value.shape)), value, item, limit)) and is_telling(value):
                 return Hint(item, "value", layout=layout)
             if differing_axis(value.shape, item.shape) is not None and is_telling(piece := item.load()):
@@ -149,13 +151,14 @@ class Matcher:
         reached = {item: Ahead(item, 0, 0) for item in starts}
         waiting = [(item.order, id(item), item) for item in starts]
         heapq.heapify(waiting)
-        seen = set(starts)
+        seen, level = set(starts), max((item.level for item in starts), default=0)
         while waiting and count:
             item = heapq.heappop(waiting)[2]
             if item not in reached:
                 before = [reached[source] for source in item.sources if source in reached]
                 depth = max(each.depth for each in before) + (0 if item.rearranged else 1)
-                reached[item] = Ahead(item, depth, max(each.layers for each in before) + item.is_layer)
+                layers = max(max(each.layers for each in before) + item.is_layer, item.level - level)
+                reached[item] = Ahead(item, depth, layers)
                 count -= 1
                 yield reached[item]
             for reader in item.readers:
@@ -236,7 +239,7 @@ def _joined(value: Tensor, pieces: list[tuple[tuple[int, int, int], Item]]) -> H
         return wrap(np.concatenate([np.asarray(piece()) for piece in loads], axis))
 
     whole = Item(" + ".join(item.name for item in items), items[0].dtype, value.shape, -1, load)
-    return Hint(whole, "value", layout=AS_IS)
+    return Hint(whole, "value")
 
 
 @np.errstate(all="ignore")

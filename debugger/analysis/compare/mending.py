@@ -62,6 +62,11 @@ class Guess:
     """The reference has more layers on the way to the item than the session has on the way to the value."""
 
 
+def is_same_layer(step: Step, item: Item) -> bool:
+    """Whether a step and an item are layers of one type, which give their results in one layout."""
+    return item.kind == step.op.type and item.is_layer and meaning(step).family == "layer"
+
+
 class Mender:
     def __init__(self, guided: GuidedRun, reference: Reference, matcher: Matcher, weights: Weights) -> None:
         self._guided, self._run, self._reference = guided, guided.run, reference
@@ -91,6 +96,9 @@ class Mender:
             awaited = {hint.item for hint in expected.values()}
             candidates = [each for each in ahead(self._matcher.anchor([ref]).starts) if each.item not in awaited]
             found += self._for_gap(ref, readers, candidates)
+        if expected and self._reference.is_graph:
+            last = max(hint.item.order for hint in expected.values())
+            found = [guess for guess in found if guess.item.order <= last]
         found.sort(key=lambda guess: (not guess.promising, guess.doubt))
         return [guess for guess in found if guess.promising][:_QUICK_TRIALS] if quick else found[:_TRIALS]
 
@@ -146,7 +154,15 @@ class Mender:
             next_in_line = item.kind == step.op.type and each.depth <= suspect.depth and each.layers == suspect.layers
             distant = _PER_OP * (suspect.depth + each.depth) + _PER_LAYER * abs(each.layers - suspect.layers)
             options = self._layouts(value, item)
-            if item.shape != value.shape and (next_in_line or item in leads or (each.depth == 1 and not options)):
+            if is_same_layer(step, item):
+                options = [option for option in options if option[2].plain]
+            nearby = (
+                each.depth <= _REACHES[0]
+                and each.layers == suspect.layers
+                and len(item.shape or ()) == len(value.shape)
+            )
+            if item.shape != value.shape and (next_in_line or nearby or item in leads):
+                # A wrong stride or axis gives another shape, and the item must then be tried in its own.
                 options.append((1.0, 1.0, AS_IS))
             for residue, error, layout in options:
                 promising = item in leads or (min(error, residue) < CLOSE and item not in starts)
@@ -255,11 +271,10 @@ class Mender:
         return None, cut_short
 
     def _confirms(self, step: Step, ref: Ref, value: Value, guess: Guess, hint: Hint | None, searches: bool) -> bool:
-        if hint:
-            if hint.layout is None:
-                return self._matcher.layout_if_equal(step, value, hint.item) is not None
-            return distance(value, hint.layout.apply(hint.item.load())) <= allowance(step, hint.item.dtype)
-        match = self._matcher.equal(step, value, guess.item.order + 1) if searches else None
+        if hint and distance(value, hint.layout.apply(hint.item.load())) <= allowance(step, hint.item.dtype):
+            return True
+        floor = max(guess.item.order + 1, self._matcher.anchor(step.inputs).floor)
+        match = self._matcher.equal(step, value, floor) if searches else None
         return match is not None and match.item is not guess.item and match.item not in self._matcher.claimed
 
     def _is_distinctive(self, ref: Ref, guess: Guess, trial: Trial) -> bool:
@@ -271,6 +286,7 @@ class Mender:
 
         So it is with a ReLU after the result of a convolution that has the ReLU fused into it.
         """
-        if any(reader.kind == step.op.type for reader in guess.item.readers):
+        if meaning(step).elementwise and any(reader.kind == step.op.type for reader in guess.item.readers):
             return False
-        return distance(self._guided.value(ref), self._guided.value(guess.ref)) > 0
+        does_nothing = not distance(self._guided.value(ref), self._guided.value(guess.ref))
+        return not (does_nothing and meaning(step).elementwise)

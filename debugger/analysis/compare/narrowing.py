@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.guided import GuidedRun, Pair
+from opstep.analysis.compare.layouts import Shape, layouts
 from opstep.analysis.compare.precedents import Precedents, is_loose
 from opstep.analysis.compare.reference import Item
 from opstep.analysis.compare.repairs import Repair, Workshop
@@ -72,8 +74,10 @@ class Narrower:
 
     def blame(self, pair: Pair) -> Blame:
         steps = self.steps_of(pair)
-        if pair.kind != "op":
-            return Blame(steps[:1], True) if pair.kind == "quantizer" else Blame(steps, False, is_gap=True)
+        if pair.kind == "quantizer":
+            return Blame(steps[:1], True)
+        if pair.kind == "gap":
+            return self._blame_layout(pair) or Blame(steps, False, is_gap=True)
         if is_port(pair.step.op) or (are_twins(pair.step, pair.item.step) and changes(pair)):
             return Blame([pair.step], True)
         if self._has_trusted_operands(pair):
@@ -102,6 +106,18 @@ class Narrower:
         steps = self._run.behind(doubtful, lambda ref: ref.key not in pairs or is_loose(pairs[ref.key]))
         return Blame(self._computing(steps), False) if steps else None
 
+    def _blame_layout(self, gap: Pair) -> Blame | None:
+        """If the readers expect only another layout, it may have gone wrong at any op that has moved data since."""
+        if not gap.readers or self._guided.pairs[gap.ref.key].layout.plain or not is_only_rearranged(gap):
+            return None
+        steps = self._turned_before([gap.step])
+        if not (movers := [step for step in steps if meaning(step).rearranges]):
+            return None
+        workshop = Workshop(self._guided, self._precedents, gap, steps, [])
+        if cures := _cures(workshop, workshop.by_precedent, movers):
+            return _blame_for(cures)
+        return Blame([*movers, *gap.readers], False, "the numbers are right, but their layout is not")
+
     def _by_experiment(self, workshop: Workshop, ops: Sequence[Step]) -> Blame | None:
         kinds: list[Callable[[Step], Iterator[Repair]]] = [workshop.by_kernel]
         if len(ops) <= _WORKABLE:
@@ -120,8 +136,10 @@ class Narrower:
         if fits and (len(ops) == 1 or not foreign):
             return replace(_blame_for(fits), alongside=tuple(step for step in ops if step is not fits[0].step))
         if len(ops) == 1:
-            if self._reference_reads_more(pair, theirs):
-                return Blame([pair.step, *self._precedents.consumers(pair.ref)], False, is_gap=True)
+            if self._reference_reads_more(pair, theirs) or self._is_part_of_a_fusion(pair):
+                computed = (ref for ref in pair.step.inputs if ref.key >= 0 and not self._guided.is_constant(ref))
+                around = [*map(self._precedents.producer, computed), pair.step, *self._precedents.consumers(pair.ref)]
+                return Blame(list(dict.fromkeys(around)), False, is_gap=True)
             return Blame(ops, True)
         if sum(not item.rearranged for item in theirs) == 1 and (one := self._stands_for_all(pair, ops, foreign)):
             return Blame([one], True, alongside=tuple(step for step in ops if step is not one))
@@ -149,8 +167,15 @@ class Narrower:
 
     def _layout_makers(self, steps: Sequence[Step]) -> list[Step]:
         """The steps that put a stretch's operands into a layout that the reference does not have them in."""
-        if all(meaning(step).elementwise for step in self._computing(steps)):
-            return []
+        pairs = self._guided.pairs
+        operands = (pairs.get(ref.key) for step in steps for ref in step.inputs if not self._guided.is_constant(ref))
+        arrangements = {_axes_of(pair) for pair in operands if pair and pair.step not in steps}
+        if len(arrangements) <= 1 and all(meaning(step).elementwise for step in self._computing(steps)):
+            return []  # Such ops give the same numbers in any layout.
+        return self._turned_before(steps)
+
+    def _turned_before(self, steps: Sequence[Step]) -> list[Step]:
+        """These steps, and those before them whose results have another layout than their counterparts."""
         pairs, start = self._guided.pairs, steps[0].position - _LAYOUT_REACH
         return self._run.behind(
             steps, lambda ref: ref.key in pairs and not pairs[ref.key].layout.plain and (ref.position or 0) >= start
@@ -169,6 +194,15 @@ class Narrower:
         count = sum(is_data(source.dtype, source.shape) for source in sources)
         return pair.item.kind != pair.step.op.type and count > len(ours) > 0
 
+    def _is_part_of_a_fusion(self, pair: Pair) -> bool:
+        """Whether the reference's op stands for this op and more, wherever else the two models agree."""
+        if pair.item.kind == pair.step.op.type:
+            return False
+        alike = (other for other in self._precedents.right_pairs if other.item.kind == pair.item.kind)
+        stretches = [self._computing(self._guided.region(other.step)) for other in islice(alike, _WORKABLE)]
+        with_it = [steps for steps in stretches if any(step.op.type == pair.step.op.type for step in steps)]
+        return bool(with_it) and all(len(steps) > 1 for steps in with_it)
+
     def _is_counterpart_of_input(self, pair: Pair, step: Step) -> bool:
         pairs = self._guided.pairs
         return any(ref.key in pairs and pairs[ref.key].item is pair.item for ref in step.inputs)
@@ -186,6 +220,15 @@ class Narrower:
     def _weight(self, step: Step) -> int:
         constants = (ref for ref in step.inputs if self._guided.is_constant(ref) and is_weight(ref.shape))
         return max((ref.nbytes for ref in constants), default=0)
+
+
+def is_only_rearranged(gap: Pair) -> bool:
+    """Whether all that the reference does in a gap is to change the layout."""
+    if gap.kind != "gap" or gap.result is None:
+        return False
+    value, theirs = gap.result(), gap.item.load()
+    options = layouts(gap.item.shape, getattr(value, "shape", None))
+    return any(not distance(value, layout.apply(theirs)) for layout in options)
 
 
 def _cures(workshop: Workshop, kind: Callable[[Step], Iterator[Repair]], ops: Sequence[Step]) -> list[Repair]:
@@ -210,6 +253,11 @@ def _only_function(steps: Sequence[Step]) -> Step | None:
         return None
     functions = [step for step in steps if len(step.inputs) == 1 and not meaning(step).casts]
     return functions[0] if len(functions) == 1 else None
+
+
+def _axes_of(pair: Pair) -> tuple[Shape, Shape] | None:
+    """How a value's axes stand to its counterpart's. None if they are in the same order."""
+    return None if pair.layout.plain else (pair.layout.order, pair.layout.shape or ())
 
 
 def _is_read_by(item: Item, kind: str) -> bool:

@@ -104,7 +104,8 @@ def _target(guided: GuidedRun, end: End, tolerance: float) -> Target:
         expected = pair.theirs()
     else:
         expected = end.item.load()
-        if distance(pair.theirs(), expected) > allowance(pair.step, end.item.dtype):
+        only_rounded = guided.rounded_items.get(pair.item) is end.item
+        if not only_rounded and distance(pair.theirs(), expected) > allowance(pair.step, end.item.dtype):
             gap = Pair(pair.step, pair.ref, end.item, end.how, kind="gap", result=pair.theirs)
             guided.measure(gap, [pair.theirs()])
             guided.extras.append(gap)

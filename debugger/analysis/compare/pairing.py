@@ -18,10 +18,11 @@ from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.guided import GuidedRun, Pair
 from opstep.analysis.compare.layouts import AS_IS, Layout, layouts, squeezed
 from opstep.analysis.compare.matching import Matcher, allowance, unlikeness
-from opstep.analysis.compare.mending import Guess, Mender, Open
+from opstep.analysis.compare.mending import Guess, Mender, Open, is_same_layer
 from opstep.analysis.compare.quantized import Quantizers
+from opstep.analysis.compare.quantized_reference import TheirQuantizers
 from opstep.analysis.compare.reference import End, Hint, Item, Reference
-from opstep.analysis.compare.steps import are_twins, data_of, is_data, is_matrix, meaning, written
+from opstep.analysis.compare.steps import are_twins, data_of, is_data, is_matrix, meaning, quantizes, written
 from opstep.analysis.compare.weights import Weights
 from opstep.recording.record import is_port
 from opstep.runtime.execution.state import Step
@@ -44,8 +45,12 @@ class Pairer:
     def __init__(self, guided: GuidedRun, reference: Reference) -> None:
         self._guided, self._run, self._reference = guided, guided.run, reference
         self.weights = Weights(reference)
-        self._is_float = not any(item.step and meaning(item.step).quantizes for item in reference.items)
-        self.quantizers = Quantizers(guided, self.weights, pass_over=reference.is_graph and self._is_float)
+        other = reference.run
+        is_quantized = other is not None and quantizes(other)
+        self.quantizers = Quantizers(guided, self.weights, pass_over=reference.is_graph and not is_quantized)
+        self._theirs = None
+        if other is not None and is_quantized and not quantizes(guided.run):
+            self._theirs = TheirQuantizers(guided, reference, other)
         self._matcher = Matcher(reference)
         self._mender = Mender(guided, reference, self._matcher, self.weights)
         self._ends = {end.ref.key: end for end in reference.ends if end.ref}
@@ -86,6 +91,11 @@ class Pairer:
         if known and self._is_equal(step, value, known):
             self._pair(step, ref, replace(known, how="value") if known.how == "structure" else known, values)
         elif (equal := self._equal(step, ref, value)) and not (known and self._holds_against(step, known, equal)):
+            if equal.layout.order and is_same_layer(step, equal.item):
+                # A layer that happens to work in any layout would carry a wrong one on, far from where it arose.
+                self._leave_open(step, ref)
+                if self._mend([step], {ref.key: replace(equal, layout=AS_IS)}, may_guess=False):
+                    return False
             self._pair(step, ref, equal, values)
         else:
             self._leave_open(step, ref)
@@ -113,6 +123,10 @@ class Pairer:
         if step in self._guided.transparent and step not in self.quantizers.trips:
             self._leave_open(step, ref)
             return True
+        if self._theirs and (replaced := self._theirs.replaced(step, ref, value)):
+            self._guided.add(replaced)
+            self._settle(replaced)
+            return True
         if not meaning(step).dequantizes:
             return False
         if step not in self._guided.transparent and self._equal(step, ref, value):
@@ -120,7 +134,7 @@ class Pairer:
         if (pair := self.quantizers.pair(step)) is None:
             return False
         if (known := self._known(step, ref, value)) and known.item is not pair.item:
-            if known.layout is None or distance(pair.theirs(), known.layout.apply(known.item.load())):
+            if distance(pair.theirs(), known.layout.apply(known.item.load())):
                 return False
             pair.item, pair.layout = known.item, known.layout
         self._guided.add(pair)
@@ -146,7 +160,10 @@ class Pairer:
             layout = self._matcher.layout_if_equal(step, value, hint.item)
             if layout and (layout.plain or not meaning(step).rearranges):
                 return replace(hint, layout=layout)
-        return self._matcher.equal(step, value, floor) or self._matcher.part_or_whole(step, value)
+        found = self._matcher.equal(step, value, floor)
+        found = found or self._matcher.part_or_whole(step, value, self._guided.is_constant)
+        is_constant = found is not None and found.item.order < 0 and ref.key in self._guided.stored
+        return None if is_constant else found  # A weight in another form is still only an operand of its reader.
 
     def _holds_against(self, step: Step, known: Hint, equal: Hint) -> bool:
         """Whether a value keeps its known counterpart though it equals another item.
@@ -158,7 +175,7 @@ class Pairer:
         return same_op or is_port(step.op) or not self._reference.is_graph or known.item is equal.item
 
     def _is_equal(self, step: Step, value: Value, hint: Hint) -> bool:
-        return distance(value, (hint.layout or AS_IS).apply(hint.item.load())) <= allowance(step, hint.item.dtype)
+        return distance(value, hint.layout.apply(hint.item.load())) <= allowance(step, hint.item.dtype)
 
     def _best_layout(self, step: Step, value: Value, item: Item, *, exact: bool = False) -> Layout:
         """The layout in which two counterparts are most alike. With `exact`, moving data must give the right one."""
@@ -200,15 +217,28 @@ class Pairer:
         self._settle(self._guided.pair(step, ref, hint, values))
 
     def _settle(self, pair: Pair) -> None:
-        is_in_graph = pair.item.order >= 0
-        self._matcher.place(pair.step, pair.ref, pair.item if is_in_graph else None)
+        is_computed = pair.item.order >= 0
+        self._matcher.place(pair.step, pair.ref, pair.item if is_computed else None)
+        if self._theirs:
+            self._theirs.bridge(pair)
         self._open.pop(pair.ref.key, None)
-        if is_data(pair.ref.dtype, pair.ref.shape) and is_in_graph:
+        if is_data(pair.ref.dtype, pair.ref.shape):
             self._failures = 0
             if any(ref.key in self._open for ref in pair.step.inputs):
-                for step in self._run.behind([pair.step], lambda ref: ref.key in self._open)[:-1]:
-                    for ref in step.outputs:
-                        self._open.pop(ref.key, None)
+                self._close_behind(pair.step)
+
+    def _close_behind(self, last: Step) -> None:
+        """A value with other readers stays open, since a wrong value can give a right one, as a saturated gate does."""
+
+        def is_done(reader: Step) -> bool:
+            is_open = any(ref.key in self._open for ref in reader.outputs)
+            return reader is last or bool(meaning(reader).measures) or (reader in self._mender.visited and not is_open)
+
+        waiting = list(last.inputs)
+        for ref in waiting:
+            if ref.key in self._open and all(map(is_done, self._run.readers[ref.key])):
+                step = self._open.pop(ref.key).step
+                waiting += step.inputs
 
     def _leave_open(self, step: Step, ref: Ref) -> None:
         self._matcher.place(step, ref, None)
@@ -282,9 +312,10 @@ class Pairer:
         if guess is None and not quick:
             tried, guesses = set(guesses), self._mender.guesses(suspects, expected, quick=False)
             guess = self._mender.confirmed([each for each in guesses if each not in tried], expected)
+        awaited = {hint.item for hint in expected.values()}
         if guess:
             self._adopt(guess, sure=True)
-        elif may_guess and (guess := self._mender.nearest([g for g in guesses if _comes_before(g, expected)])):
+        elif may_guess and (guess := self._mender.nearest([each for each in guesses if each.item not in awaited])):
             self._unconfirmed += 1
             self._adopt(guess, sure=False)
         return guess is not None
@@ -327,7 +358,3 @@ class Pairer:
                 self._open.pop(ref.key, None)
                 if ref.key not in self._guided.pairs:
                     waiting += self._run.readers.get(ref.key, ())
-
-
-def _comes_before(guess: Guess, expected: Mapping[int, Hint]) -> bool:
-    return all(guess.item is not hint.item and guess.item.order <= hint.item.order for hint in expected.values())

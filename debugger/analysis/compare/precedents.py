@@ -58,11 +58,17 @@ class Precedents:
                 yield reader
 
     @cached_property
+    def right_pairs(self) -> list[Pair]:
+        return [pair for pair in self._guided.pairs.values() if _is_right(pair) and not is_loose(pair)]
+
+    @cached_property
     def _right(self) -> dict[Hashable, Step]:
         """By signature."""
         pairs = self._guided.pairs
-        right = [pair.step for pair in pairs.values() if _is_right(pair) and not is_loose(pair)]
-        steps = self._run.behind(right, lambda ref: ref.key not in pairs or is_loose(pairs[ref.key]))
+        steps = self._run.behind([pair.step for pair in self.right_pairs], lambda ref: ref.key not in pairs)
+        # The ops that move data are right if the reference's own layout comes of it in the end.
+        plain = [pair.step for pair in self.right_pairs if pair.layout.plain]
+        steps += self._run.behind(plain, lambda ref: ref.key not in pairs or not pairs[ref.key].layout.plain)
         computing = (step for step in steps if step not in self._guided.transparent and step.opener is None)
         return {self._signature(step): step for step in computing}
 

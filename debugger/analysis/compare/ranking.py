@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opstep.analysis.compare import effects
-from opstep.analysis.compare.effects import Effects
+from opstep.analysis.compare.effects import Effects, cancelling
 from opstep.analysis.compare.guided import GuidedRun, Pair
 from opstep.analysis.compare.narrowing import Narrower
 from opstep.analysis.compare.outputs import Target
@@ -39,6 +39,10 @@ class Entry:
     row: Row
     pairs: list[Pair]
     steps: list[Step]
+
+    @property
+    def quantizes(self) -> bool:
+        return any(meaning(step).family == "quantize" for step in self.steps)
 
 
 class Ranking:
@@ -73,9 +77,11 @@ class Ranking:
 
     def measure(self, meter: Effects, failing: Sequence[Target], tolerance: float) -> None:
         verdicts = ("differs", "precision") if meter.reruns_reference else ("differs",)
-        measured = [entry for entry in self.ranked() if entry.row.verdict in verdicts]
+        if failing:
+            self._dismiss_what_cancels()
+        measured = [entry for entry in self.ranked() if entry.row.verdict in verdicts and entry.row.effect is None]
         differing = [entry for entry in measured if entry.row.verdict == "differs"]
-        quantizers = sum(any(meaning(step).family == "quantize" for step in entry.steps) for entry in differing)
+        quantizers = sum(entry.quantizes for entry in differing)
 
         def found(index: int, effect: float | None) -> None:
             measured[index].row.effect = effect
@@ -138,6 +144,15 @@ class Ranking:
             verdict=verdict,
         )
         return Entry(row, [pair for pair in pairs if pair.introduced] or pairs, steps)
+
+    def _dismiss_what_cancels(self) -> None:
+        """Each of two differences that undo each other would do great harm alone, and together they do none."""
+        differing = [entry for entry in self._entries if entry.row.verdict == "differs" and not entry.quantizes]
+        by_pair = {entry.pairs[0]: entry for entry in differing if len(entry.pairs) == 1}
+        for pair, entry in by_pair.items() if len(by_pair) > 1 else ():
+            if entry.row.effect is None and pair.kind == "op" and (others := cancelling(self._guided, pair)):
+                for each in (by_pair[other] for other in (pair, *others) if other in by_pair):
+                    each.row.effect = 0.0
 
     def _is_worst_by_far(
         self, meter: Effects, top: Entry, measured: Sequence[Entry], failing: Sequence[Target], tolerance: float

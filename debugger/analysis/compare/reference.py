@@ -10,13 +10,13 @@ from functools import partial
 from typing import NamedTuple
 
 from opstep.analysis.compare.distance import distance
-from opstep.analysis.compare.layouts import Layout, Shape, layouts
-from opstep.analysis.compare.steps import are_twins, is_matrix, is_same_op, meaning, stored_values, written
+from opstep.analysis.compare.layouts import AS_IS, Layout, Shape, layouts
+from opstep.analysis.compare.steps import are_twins, is_matrix, is_same_op, is_weight, meaning, stored_values, written
 from opstep.recording.record import is_port
 from opstep.recording.rerun import site
 from opstep.recording.run import RecordedRun
 from opstep.runtime.execution.state import Step
-from opstep.runtime.ir.program import ops_by_name
+from opstep.runtime.ir.program import ops_by_name, updates_of
 from opstep.runtime.values.dtypes import FLOATS, DType
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value
@@ -51,6 +51,8 @@ class Item:
     """It is only a constant in another form."""
     minor: bool = False
     """It gets a row only if it differs, as do the tensors inside a torch submodule."""
+    level: int = 0
+    """The most layers on any way from a feed to it."""
     step: Step | None = None
     ref: Ref | None = None
 
@@ -58,6 +60,7 @@ class Item:
         self.sources = list(dict.fromkeys(sources))
         for source in self.sources:
             source.readers.append(self)
+        self.level = max((source.level for source in self.sources), default=0) + self.is_layer
 
     @property
     def size(self) -> int:
@@ -81,8 +84,7 @@ class Hint:
     """One of "name", "value", "structure" and "position"."""
     certain: bool = False
     """It holds whatever the values are."""
-    layout: Layout | None = None
-    """None if that is still to be found."""
+    layout: Layout = AS_IS
     sure: bool = True
     """False if there is no more to go on than that the two look alike."""
 
@@ -111,6 +113,14 @@ class Reference:
     """The keys of the values from a branch or an iteration that the reference has but did not run."""
     notes: list[str] = field(default_factory=list)
 
+    def folded(self) -> list[Item]:
+        """Its larger constants as items. A converter may have folded ops that the session has into them."""
+        constants = {id(c.tensor): c for item in self.items for c in item.constants if is_weight(c.tensor.shape)}
+        found = [recorded(name, tensor, -1) for name, tensor in constants.values()]
+        for item in found:
+            item.minor = True
+        return found
+
     def close(self) -> None:
         """Free the values now. The items refer to each other, and would wait for the garbage collector."""
         if self.run:
@@ -120,7 +130,7 @@ class Reference:
 
 
 def from_run(run: RecordedRun, other: RecordedRun) -> Reference:
-    items = _items_of(other)
+    items = items_of(other)
     reference = Reference(list(items.values()), True, run=other)
     by_site = {(site(step), ref.name): items[ref.key] for step, ref in written(other)}
     by_name = {name: items[ref.key] for name, ref in _numbered(other)}
@@ -135,6 +145,8 @@ def from_run(run: RecordedRun, other: RecordedRun) -> Reference:
             reference.hints[ref.key] = Hint(item, "name")
     hint_feeds(reference, run, {name: items[ref.key] for name, ref in feeds_of(other).items()})
     reference.ends = match_ends(run, run.outputs, {name: items[ref.key] for name, ref in other.outputs.items()})
+    ours, theirs = _updates(run), _updates(other)
+    reference.ends += [End(name, items[ref.key], ours[name]) for name, ref in theirs.items() if name in ours]
     return reference
 
 
@@ -189,7 +201,8 @@ def feeds_of(run: RecordedRun) -> dict[str, Ref]:
     return {step.outputs[0].name: step.outputs[0] for step in run.steps if is_port(step.op, "feed")}
 
 
-def _items_of(run: RecordedRun) -> dict[int, Item]:
+def items_of(run: RecordedRun) -> dict[int, Item]:
+    """By the keys of their values."""
     stored, items = stored_values(run), {}
     for step, ref in written(run):
         item = Item(ref.name, ref.dtype, ref.shape, step.position, partial(run.value, ref), step.op.type)
@@ -199,6 +212,12 @@ def _items_of(run: RecordedRun) -> dict[int, Item]:
         items[ref.key] = item
         item.comes_from([items[source.key] for source in step.inputs if source.key in items])
     return items
+
+
+def _updates(run: RecordedRun) -> dict[str, Ref]:
+    """What a recorded call left in its weights, as an optimiser does. Those are results too, though none is fetched."""
+    names = set(updates_of(run.program)) - run.outputs.keys()
+    return {ref.name: ref for _, ref in written(run) if ref.name in names} if names else {}
 
 
 def _numbered(run: RecordedRun) -> Iterator[tuple[Hashable, Ref]]:

@@ -137,8 +137,13 @@ class Workshop:
             if isinstance(number, float):
                 yield from self._fitted(step, f"attribute {name}", number, partial(_with_attribute, step, name))
 
-    @np.errstate(all="ignore")
     def _fitted(self, step: Step, what: str, start: float, make: Callable[[float], Compute]) -> Iterator[Repair]:
+        if (number := self._best_number(step, start, make)) != start:
+            cause = f"its {what} is {shown(start)}, where the reference's result needs {number:.4g}"
+            yield Repair(step, make(number), cause, "Correct it. If it stands for a size, tracing may have frozen it.")
+
+    @np.errstate(all="ignore")
+    def _best_number(self, step: Step, start: float, make: Callable[[float], Compute]) -> float:
         """By the Gauss-Newton method."""
         number, residual = start, self._residual(step, make(start))
         for _ in range(_FIT_STEPS):
@@ -155,9 +160,7 @@ class Workshop:
             if not (better := next((a for a in attempts if a[1] is not None and np.linalg.norm(a[1]) < size), None)):
                 break
             number, residual = better
-        if number != start:
-            cause = f"its {what} is {shown(start)}, where the reference's result needs {number:.4g}"
-            yield Repair(step, make(number), cause, "Correct it. If it stands for a size, tracing may have frozen it.")
+        return number
 
     def _residual(self, step: Step, compute: Compute) -> HostArray | None:
         value, expected = self._outcome(step, compute), self._expected

@@ -44,6 +44,10 @@ def stored_values(run: RecordedRun) -> set[int]:
     return stored
 
 
+def quantizes(run: RecordedRun) -> bool:
+    return any(meaning(step).quantizes for step in run.steps)
+
+
 def data_of(step: Step) -> Ref:
     """The operand that a step works on."""
     return step.inputs[meaning(step).operands(step.op).position("data") or 0]

@@ -59,7 +59,7 @@ class Judge:
         step, other = pair.step, pair.item.step
         if step.opener or is_port(step.op) or pair.kind != "op" or len(self._guided.region(step)) > 1:
             return None
-        if other and (other.op.type != step.op.type or _changed_settings(step, other)):
+        if pair.item.kind and not (other and self._is_same_call(pair, other)):
             return None
         if (kernel := kernel_of(step.op)) is None:
             return None
@@ -69,7 +69,16 @@ class Judge:
         except Exception:  # The kernel takes no float64, so there is no referee.
             return None
         truth = outputs[slot(pair.ref, step)]
+        if describe(_float64(pair.theirs())) != describe(truth):
+            return None
         return distance(self._guided.result(pair), truth), distance(pair.theirs(), truth)
+
+    def _is_same_call(self, pair: Pair, other: Step) -> bool:
+        """Whether the reference's op has the same type and settings, and the counterparts as its operands."""
+        step, pairs = pair.step, self._guided.pairs
+        operands = zip(step.inputs, other.inputs, strict=False)
+        alike = all(pairs[ours.key].item.ref is theirs for ours, theirs in operands if ours.key in pairs)
+        return alike and other.op.type == step.op.type and not _changed_settings(step, other)
 
     def _uncast(self, step: Step, ref: Ref) -> Value:
         """An operand as the reference has it, in the reference's own dtype."""

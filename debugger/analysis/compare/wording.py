@@ -64,12 +64,14 @@ def describe_suspects(suspects: Sequence[Op], is_gap: bool) -> str:
         return f"The fault is in {among}{some_ops(suspects, 'or')}."
     if len(suspects) == 1:
         return f"The reference does more after {located(suspects[0])}."
-    return f"The reference does more between {located(suspects[0])} and {some_ops(suspects[1:])}."
+    if len(suspects) == 2:
+        return f"The reference does more between {located(suspects[0])} and {located(suspects[1])}."
+    return f"The reference does more somewhere between {some_ops(suspects)}."
 
 
 def lead(row: Row, pair: Pair, ops: Sequence[Op], blame: Blame | None) -> list[str]:
     """What is wrong and where, and how much it matters. `ops` are those that the sentence is about."""
-    if pair.kind == "gap" or (blame and blame.is_gap):
+    if blame.is_gap if blame else pair.kind == "gap":
         first = describe_suspects(ops, True)
         amount = "gives another shape, or other NaN or Inf" if row.introduced == math.inf else None
         return [first, f"Leaving that out {amount or f'makes an error of {number(row.introduced)}'}{_effect(row)}."]

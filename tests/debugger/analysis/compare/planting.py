@@ -1,12 +1,10 @@
 """Faults planted at random in the real models: a changed attribute, weight or kernel.
 
-`python -m tests.debugger.analysis.compare.planting SEED` prints how many of 100 `compare` ranks first.
+Both sides are the same file here. `benchmarks.planting` passes one side through a converter.
 """
 
 import functools
 import gc
-import sys
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -145,13 +143,3 @@ def trials(seed, count, models=tuple(MODELS)):
 
 def is_found(planted, result):
     return result.culprit is not None and result.culprit is result.rows[0].op and result.culprit.name in planted.ops
-
-
-if __name__ == "__main__":
-    planted_by_kind, found = Counter(), 0
-    for planted, result in trials(int(sys.argv[1]), 100):
-        planted_by_kind[str(planted.kind)] += 1
-        found += is_found(planted, result)
-        if not is_found(planted, result):
-            print(f"Missed in {planted.model}, {planted.kind} of {planted.what}\n{result}\n", flush=True)
-    print(f"{found} of 100 ranked first. Planted: {dict(planted_by_kind)}")

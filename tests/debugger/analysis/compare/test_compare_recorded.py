@@ -162,6 +162,7 @@ def files(tmp_path, monkeypatch):
         ("bad.onnx good.onnx", 1, "scale"),
         ("bad.onnx other.onnx --feed feed.npz", 1, "scale"),
         ("bad.onnx good.onnx --tolerance 10", 0, None),
+        ("bad.onnx good.onnx --outputs a", 0, None),
         ("bad.onnx recorded.npz --feed feed.npz", 1, "scale"),
         ("good.onnx --reference-backend onnxruntime", 0, None),
         ("good.onnx --precision float16", 0, None),
