@@ -11,7 +11,7 @@ import opstep
 from opstep.analysis.compare import effects
 from opstep.analysis.compare.distance import array_distance
 from opstep.analysis.progress import Progress
-from opstep.inspection import Inspector
+from opstep.inspection.results import results_of
 from opstep.recording import run as trace
 from tests.backends import BACKENDS
 from tests.programs import counter, diamond, nested, parse
@@ -257,7 +257,7 @@ def test_the_sessions_keep_their_place_edits_and_breakpoints():
     assert result.culprit.name == "shift" and 'input "b" was edited' in result.findings[0].message
     assert (session.position, reference.position, session.cont().op.name) == (3, 0, "softmax")
     assert not np.asarray(session.scope["b"]).any()
-    assert result.session is session and Inspector(session).findings == result.findings
+    assert result.session is session and results_of(session)["compare"].findings == result.findings
 
 
 @pytest.mark.parametrize(("during", "rows"), [("step", 0), ("the effect", 6)])
