@@ -22,7 +22,9 @@ from tests.real_models import MODELS, model_feed, model_path
 
 DEFAULT_MODELS = ("resnet50", "minilm", "minilm-int8", "ocr-det", "ocr-rec", "piper")
 BACKENDS = ("numpy", "onnxruntime", "torch:cpu")
+WHOLE = "onnxruntime, in one piece"
 REFERENCE = "onnx.reference"
+COLUMNS = (*BACKENDS, WHOLE, REFERENCE)
 
 
 def baseline_session(name: str) -> onnxruntime.InferenceSession:
@@ -33,8 +35,10 @@ def baseline_session(name: str) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model_path(name), options, ["CPUExecutionProvider"])
 
 
-def finished(program: opstep.Program, feed: dict[str, Any], backend: str) -> opstep.Session:
+def finished(program: opstep.Program, feed: dict[str, Any], backend: str, *, stepped: bool = True) -> opstep.Session:
     session = opstep.debug(program, feed, backend=backend)
+    if stepped:
+        session.step()  # Only a call that is still at its start can run in one piece.
     stop = session.cont()
     if not session.done:
         raise RuntimeError(stop.message)
@@ -45,6 +49,8 @@ def time_runs(name: str, rounds: int) -> dict[str, float]:
     feed, program, baseline = model_feed(name), opstep.load(model_path(name)), baseline_session(name)
     contenders: dict[str, Callable[[], object]] = {"baseline": lambda: baseline.run(None, feed)}
     contenders |= {backend: functools.partial(finished, program, feed, backend) for backend in BACKENDS}
+    contenders[WHOLE] = functools.partial(finished, program, feed, "onnxruntime", stepped=False)
+    contenders[WHOLE]()  # A program is stepped the first time.
     try:
         reference = ReferenceEvaluator(onnx.load(model_path(name)))
         with np.errstate(all="ignore"):
@@ -56,7 +62,7 @@ def time_runs(name: str, rounds: int) -> dict[str, float]:
 
 
 def run_rows(names: Sequence[str], rounds: int) -> Iterator[list[str]]:
-    ratios: dict[str, list[float]] = {column: [] for column in (*BACKENDS, REFERENCE)}
+    ratios: dict[str, list[float]] = {column: [] for column in COLUMNS}
     for name in names:
         times = time_runs(name, rounds)
         for column in ratios.keys() & times.keys():
@@ -109,7 +115,7 @@ def main() -> None:
         header = ["Model", "Steps", "Results", "Heaviest op type", "Other kernels", "Outside kernels"]
         print_table(header, (profile_row(name, arguments.profile, arguments.rounds) for name in names))
         return
-    print_table(["Model", "ONNX Runtime, whole", *BACKENDS, REFERENCE], run_rows(names, arguments.rounds))
+    print_table(["Model", "ONNX Runtime, whole", *COLUMNS], run_rows(names, arguments.rounds))
     header = ["Model", "Creating an ONNX Runtime session", "`load` to first step", "Ratio"]
     print_table(header, (load_row(name, arguments.rounds) for name in names))
 

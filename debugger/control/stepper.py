@@ -230,11 +230,12 @@ class Stepper(Cursor):
             self._new_kernels = state.position < history.horizon
         self.running = True
         update = perf_counter() + _UPDATE_INTERVAL
+        spare = goal is None and not self.subscribers  # A panel would look at every value, for its marks of NaN.
         main, recall = state.tasks[0], self.recaller.values
         while main[0].ready or len(main) > 1:  # That is `not state.done`, without a call for every step.
             if state.position == history.horizon and first is None:
                 step, values = compute(state, state.first_choice(), self.setup, recall)
-                history.record(step, values, None)
+                history.record(step, values, None, spare)
             elif travel and state.position < history.horizon:
                 step = history.redo(recall)
             else:

@@ -27,6 +27,7 @@ class ValueCache:
 
     def __init__(self) -> None:
         self.nbytes = 0
+        self.has_evicted = False
         self._values: OrderedDict[int, Value] = OrderedDict()
         self._holders: dict[Hashable, int] = {}
         self._unrepeatable: dict[int, Ref] = {}
@@ -49,6 +50,7 @@ class ValueCache:
     def shrink_to(self, limit: int) -> None:
         while self.nbytes > limit and self._values:
             key, value = self._values.popitem(last=False)
+            self.has_evicted = True
             self.nbytes -= self._count(value, -1)
             if (ref := self._unrepeatable.pop(key, None)) and ref.known("fingerprint") is None:
                 ref.remember("fingerprint", fingerprint(value))

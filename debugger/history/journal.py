@@ -27,6 +27,13 @@ _STEP_BYTES, _OUTPUT_BYTES = 400, 200
 """What Python needs to hold a record, and each of its outputs."""
 
 
+_WORTH_SPARING = 32 << 10
+"""In bytes. Keeping a smaller result costs less than the bookkeeping of not keeping it."""
+
+_LONGEST_SPARED = 32
+"""After so many results have been spared, one is kept, so that looking at one never repeats a long chain of ops."""
+
+
 class History:
     def __init__(self, state: State, budget: int) -> None:
         self.state = state
@@ -39,6 +46,8 @@ class History:
         self.journal: list[Step] = []
         self.journal_start = 0
         self._journal_bytes = 0
+        self._spared: set[int] = set()
+        """The keys of results that were not kept, because one quick pass over kept values gives them again."""
 
     @property
     def nbytes(self) -> int:
@@ -49,15 +58,24 @@ class History:
         index = position - self.journal_start
         return self.journal[index] if 0 <= index < len(self.journal) else None
 
-    def record(self, step: Step, values: Sequence[Value], out_of_turn: Choice | None) -> None:
-        """Take a new step from the horizon."""
+    def is_at_hand(self, ref: Ref) -> bool:
+        """Whether a value is kept, or can be had again as quickly as it can be looked at."""
+        if ref.key < 0 or ref.key in self.cache or ref.key in self.state.live:
+            return True
+        return ref.key in self._spared and not self.cache.has_evicted and self.journal_start == 0
+
+    def record(self, step: Step, values: Sequence[Value], out_of_turn: Choice | None, spare: bool = False) -> None:
+        """Take a new step from the horizon. With `spare`, a large elementwise result is not kept.
+
+        Its memory then serves the next op while it is still in the processor's cache, and no fresh pages are needed.
+        """
         if out_of_turn is not None:
             self.script.choices[step.position] = out_of_turn
         setups = self.script.setups
         if not setups or setups[-1][1] is not step.setup:
             setups.append((step.position, step.setup))
         self.horizon += 1
-        self._append(step, values)
+        self._append(step, values, spare)
 
     def redo(self, recall: Recall) -> Step:
         """Take the recorded step from here, and the edits that followed it."""
@@ -101,6 +119,7 @@ class History:
         self.horizon = position
         self.script = self.script.until(position)
         self.cache.drop_from(position << INDEX_BITS)
+        self._spared = {key for key in self._spared if key >> INDEX_BITS < position}
         self.checkpoints.drop_after(position)
         self._forget(slice(position - self.journal_start, None))
 
@@ -154,18 +173,20 @@ class History:
     def copy(self) -> History:
         twin = copy.copy(self)
         twin.state, twin.cache, twin.journal = self.state.copy(), self.cache.copy(), self.journal.copy()
+        vars(twin)["_spared"] = self._spared.copy()
         twin.script = self.script.until(self.horizon)
         twin.checkpoints = replace(self.checkpoints, states=[*self.checkpoints.states], sizes=[*self.checkpoints.sizes])
         return twin
 
-    def _append(self, step: Step, values: Sequence[Value]) -> None:
+    def _append(self, step: Step, values: Sequence[Value], spare: bool = False) -> None:
         """Every step comes through here, so `commit` and `keep` are spelled out for one with a single output."""
         state, cache, outputs = self.state, self.cache, step.outputs
         self.journal.append(step)
         if len(outputs) == 1 and step.left is None and step.effect is None and (ref := outputs[0]).name:
             state.live[ref.key] = values[0]
             state.apply(step)
-            cache.put(ref, values[0], step.is_repeatable)
+            if not (spare and step.kernel and step.kernel.semantics.elementwise and self._spare(step, ref)):
+                cache.put(ref, values[0], step.is_repeatable)
             self._journal_bytes += _STEP_BYTES + _OUTPUT_BYTES + 8 * len(step.inputs)
         else:
             commit(state, step, values)
@@ -179,6 +200,12 @@ class History:
             self.checkpoints.offer(state)
         if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
             cache.shrink_to(room)
+
+    def _spare(self, step: Step, ref: Ref) -> bool:
+        if ref.nbytes < _WORTH_SPARING or self.cache.has_evicted or not step.is_repeatable:
+            return False
+        self._spared.add(ref.key)
+        return len(self._spared) % _LONGEST_SPARED != 0
 
     def _forget(self, which: slice) -> None:
         self._journal_bytes -= sum(map(_size, self.journal[which]))

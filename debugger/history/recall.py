@@ -21,7 +21,7 @@ class Recaller:
         self._history, self.poll, self.differs = history, poll, differs
 
     def is_kept(self, ref: Ref) -> bool:
-        return ref.key < 0 or ref.key in self._history.cache or ref.key in self._history.state.live
+        return self._history.is_at_hand(ref)
 
     def value(self, ref: Ref) -> Value:
         live = self._history.state.live
