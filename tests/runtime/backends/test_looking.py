@@ -60,7 +60,7 @@ def test_statistics_from_another_thread_while_the_session_runs(backend):
 def test_slices(backend):
     got, want = (s.scope["turned"] for s in stopped(backend))
     slicing = Slicing.of(want.shape)
-    assert heatmap(got, slicing) == heatmap(want, slicing) and page(got, slicing) == page(want, slicing)
+    assert heatmap([got], slicing) == heatmap([want], slicing) and page(got, slicing) == page(want, slicing)
     np.testing.assert_array_equal(got[2, ::-3, [1, 7]], want[2, ::-3, [1, 7]])
 
 
