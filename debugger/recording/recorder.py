@@ -47,7 +47,16 @@ def _visiting(stepper: Stepper, visit: Visit) -> Goal:
     def after(step: Step) -> bool:
         nonlocal before
         visit(Record(step, read))
-        before = stepper.state.live.copy()
+        live = stepper.state.live
+        if step.opener or step.effect or step.overwritten:
+            before = live.copy()
+            return False
+        # Any other step frees only what it touches. Copying each time would be slow for a model with many outputs.
+        for ref in (*step.inputs, *step.outputs):
+            if ref.key in live:
+                before[ref.key] = live[ref.key]
+            else:
+                before.pop(ref.key, None)
         return False
 
     return after

@@ -31,8 +31,11 @@ class _Birth(NamedTuple):
     advice: str
 
 
-def birth(run: RecordedRun, element: Element) -> Finding:
-    """Why the step that wrote a bad element made it. Its kind is "feed", "overflow", "nan" or "inf"."""
+def birth(run: RecordedRun, element: Element, *, brief: bool = False) -> Finding:
+    """Why the step that wrote a bad element made it. Its kind is "feed", "overflow", "nan" or "inf".
+
+    `brief` is for one that does no harm, whose operands are not worth tracing.
+    """
     assert element.ref.position is not None
     record = run.at(element.ref.position)
     value, true = element.of(record.outputs[element.slot]), in_float64(record, element)
@@ -41,7 +44,7 @@ def birth(run: RecordedRun, element: Element) -> Finding:
     elif is_feed(record.step):
         found = _Birth("feed", f"The feed {element} is {spelled(value)}.", "Check the code that makes the feed.")
     else:
-        found = _in_any_type(run, record, element, value, true)
+        found = _in_any_type(run, record, element, value, true, brief)
     return finding_at(element, record.step, "fault", *found, path=[record.op])
 
 
@@ -92,7 +95,7 @@ def _kernel_fault(record: Record, dtype: DType, evidence: str) -> _Birth:
     return _Birth("overflow", text, advice)
 
 
-def _in_any_type(run: RecordedRun, record: Record, element: Element, value: float, true: float) -> _Birth:
+def _in_any_type(run: RecordedRun, record: Record, element: Element, value: float, true: float, brief: bool) -> _Birth:
     """For an element that is not finite in float64 either, or whose op cannot run in float64."""
     op = record.op
     evidence = f"{element} is {spelled(value)}{from_operands(operands_at(record, element))}."
@@ -100,7 +103,7 @@ def _in_any_type(run: RecordedRun, record: Record, element: Element, value: floa
         advice = "Scale its operands down, or compute with their logarithms."
         return _Birth("overflow", f"{op} overflows, even in float64. {evidence}", advice)
     kind, lead = "nan" if math.isnan(value) else "inf", f"{op} makes {spelled(value)}."
-    zero = zero_at_pole(record, element)
+    zero = None if brief else zero_at_pole(record, element)
     if zero is not None and meaning(record.step).divides:
         lead = f"{op} divides by zero."
     advice = "Keep the op's operands to the numbers for which it has a finite result."

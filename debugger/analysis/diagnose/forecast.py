@@ -44,6 +44,8 @@ class Forecast:
         step, op = record.step, record.op
         if not self.is_mixed:
             self._note_narrow(step)
+        if not (self._large or any(healths)):
+            return
         if step.setup.precision is not None and step.setup.precision.dtype.itemsize <= 2:
             return
         inherited = [self._large[ref.key] for ref in step.inputs if ref.key in self._large]
@@ -75,8 +77,8 @@ class Forecast:
         """Weights that are stored narrow, or a last cast of the outputs, do not make a model mixed."""
         if self._narrow and not is_port(step.op) and any(ref.key in self._narrow for ref in step.inputs):
             self.is_mixed = True
-        for ref in filter(_is_narrow, step.outputs):
-            if is_feed(step) or any(given.position is not None for given in step.inputs):
+        for ref in step.outputs:
+            if _is_narrow(ref) and (is_feed(step) or any(given.position is not None for given in step.inputs)):
                 self._narrow.add(ref.key)
 
     @staticmethod

@@ -1,11 +1,12 @@
 """Whether a value holds anything that float16 cannot: a NaN, an infinity or a large number."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from opstep.runtime.primitives import statistics
-from opstep.runtime.values.device import HOST
+from opstep.runtime.values.device import HOST, HostArray
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.sequences import tensors_where
@@ -14,6 +15,7 @@ from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of
 FLOAT16_LIMIT = 65520.0
 """The least number that rounds to infinity."""
 
+_FLOAT32 = np.dtype(np.float32)
 _SIGN_BIT, _FLOAT16_INFINITY_BITS = 0x8000, 0x7C00
 _LIMIT_BITS = {"float16": _FLOAT16_INFINITY_BITS, "bfloat16": 0x4780}
 """The bits of each type's least number that is beyond float16."""
@@ -27,7 +29,7 @@ class Health(NamedTuple):
 
 
 def health(value: Value) -> Health | None:
-    """None for an ordinary value, which takes one quick pass to tell."""
+    """None for an ordinary value."""
     if type(value) is Tensor and _is_ordinary(value):
         return None
     if type(value) is Tensor and value.dtype == np.float16 and device_of(value) is HOST:
@@ -38,6 +40,28 @@ def health(value: Value) -> Health | None:
     peak = max((abs(end) for tensor in odd for end in statistics.value_range(tensor) or ()), default=0.0)
     has_nan = any(map(statistics.has_nan, odd))
     return Health(has_nan, peak == np.inf, peak) if has_nan or peak >= FLOAT16_LIMIT else None
+
+
+def health_of(ref: Ref, value: Value) -> Health | None:
+    """As `health`, for a value that a step wrote. For most, the same pass tells `norm_of` too."""
+    if ref.dtype == _FLOAT32 and ref.place == "cpu" and type(value) is Tensor and norm_of(ref, value) < FLOAT16_LIMIT:
+        return None
+    return health(value) if ref.name and (ref.dtype is None or ref.dtype in FLOATS) else None
+
+
+def norm_of(ref: Ref, tensor: Tensor) -> float:
+    """The root of the sum of squares, which is measured once. It is inf for a tensor on a device."""
+    norm: float | None = ref.known("norm")
+    if norm is None:
+        norm = ref.remember("norm", _norm(tensor.numpy()) if ref.place == "cpu" else math.inf)
+    return norm
+
+
+def _norm(array: HostArray) -> float:
+    flat = array.ravel("K")  # A transposed view needs no copy in this order.
+    if flat.itemsize < _FLOAT32.itemsize:
+        flat = flat.astype(np.float32)
+    return math.sqrt(np.vdot(flat, flat))
 
 
 def pinned_health(ref: Ref) -> Health | None:
@@ -70,7 +94,4 @@ def _is_ordinary(tensor: Tensor) -> bool:
     if width == 2:  # NumPy has no arithmetic of this width, but the bits are in the order of the numbers.
         limit = _LIMIT_BITS[tensor.dtype.name]
         return bool(array.view(np.int16).max() < limit and array.view(np.uint16).max() < _SIGN_BIT + limit)
-    # The sum of squares is one pass where the least and the greatest are two, and it nearly always settles it.
-    if array.flags.c_contiguous and np.vdot(array, array) < FLOAT16_LIMIT**2:
-        return True
     return bool(array.max() < FLOAT16_LIMIT and array.min() > -FLOAT16_LIMIT)

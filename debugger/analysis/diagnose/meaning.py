@@ -14,7 +14,7 @@ def meaning(step: Step) -> Semantics:
     """A step that enters or leaves a block only hands values over, whatever its op means as a whole."""
     if step.opener is not None:
         return NEUTRAL
-    if is_port(step.op):
+    if step.kernel is None and is_port(step.op):
         return CAST if is_port(step.op, "feed") else IDENTITY
     return semantics_of(step.op, step.kernel)
 

@@ -103,6 +103,13 @@ class Spread:
         self._damage_bytes = 0
 
     def visit(self, record: Record, healths: Sequence[Health | None]) -> None:
+        if self._large or any(healths):
+            self._see(record, healths)
+        if self._may_overflow_inside(record):
+            self._inside_norm(record)
+
+    def _see(self, record: Record, healths: Sequence[Health | None]) -> None:
+        """Note the step's large values, and follow it if it reads or writes one that is not finite."""
         step = record.step
         self._large.update((ref.key, found.peak) for ref, found in zip(step.outputs, healths, strict=True) if found)
         if (
@@ -112,8 +119,6 @@ class Spread:
         ):
             with np.errstate(all="ignore"):
                 self._follow(record, healths)
-        if self._may_overflow_inside(record):
-            self._inside_norm(record)
 
     def _may_overflow_inside(self, record: Record) -> bool:
         """Whether the op is a norm whose sum of squares is beyond the type that its kernel may keep it in."""

@@ -30,8 +30,12 @@ from opstep.runtime.values.tensor import Tensor, Value
 
 _SAMPLE = 512
 """So many of a quantizer's codes are looked at, to tell whether it is worth measuring."""
-_CROWDED = 0.8
-"""A quantizer that flattens or clips nearly everything puts this share of the numbers on its zero and its two ends."""
+_SPOTS = np.random.default_rng(0).random(_SAMPLE)
+"""Evenly spaced ones could all fall into one channel."""
+_FEW_CODES = 12
+"""A quantizer that flattens its input uses fewer codes than this. With more, its error is well below the signal."""
+_CLIPPED = 0.8
+"""One that clips nearly everything puts this share of the numbers on its two ends."""
 _NOISE = 0.01
 """A sound 8-bit quantizer moves an output about this far, in relative L2."""
 _HARM = 5 * _NOISE
@@ -180,9 +184,10 @@ def _data(step: Step) -> Ref:
 
 def _is_crowded(codes: HostArray) -> bool:
     if codes.size > _SAMPLE:
-        codes = codes.flat[np.random.default_rng(0).integers(codes.size, size=_SAMPLE)]
-    counts = np.unique(codes.astype(np.float32), return_counts=True)[1]
-    return bool(np.sort(counts)[-3:].sum() >= _CROWDED * codes.size)
+        codes = codes.flat[(_SPOTS * codes.size).astype(np.intp)]
+    ends, numbers = limits(codes.dtype), codes.astype(np.float32)
+    clipped = np.count_nonzero((numbers == float(ends.min)) | (numbers == float(ends.max)))
+    return bool(len(np.unique(numbers)) < _FEW_CODES or clipped >= _CLIPPED * codes.size)
 
 
 def _reads_a_join(run: RecordedRun, step: Step) -> bool:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from opstep.analysis.diagnose.health import Health, health
+from opstep.analysis.diagnose.health import Health, health_of
 from opstep.analysis.progress import Progress
 from opstep.recording.record import Record
 from opstep.recording.recorder import Visit
-from opstep.runtime.values.dtypes import FLOATS
 
 Visitor = Callable[[Record, Sequence[Health | None]], None]
 
@@ -15,10 +14,7 @@ def scanning(visitors: Sequence[Visitor], progress: Progress) -> Visit:
     """What to give to `record_run`, so that each visitor sees every step with the health of its outputs."""
 
     def visit(record: Record) -> None:
-        healths = [
-            health(value) if ref.name and (ref.dtype is None or ref.dtype in FLOATS) else None
-            for ref, value in zip(record.step.outputs, record.outputs, strict=True)
-        ]
+        healths = list(map(health_of, record.step.outputs, record.outputs))
         for visitor in visitors:
             visitor(record, healths)
         progress.advance()

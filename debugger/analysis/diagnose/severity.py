@@ -114,7 +114,6 @@ class Judge:
 
     def _weighed(self, origin: Origin, share: float | None) -> Finding:
         """`share` is how far the origin's damage moves an output, if that was measured."""
-        found = self._described(origin)
         severity: Severity
         if share is None:
             severity, result = "warning", "What that does to the outputs was not measured."
@@ -124,6 +123,7 @@ class Judge:
         else:
             severity = "warning" if share > WARNING or origin.unchecked else "note"
             result = f"No output moves by more than {share:.2g} of its scale." if share else "No output changes."
+        found = self._described(origin, brief=severity == "note")
         found = replace(found, severity=severity, message=f"{found.message} {_hiding(origin)} {result}")
         return replace(found, kind="harmless", advice=_NO_HARM) if severity == "note" else found
 
@@ -154,10 +154,10 @@ class Judge:
 
     def _without_damage(self, origin: Origin) -> Finding:
         """Judge an origin that was traced to no output, and that decided no finite number."""
-        found = self._described(origin)
         if origin in self._reaching and origin.kind != "given":
             result = f"That may reach the {self._reaching[origin]} too."
         elif origin.needs_size and self._zero_output:
+            found = self._described(origin)
             return replace(found, message=f"{found.message} {origin.end} hides that.{self._zero_output}")
         elif origin.needs_size:
             result = f"{origin.end} makes finite numbers of that, which may be wrong."
@@ -166,15 +166,17 @@ class Judge:
         else:
             verb = "discards" if origin.kind == "nan" else "absorbs"
             result = f"{origin.end} {verb} that, so it does no harm." if origin.end else "No harm was traced to that."
+            found = self._described(origin, brief=True)
             message = f"{found.message} {result}"
             return replace(found, severity="note", kind="harmless", message=message, advice=_NO_HARM)
+        found = self._described(origin)
         return replace(found, severity="warning", message=f"{found.message} {result}")
 
-    def _described(self, origin: Origin) -> Finding:
+    def _described(self, origin: Origin, brief: bool = False) -> Finding:
         """What happens at the origin itself, as if it were a fault."""
         element, path = origin.element, tuple(origin.path.values())
         if element.ref.position == origin.position:
-            return replace(birth(self._run, element), path=path)
+            return replace(birth(self._run, element, brief=brief), path=path)
         value = spelled(element.of(self._run.value(element.ref)))
         name = element.ref.name
         if is_port(origin.op, "feed"):

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from opstep.analysis.diagnose.health import FLOAT16_LIMIT, Health, peak_of
+from opstep.analysis.diagnose.health import FLOAT16_LIMIT, Health, norm_of, peak_of
 from opstep.analysis.diagnose.meaning import meaning, operands_of
 from opstep.analysis.elements import mapped
 from opstep.analysis.findings import Finding
@@ -52,7 +52,7 @@ class SumForecast:
         if any(healths):
             self._beyond.update(ref.key for ref, found in zip(step.outputs, healths, strict=True) if found)
             return
-        if not step.outputs or step.outputs[0].dtype not in _WATCHED or meaning(step).accumulates is None:
+        if meaning(step).accumulates is None or step.outputs[0].dtype not in _WATCHED:
             return
         if step.op.name in self._found or any(ref.key in self._beyond for ref in step.inputs):
             return
@@ -76,20 +76,30 @@ class SumForecast:
 @np.errstate(all="ignore")
 def largest_sum(record: Record) -> float:
     """The size that the op's running sum reaches at least. It is sought in earnest only if it may be beyond float16."""
-    semantics, operands = meaning(record.step), operands_of(record.step, record.inputs)
-    data = operands.input("data")
-    if semantics.accumulates is None or not isinstance(data, Tensor) or not data.size:
+    semantics = meaning(record.step)
+    operands = semantics.operands(record.op, record.inputs)
+    position, weights = operands.position("data"), operands.position("weights")
+    data = None if position is None else record.inputs[position]
+    result = record.outputs[0]
+    if semantics.accumulates is None or position is None:
         return 0.0
-    is_product = operands.position("weights") is not None and not semantics.normalizes
-    # A product's whole sum is its result, which has been looked at already.
-    whole = 0.0 if is_product else _whole_sum(record, record.inputs, record.outputs[0])
-    if whole >= FLOAT16_LIMIT or semantics.normalizes:  # A norm adds up squares, and those never cancel.
+    if not (isinstance(data, Tensor) and isinstance(result, Tensor) and data.size):
+        return 0.0
+    if semantics.normalizes:  # A norm adds up squares, and those never cancel.
+        return _whole_sum(record, record.inputs, result)
+    # No sum of products exceeds the product of the two norms, and that rules out nearly every op.
+    norm = norm_of(record.step.inputs[position], data)
+    if weights is not None:  # The whole sum is the result, which has been looked at already.
+        factor = record.inputs[weights]
+        if not isinstance(factor, Tensor) or norm * norm_of(record.step.inputs[weights], factor) < FLOAT16_LIMIT:
+            return 0.0
+        bound = _longest_row(record, "data") * _longest_row(record, "weights")
+        return _partial_sum(record, peak_of(result)) if bound >= FLOAT16_LIMIT else 0.0
+    whole = _whole_sum(record, record.inputs, result)
+    if whole >= FLOAT16_LIMIT or norm * math.sqrt(data.size) < FLOAT16_LIMIT:
         return whole
-    axes = _summed_axes(record)
-    gain = _weights_gain(record) if is_product else math.prod(data.shape[axis] for axis in axes)
-    if not axes or not peak_of(data) * gain >= FLOAT16_LIMIT:
-        return whole
-    return max(whole, _partial_sum(record, axes[0]))
+    terms = math.prod(data.shape[axis] for axis in _summed_axes(record))
+    return max(whole, _partial_sum(record, whole)) if peak_of(data) * terms >= FLOAT16_LIMIT else whole
 
 
 def _whole_sum(record: Record, inputs: Sequence[Value], result: Value) -> float:
@@ -99,12 +109,15 @@ def _whole_sum(record: Record, inputs: Sequence[Value], result: Value) -> float:
     return float(np.abs(accumulates(operands_of(record.step, inputs), result.numpy())).max(initial=0))
 
 
-def _partial_sum(record: Record, axis: int) -> float:
-    """The largest sum of the first terms along an axis of the data, found by making the others 0."""
+def _partial_sum(record: Record, whole: float) -> float:
+    """The largest sum of the first terms along the data's first summed axis, found by making the others 0."""
     operands = operands_of(record.step)
     data, weights = operands.positions("data")[0], operands.positions("weights")
-    # No sum of some terms exceeds that of the magnitudes of all, which takes one run of the op to know.
-    if _sum_with(record, (data, *weights), lambda _, array: np.abs(array)) < FLOAT16_LIMIT:
+    if not (axes := _summed_axes(record)):
+        return 0.0
+    axis = axes[0]
+    # No sum of some terms exceeds that of all the terms of one sign, which takes one run of the op to bound.
+    if (_sum_with(record, (data, *weights), lambda _, array: np.abs(array)) + whole) / 2 < FLOAT16_LIMIT:
         return 0.0
     length = operands.inputs[data].shape[axis]
     counts = {length * part // _CUTS for part in range(1, _CUTS)} - {0}
@@ -139,22 +152,17 @@ def _lost_axes(record: Record, role: Role) -> tuple[int, ...] | None:
     if source_axis is None:
         return None
     kept = {source_axis(operands, axis) for axis in range(len(record.step.outputs[0].shape or ()))}
-    return tuple(axis for axis in range(len(operands.shape(role) or ())) if (operands.position(role), axis) not in kept)
+    position, rank = operands.position(role), len(operands.shape(role) or ())
+    return tuple(axis for axis in range(rank) if (position, axis) not in kept)
 
 
-def _weights_gain(record: Record) -> float:
-    """No sum of the product exceeds the data's greatest element times this. A stored weight is measured once."""
-    position = operands_of(record.step).positions("weights")[0]
-    ref, weights = record.step.inputs[position], record.inputs[position]
-    if not isinstance(weights, Tensor) or not weights.size:
-        return 0.0
-    axes = _lost_axes(record, "weights")
-    if ref.position is not None:
-        terms = weights.size if axes is None else math.prod(weights.shape[axis] for axis in axes)
-        return peak_of(weights) * terms
-    if (gain := ref.known(("gain", axes))) is None:
-        gain = ref.remember(("gain", axes), np.abs(weights.numpy()).sum(axes, dtype=np.float32).max())
-    return float(gain)
+def _longest_row(record: Record, role: Role) -> float:
+    """The largest norm of the elements of a factor that go into one sum. A stored weight is measured once."""
+    position, axes = operands_of(record.step).positions(role)[0], _lost_axes(record, role)
+    ref, array = record.step.inputs[position], np.asarray(record.inputs[position])
+    if (norm := ref.known(("row norm", axes))) is None:
+        norm = ref.remember(("row norm", axes), math.sqrt(np.square(array, dtype=np.float32).sum(axes).max(initial=0)))
+    return float(norm)
 
 
 def _finding(found: _LargeSum) -> Finding:
