@@ -233,7 +233,7 @@ def test_rows_that_are_alike_get_a_warning_and_one_row_an_error():
 def test_the_result_leads_to_the_op():
     result = opstep.check_batch(model_of(f"h = Relu(x) {MIXING['a mean']}"), {"x": X}, precision="float16")
     assert result.suspects == [result.culprit] and result.session.scope[result.findings[0].variable].shape == (1, 6, 4)
-    assert Inspector(result.session).findings == result.findings
+    assert Inspector(result.session).results["check_batch"].findings == result.findings
     assert json.loads(json.dumps(result.to_dict()))["suspects"] == ["leak"] and "advice" in repr(result)
 
 
@@ -281,3 +281,16 @@ def test_paddle_programs_are_sound():
     for source, feed in [(ocr_folder("ocr-cls"), lines(48, 192)), (lac_folder("lac"), as_tensors(lac_arrays("lac")))]:
         result = opstep.check_batch(source, feed)
         assert result.ok and not result.findings
+
+
+@pytest.mark.slow
+def test_resnet_is_sound_once_its_batch_is_free():
+    model = onnx.load(model_path("resnet50"))
+    feed = {model.graph.input[0].name: RNG.standard_normal((2, 3, 224, 224), F32)}
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    baked = opstep.check_batch(model, feed)
+    assert baked.culprit.type == "Reshape"
+    flatten = next(node for node in model.graph.node if node.name == baked.culprit.name)
+    flatten.CopyFrom(onnx.helper.make_node("Flatten", flatten.input[:1], flatten.output))
+    result = opstep.check_batch(model, feed)
+    assert result.ok and not result.findings

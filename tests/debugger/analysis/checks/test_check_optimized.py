@@ -48,7 +48,7 @@ def test_the_optimizer_and_its_ops_are_named(tmp_path, form):
     result = opstep.check_optimized(source, X, session_options=approximating())
     assert (result.ok, result.optimizer, result.culprit.name) == (False, "GeluApproximation", "erf")
     assert [op.name for op in result.ops] == ["div", "erf", "add", "mul", "half"]
-    assert Inspector(result.session).findings == result.findings
+    assert Inspector(result.session).results["check_optimized"].findings == result.findings
     assert json.loads(json.dumps(result.to_dict()))["optimizer"] in repr(result)
 
 

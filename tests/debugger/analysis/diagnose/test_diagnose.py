@@ -224,7 +224,7 @@ def test_a_session_keeps_its_position_edits_and_breakpoints():
     session.seek(1)
     result = opstep.diagnose(session)
     assert verdict(result) == ("root", "fault", "nan")
-    assert result.session is session and Inspector(session).findings == result.findings
+    assert result.session is session and Inspector(session).results["diagnose"].findings == result.findings
     assert (session.position, len(session.breakpoints), len(session.watches)) == (1, 1, 1)
     session.seek(result.findings[0].position)
     assert np.isnan(session.scope["r"][0])
@@ -326,7 +326,7 @@ def test_explain_follows_one_element(name, index, path, born):
     result = session.explain(name, index)
     assert [op.name for op in result.path] == path
     assert (result.origin.name, result.findings[0].index) == (path[0], born)
-    assert session.done and Inspector(session).findings[0].path == result.path
+    assert session.done and Inspector(session).results["explain"].findings[0].path == result.path
 
 
 def test_diagnose_finds_both_sources_of_one_output():

@@ -7,7 +7,7 @@ import pytest
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import opstep
-from tests.real_models import MODELS, model_feed, model_path, t5_encoder, tokens
+from tests.real_models import MODELS, model_feed, model_path, static_int8, t5_encoder, tokens
 from tests.runtime.dialects.paddle.models import as_tensors, lac_arrays, lac_folder, ocr_folder
 
 
@@ -22,6 +22,8 @@ def test_no_healthy_model_gets_a_culprit(name):
     for precision in [None] if name == "minilm-int8" else [None, "float16"]:
         result = opstep.diagnose(program, model_feed(name), precision=precision)
         assert result.culprit is None and result.ok, result
+        large_sums = [finding.op.type for finding in result.findings if "sums in float16" in finding.message]
+        assert large_sums == (["GlobalAveragePool"] * 2 if name == "ocr-det" else []), result
 
 
 def test_the_mask_of_padded_float16_minilm_overflows_and_is_absorbed():
@@ -129,3 +131,17 @@ def test_keep_float32_mends_t5_and_the_converter_takes_its_names():
     assert not opstep.run(converted([]), feed, backend="onnxruntime")["hidden"].any()
     mended = converted(kept.ops)
     assert relative_error(opstep.run(mended, feed, backend="onnxruntime")["hidden"], reference) < 1e-2
+
+
+def test_healthy_static_int8_gets_no_finding():
+    path, _, feeds = static_int8("ocr-cls")
+    program = opstep.load(path)
+    assert [opstep.diagnose(program, feed).findings for feed in feeds[:4]] == [[]] * 4
+
+
+@pytest.mark.slow
+def test_static_int8_minilm_loses_its_attention_to_the_mask():
+    path, _, feeds = static_int8("minilm")
+    result = opstep.diagnose(path, feeds[0])
+    faults = [finding for finding in result.findings if finding.severity == "fault"]
+    assert len(faults) == 6 and all("attention/self/Add" in f.op.name and "a mask" in f.message for f in faults)
