@@ -33,7 +33,7 @@ AS_EXACT = 4
 """A runtime is as good as the reference if it is at most so many times as far from the result in float64."""
 _MOST_NAMED = 4
 _LONGEST_QUOTE = 300
-_EXTRACT = "`result.extract(folder)` writes the piece with its real inputs, to send to the runtime's makers."
+_EXTRACT = "The result's extract(folder) writes the piece with its real inputs, to send to the runtime's makers."
 
 
 @dataclass
@@ -69,9 +69,9 @@ def so_far(search: Search) -> Verdict:
 
 def _without_piece(bench: Bench) -> Verdict:
     sentence = "No piece shows the difference, so no op is named."
-    advice = "Check that the runtime gives the same outputs twice, and that `run` uses the model that it is given."
+    advice = "Check that the runtime repeats its outputs, and that your function uses the model that it is given."
     if bench.refusals:
-        advice = "Make `run` accept pieces of the model, whose inputs and outputs have other names, shapes and dtypes."
+        advice = "Make your function accept pieces, whose inputs and outputs have other names, shapes and dtypes."
     return Verdict(sentence, [Finding("fault", "runtime", None, sentence, advice=advice)])
 
 
@@ -79,7 +79,7 @@ def _excuse(trial: Trial, search: Search, trace: RecordedRun) -> Verdict | None:
     """A reason why the piece differs without being at fault."""
     where, local = _named(trial.ops), trial.agreement
     dtype = coarsest(ref.dtype for ran in trial.ops for ref in ran.writes)
-    looser = "If the outputs are good enough, raise `tolerance`."
+    looser = "If the outputs are good enough, raise the tolerance."
     if any(step.kernel and step.kernel.is_random for ran in trial.ops for step in trace.steps[_span(ran)]):
         message = f"The difference starts at {where}, where each runtime draws its own random numbers."
         return _no_blame("random", trial, message, "Feed the random numbers in, or scale them to 0.")
@@ -98,11 +98,11 @@ def _excuse(trial: Trial, search: Search, trace: RecordedRun) -> Verdict | None:
         return None
     if narrow := _narrow_type(trial):
         message = f"The runtime computes in {narrow}, in which {where} is off by {local.error:.2g}."
-        advice = f"If that is intended, give `tolerance={default_tolerance([np.dtype(narrow)]):g}`."
+        advice = f"If that is intended, give tolerance={default_tolerance([np.dtype(narrow)]):g}."
         return _no_blame("precision", trial, message, advice, suspected=True)
     if sum(other.effect >= KEEPS * trial.effect for other in search.others) > 1:
         message = f"Many ops are slightly off, such as {where} by {local.error:.2g}."
-        advice = "The runtime may multiply in TF32 or 16 bits, or approximate functions. If so, give `tolerance=0.01`."
+        advice = "The runtime may multiply in TF32 or 16 bits, or approximate functions. If so, give tolerance=0.01."
         return _no_blame("precision", trial, message, advice, suspected=True)
     return None
 
@@ -183,10 +183,12 @@ def _blame(trial: Trial, search: Search, bench: Bench) -> Verdict:
         kind, advice = "stretch", _EXTRACT
         sentence = f"The fault lies in {_stretch(ops)}, and no smaller piece is known to show it."
         if bench.refusals:
-            advice = f"Make `run` accept the pieces that it refused, and the search can go on. {_EXTRACT}"
+            advice = f"Make your function accept the pieces that it refused, and the search can go on. {_EXTRACT}"
     if bench.fixed_sizes is not None:
         advice = f"Give the model's inputs fixed sizes: with those, the difference goes. {advice}"
-    if narrow := _narrow_type(trial):
+    dtype = coarsest(ref.dtype for ran in ops for ref in ran.writes)
+    narrow = dtype.name if dtype in NARROW_FLOATS else _narrow_type(trial)
+    if narrow:
         advice = f"The runtime's result is in {narrow}, so try keeping this in float32. {advice}"
     findings = [_finding("fault", kind, trial, f"{sentence} {evidence}", advice)]
     for other in search.others:

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import opstep
@@ -297,7 +298,7 @@ def computing_in(precision):
 
 def test_a_runtime_that_is_more_exact_than_the_reference_is_not_blamed():
     graph = "g (float16[4] x) => (float16[4] y) { square = Mul(x, x) y = Sqrt(square) }"
-    result = opstep.check_runtime(model(graph), {"x": np.float16([300, 2, 5, 1])}, computing_in("float32"))
+    result = opstep.check_runtime(model(graph), {"x": np.float16([300, 2, 500, 1])}, computing_in("float32"))
     assert not result.ok and result.suspects == [] and "float64" in result.summary
 
 
@@ -372,6 +373,26 @@ def test_webgpu_loses_part_of_a_long_float16_product():
     x, w = np.random.default_rng(0).random((2, 8, 4096)).astype(np.float16)
     result = opstep.check_runtime(model(graph, w=w.T.copy()), {"x": x}, on_webgpu)
     assert result.culprit.name == "product"
+
+
+def test_openvino_gets_an_antialiased_resize_wrong():
+    graph = """g (float[1,4,8,8] x) => (float[1,4,4,4] y) <float[4] halves = {1, 1, 0.5, 0.5}> {
+        a = Neg(x) [shrink] b = Resize <mode = "linear", antialias = 1> (a, , halves) y = Abs(b)
+    }"""
+    proto, feed = model(graph, opset=19), {"x": normal(1, 4, 8, 8)}
+    assert opstep.check_runtime(proto, feed, on_cpu).ok
+    assert opstep.check_runtime(proto, feed, on_openvino).culprit.name == "shrink"
+
+
+@pytest.mark.slow
+def test_onnx_runtimes_approximate_gelu_is_narrowed_to_its_five_ops():
+    def run(piece, feed):
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
+        return onnxruntime.InferenceSession(piece.SerializeToString(), options).run(None, feed)
+
+    result = opstep.check_runtime(model_path("minilm"), tokens(8), run)
+    assert [op.type for op in result.suspects] == ["Div", "Erf", "Add", "Mul", "Mul"] and result.culprit is None
 
 
 def test_openvino_agrees_on_a_real_model():
