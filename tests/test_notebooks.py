@@ -13,7 +13,7 @@ EXPECTED = {
     "01": ["'circle': 0.97", 'Stopped after Div "/head/norm/Div"'],
     "02": ["(1, 12, 13, 13)"],
     "04": ['Stopped after Div "divide"', "Call 40: Stopped after"],
-    "05": ["It reads: One op at a time", "The outputs agree", "The culprit is hard_sigmoid"],
+    "05": ["It reads: One op at a time", "The outputs agree", "The culprit is HardSigmoid"],
     "07": ["The culprit is MatMulInteger", "(relative L2, tolerance 0.1)."],
     "11": ["[inf inf inf inf]", 'computes GlobalAveragePool "squeeze" wrongly', "The outputs agree"],
     "13": ["is the first bad one", "It is the gradient of sqrt, in: return squared.sqrt()", "No fault was found."],

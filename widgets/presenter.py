@@ -42,14 +42,22 @@ class Presenter:
         self.draw()
 
     def stop(self) -> None:
+        self.set_watched(False)
         if self._unsubscribe is not None:
             self._unsubscribe()
         self._unsubscribe = None
         self._cancel_timer()
 
     def set_watched(self, watched: bool) -> None:
-        """Nothing is drawn for a widget that has left the page."""
+        """Nothing is drawn for a widget that has left the page. A run ends when its last panel goes."""
         before, self._watched = self._watched, watched
+        watchers = self._workspace.watchers
+        if watched:
+            watchers.add(self)
+        elif self in watchers:
+            watchers.remove(self)
+            if not watchers:
+                self._workspace.pause(self.session)
         if watched and not before:
             self.draw()
 

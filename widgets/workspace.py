@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+from weakref import WeakSet
 
 from opstep.analysis.findings import Finding
 from opstep.inspection import Inspector
@@ -74,6 +75,8 @@ class Workspace:
     diagnoser: Runner = field(default_factory=Runner)
     pins: list[Pin] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
+    watchers: WeakSet[object] = field(default_factory=WeakSet)
+    """The presenters whose panels a page has said that it shows."""
     _latest: Stored | None = None
     """The result that came last."""
     _analysis: str = ""

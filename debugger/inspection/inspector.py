@@ -89,6 +89,19 @@ class Inspector:
         return self._stepper.call
 
     @property
+    def can_go_back(self) -> bool:
+        return self.position > 0 or self.call > self._stepper.calls.first
+
+    @property
+    def can_go_on(self) -> bool:
+        return not self._stepper.done or self.call < self._stepper.calls.last
+
+    @property
+    def can_undo(self) -> bool:
+        """Whether there is an edit to take back, or a dropped future to bring back."""
+        return bool(self._stepper.dropped) or self._stepper.calls.last_edit()[1] is not None
+
+    @property
     def feed(self) -> Feed:
         return self._stepper.feed
 
@@ -113,6 +126,8 @@ class Inspector:
         """The reference's side of a value, if the latest comparison is about this run and has paired the value."""
         stored = self.comparison
         if stored is None or not self.is_current(stored) or binding.written_at is None:
+            return None
+        if stored.result.call != self.call:
             return None
         step = self.steps.at(binding.written_at - 1)
         if step and (port := port_of(step.op)) and port.side == "fetch":

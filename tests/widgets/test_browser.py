@@ -130,7 +130,7 @@ def test_a_breakpoint_the_timeline_and_an_edit(notebook):
     press(widget, "Continue")
     expect(status(widget)).to_have_text("Finished.")
     assert notebook.value("s.outputs['y'].tolist()") == [[0, 3, 10], [12, 24, 500]]
-    press(widget, "Undo edit")
+    press(widget, "Undo")
     expect(values(widget).last).to_have_text("8")
 
 

@@ -83,6 +83,21 @@ def test_going_back_shows_no_run_that_is_still_to_come(show):
     assert "slice" not in user.see("tensor") and user.see("op")["reachable"]
 
 
+def test_an_op_whose_records_history_has_let_go_says_so_and_is_found_again(show):
+    nodes = "\n".join(f"v{i + 1} = Neg(v{i})" for i in range(700))
+    model = models.parse(f"""g (float[2] x, bool c) => (float[2] v700) {{
+        v0 = If<then_branch = a () => (float[2] p) {{ ["inner"] p = Add(x, x) }},
+                else_branch = b () => (float[2] q) {{ q = Neg(x) }}>(c)
+        {nodes} }}""")
+    session = opstep.debug(model, {"x": np.float32([1, 3]), "c": True}, history_bytes=0)
+    session.cont()
+    user = show(session)
+    user.do("op", "select_op", name="inner")
+    assert user.see("op")["forgotten"] and user.see("op")["standing"].startswith("has not run since step")
+    user.do("op", "go_to_last_run", name="inner")
+    assert user.values() == [["2", "6"]]
+
+
 def test_every_op_that_ran_in_silero_has_its_step_and_the_scope_finds_its_variables(show):
     session = opstep.debug(model_path("silero"), model_feed("silero"))
     session.cont()

@@ -196,6 +196,46 @@ def test_the_total_is_open_until_the_end_of_a_loop_has_been_recorded(show):
         assert total() == (end, False)
 
 
+def test_a_refused_jump_leaves_the_status_as_it_was(show):
+    session = models.doubling()
+    session.run_to("keep")
+    user = show(session)
+    before = user.see("status")["message"], session.position
+    assert "has 5 iterations" in user.attempt("toolbar", "iteration", name="loop", iteration=9)
+    assert (user.see("status")["message"], session.position) == before
+
+
+def test_undo_brings_back_a_dropped_future_and_steps_cross_between_calls(show):
+    session = models.diamond()
+    user = show(session)
+    session.cont()
+    session.seek(1)
+    user.do("queue", "run", name="right")
+    assert "undo" in user.see("toolbar")["enabled"]
+    user.press("undo")
+    assert user.see("toolbar")["recorded"] == 6 and "undo" not in user.see("toolbar")["enabled"]
+
+    session = models.doubling(1)
+    user = show(session)
+    for command in ("continue", "feed_back", "back", "step"):
+        assert command in user.see("toolbar")["enabled"]
+        user.press(command)
+    assert session.call == 2
+
+
+def test_a_run_ends_when_the_last_panel_of_its_session_leaves_the_page(show):
+    session = models.endless()
+    toolbar, graph = show(session, widgets.Toolbar), show(session, widgets.Graph)
+    for user in (toolbar, graph):
+        user.widget._receive(None, {"shown": True}, [])
+    toolbar.send("toolbar", "command", command="continue")
+    graph.widget._receive(None, {"shown": False}, [])
+    position = session.position
+    wait_until(lambda: session.position > position + 100)
+    toolbar.widget._receive(None, {"shown": False}, [])
+    wait_until(lambda: session.stop.reason == "paused")
+
+
 def test_selecting_a_feed_lights_its_path(show):
     user = show(models.diamond())
     user.open("feed_fetch")

@@ -86,6 +86,7 @@ function errorPlot(link) {
         last = points.at(-1).position + 1;
         draw();
       }
+      cursor.hidden = position === null;
       cursor.style.left = `${100 * Math.min(position / last, 1)}%`;
     },
   };

@@ -21,7 +21,7 @@ const GROUPS = [
   [
     ["restart", "Restart", "restart", "Start again, keeping breakpoints"],
     ["feed_back", "Feed back", "repeat", "Start again with outputs as inputs"],
-    ["undo", "Undo edit", "undo", "Undo the last edit"],
+    ["undo", "Undo", "undo", "Take back the last edit, or bring back a recorded future that was dropped"],
   ],
 ];
 const OCCASIONAL = ["feed_back", "undo"];

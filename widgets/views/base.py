@@ -67,10 +67,12 @@ class View(ABC):
         else:
             self.session.break_at(pattern)
 
-    def go_and_select(self, position: int | None, selection: Callable[[], Selection]) -> None:
+    def go_and_select(self, call: int, position: int | None, selection: Callable[[], Selection]) -> None:
         """The selection is worked out once the session is there."""
 
         def move() -> None:
+            if position is not None and call != self.seen.call:
+                self.session.seek_call(call)
             if position is not None and position != self.seen.position:
                 self.session.seek(position)
             with self.seen.reading():

@@ -26,7 +26,7 @@ class ComparisonView(ListView):
         stored = self.seen.comparison
         if stored is None:
             empty = "Run opstep.compare on this session first."
-            return {**self.window([], self._row, empty), "summary": "", "sort": None, "position": 0}
+            return {**self.window([], self._row, empty), "summary": "", "sort": None, "position": None}
         rows: Sequence[Row] = stored.result.rows
         if stored is not self._stored:
             self._stored, self._plot = stored, _plot(rows, stored.suspects)
@@ -40,7 +40,7 @@ class ComparisonView(ListView):
             "summary": shortened(stale + stored.result.summary, 600),
             "stale": bool(stale),
             "sort": {"column": self._column, "descending": self._descending},
-            "position": self.seen.position,
+            "position": self.seen.position if stored.result.call == self.seen.call else None,
             "stable": self._plot,
         }
 
@@ -61,7 +61,7 @@ class ComparisonView(ListView):
             block = self.seen.blocks.of(row.op) or self.seen.blocks.open()[-1].block
             return Selection(row.op, Named(self.seen.blocks.owner(block, row.variable), row.variable), reveal=True)
 
-        self.go_and_select(row.position, selection)
+        self.go_and_select(stored.result.call, row.position, selection)
 
     def _sorted(self, rows: Sequence[Row]) -> list[int]:
         """Rows without the figure come last, in either direction."""

@@ -52,7 +52,7 @@ class FindingsView(CardsView):
             self.workspace.finding = finding
             return self._selection(finding)
 
-        self.go_and_select(finding.position, select)
+        self.go_and_select(finding.call, finding.position, select)
 
     def on_diagnose(self) -> None:
         """It runs a fork, which can be stopped by itself and leaves the session free to be stepped meanwhile."""

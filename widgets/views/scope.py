@@ -34,7 +34,7 @@ class ScopeView(ListView):
     _listed_at: object = None
 
     def render(self) -> Data:
-        moment = self.seen.position, self.seen.run_mark, self._filter
+        moment = self.seen.position, self.seen.revision, self.seen.run_mark, self._filter
         if moment != self._listed_at:
             self._sections = [section for section in map(self._filtered, self._all_sections()) if section.names]
             self._listed_at = moment

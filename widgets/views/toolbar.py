@@ -73,12 +73,12 @@ class ToolbarView(View):
         if seen.running:
             return ["pause"]
         conditions = {
-            "reverse back": seen.position > 0,
-            "step over continue": not done,
+            "reverse back": seen.can_go_back,
+            "step over continue": seen.can_go_on,
             "out": len(seen.blocks.open()) > 1,
             "restart": True,
             "feed_back": done and bool(self.workspace.pairs(self.seen)),
-            "undo": bool(seen.steps.edits()),
+            "undo": seen.can_undo,
         }
         return [command for commands, holds in conditions.items() if holds for command in commands.split()]
 
