@@ -110,6 +110,15 @@ def test_a_card_leads_with_one_sentence_then_evidence_then_advice(show):
     assert cards == [('Div "a. b" divides 0.5 by 0.', "It does so twice. Really.", "Add eps."), ("Only this.", "", "")]
 
 
+def test_a_card_shows_the_end_of_a_long_name_and_keeps_the_advice_whole(show):
+    session, name = models.diamond(), "/model/encoder/layer.10/attention/output/dense/MatMul"
+    finding = Finding("fault", "nan", None, f'MatMul "{name}" overflows.', advice=f'Keep "{name}" in float32.')
+    store(session, "diagnose", Diagnosis(None, [finding], session))
+    (card,) = show(session, Findings).see("findings")["rows"]
+    assert card["lead"] == 'MatMul "…/layer.10/attention/output/dense/MatMul" overflows.'
+    assert (card["message"], card["advice"]) == (finding.message, finding.advice)
+
+
 def test_showing_more_findings_skips_none(show):
     session = models.diamond()
     store(session, "diagnose", Diagnosis(None, [Finding("note", "inf", None, f"{i}") for i in range(40)], session))

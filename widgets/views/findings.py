@@ -13,7 +13,7 @@ from opstep.widgets.views.base import CardsView, Data
 from opstep.widgets.workspace import Named, Selection
 
 _SEVERITIES = ("fault", "warning", "note")
-_NAME = 40
+_NAME = 34
 _FIRST_SENTENCE = re.compile(r'(?:[^".]|"[^"]*"|\.(?!\s))*\.(?=\s)')
 """A full stop inside quotes is part of a name."""
 
@@ -120,7 +120,13 @@ class FindingsView(CardsView):
 
 def _with_short_names(text: str) -> str:
     """An exporter's names fill lines, and differ at their ends. The advice keeps them whole, since it may be code."""
-    return shortened(re.sub(r'"([^"]*)"', lambda name: f'"{shortened(name[1], _NAME, "end")}"', text), 1500)
+    return shortened(re.sub(r'"([^"]*)"', lambda name: f'"{_end_of(name[1])}"', text), 1500)
+
+
+def _end_of(name: str) -> str:
+    """Whole parts of a path, where those are of a usual length."""
+    start = name.rfind("/", max(len(name) - 2 * _NAME, 0), max(len(name) - _NAME, 0))
+    return f"…{name[start:]}" if start > 0 else shortened(name, 2 * _NAME, "end")
 
 
 def _tally(findings: Sequence[Finding]) -> str:
