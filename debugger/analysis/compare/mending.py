@@ -156,6 +156,8 @@ class Mender:
             options = self._layouts(value, item)
             if is_same_layer(step, item):
                 options = [option for option in options if option[2].plain]
+            elif len(item.shape or ()) == len(value.shape):  # Then the same size in another shape is chance.
+                options = [option for option in options if option[2].plain or option[2].order]
             nearby = (
                 each.depth <= _REACHES[0]
                 and each.layers == suspect.layers

@@ -12,7 +12,7 @@ from opstep.analysis.compare.layouts import Shape, layouts
 from opstep.analysis.compare.precedents import Precedents, is_loose
 from opstep.analysis.compare.reference import Item
 from opstep.analysis.compare.repairs import Repair, Workshop
-from opstep.analysis.compare.steps import are_twins, is_data, is_weight, meaning
+from opstep.analysis.compare.steps import are_twins, data_of, is_data, is_weight, meaning
 from opstep.analysis.compare.verdicts import changes
 from opstep.recording.record import is_port
 from opstep.runtime.execution.state import Step
@@ -50,7 +50,7 @@ class Narrower:
         if pair.kind == "quantizer":
             return [self._trips[pair.step], pair.step] if pair.step in self._trips else [pair.step]
         if pair.kind == "gap":
-            return [self._precedents.producer(pair.ref), *pair.readers]
+            return [*self._first_end(pair), *pair.readers]
         return self._guided.region(pair.step)
 
     def principal(self, pair: Pair, steps: Sequence[Step]) -> Step:
@@ -106,6 +106,15 @@ class Narrower:
         steps = self._run.behind(doubtful, lambda ref: ref.key not in pairs or is_loose(pairs[ref.key]))
         return Blame(self._computing(steps), False) if steps else None
 
+    def _first_end(self, gap: Pair) -> list[Step]:
+        """The step before a gap, and those that only moved its numbers, which may stand on either side of it."""
+        steps, pairs = [self._precedents.producer(gap.ref)], self._guided.pairs
+        while meaning(steps[0]).rearranges and (source := data_of(steps[0])).key in pairs:
+            if pairs[source.key].item is not pairs[gap.ref.key].item or is_only_rearranged(gap):
+                break
+            steps.insert(0, self._precedents.producer(source))
+        return steps
+
     def _blame_layout(self, gap: Pair) -> Blame | None:
         """If the readers expect only another layout, it may have gone wrong at any op that has moved data since."""
         if not gap.readers or self._guided.pairs[gap.ref.key].layout.plain or not is_only_rearranged(gap):
@@ -121,7 +130,7 @@ class Narrower:
     def _by_experiment(self, workshop: Workshop, ops: Sequence[Step]) -> Blame | None:
         kinds: list[Callable[[Step], Iterator[Repair]]] = [workshop.by_kernel]
         if len(ops) <= _WORKABLE:
-            kinds += [workshop.by_reference, workshop.by_precedent, workshop.by_insertion]
+            kinds += [workshop.by_reference, workshop.by_precedent, workshop.by_rewiring, workshop.by_insertion]
         elif not any(step.kernel and step.kernel.user for step in ops):
             return None
         for kind in kinds:

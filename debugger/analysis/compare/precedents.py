@@ -3,7 +3,7 @@
 Models repeat their layers, so a wrong op often has a right one to be held against.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 
 from opstep.analysis.compare.guided import GuidedRun, Pair
@@ -65,12 +65,21 @@ class Precedents:
     def _right(self) -> dict[Hashable, Step]:
         """By signature."""
         pairs = self._guided.pairs
-        steps = self._run.behind([pair.step for pair in self.right_pairs], lambda ref: ref.key not in pairs)
+        steps = self._behind([pair.step for pair in self.right_pairs], lambda ref: ref.key not in pairs)
         # The ops that move data are right if the reference's own layout comes of it in the end.
         plain = [pair.step for pair in self.right_pairs if pair.layout.plain]
-        steps += self._run.behind(plain, lambda ref: ref.key not in pairs or not pairs[ref.key].layout.plain)
+        steps += self._behind(plain, lambda ref: ref.key not in pairs or not pairs[ref.key].layout.plain)
         computing = (step for step in steps if step not in self._guided.transparent and step.opener is None)
         return {self._signature(step): step for step in computing}
+
+    def _behind(self, steps: list[Step], follow: Callable[[Ref], bool]) -> list[Step]:
+        """It stops at an op that reads only a shape, which says nothing of the numbers behind it."""
+
+        def is_shape(ref: Ref) -> bool:
+            return ref.key >= 0 and bool(meaning(self._run.writer(ref)).measures)
+
+        found = self._run.behind(steps, lambda ref: follow(ref) and not is_shape(ref))
+        return found + [self._run.writer(ref) for step in found for ref in step.inputs if is_shape(ref)]
 
     def _signature(self, step: Step) -> Hashable:
         return self._settings(step), self._before(step)

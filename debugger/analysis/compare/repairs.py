@@ -100,7 +100,7 @@ class Workshop:
                 yield Repair(step, partial(repeat, changed), "; ".join(causes), f"Set it as in {alike.op}.")
 
     def by_precedent(self, step: Step) -> Iterator[Repair]:
-        """Make the op like one that is right elsewhere in the model, swap its operands, or leave it out."""
+        """Make the op like one that is right elsewhere in the model."""
         for other in self._precedents.in_place_of(step):
             causes = changed_attributes(step, other)
             for ref, theirs in zip(step.inputs, other.inputs, strict=True):
@@ -109,6 +109,9 @@ class Workshop:
             cause = "; ".join(causes) if other.op.type == step.op.type else f"it is no {other.op.type}"
             if cause:
                 yield Repair(step, partial(self._like, other), cause, f"Make it like {other.op}, which is right.")
+
+    def by_rewiring(self, step: Step) -> Iterator[Repair]:
+        """Swap the op's operands, or leave it out."""
         if len(step.inputs) == 2 and all(ref.dtype in FLOATS for ref in step.inputs):
             yield Repair(step, lambda inputs: repeat(step, inputs[::-1]), "its operands are swapped", "Swap them.")
         if len(step.outputs) == 1 and step.inputs and data_of(step).dtype == step.outputs[0].dtype:

@@ -106,7 +106,7 @@ def test_a_mask_in_the_range_is_named(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("text", ["2048", "SOS 689", "Hi"])
+@pytest.mark.parametrize("text", ["NOON 96", "SOS 689", "Hi"])
 def test_the_classifiers_culprit_is_the_quantizer_that_does_most_harm_alone(text):
     int8, plain, _ = static_int8("ocr-cls")
     feed = {"x": rendered_text(48, 192, text)}
