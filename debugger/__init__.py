@@ -23,7 +23,16 @@ from opstep.session import Session, debug
 
 if TYPE_CHECKING:
     from opstep import examples
-    from opstep.api import check_batch, check_optimized, check_runtime, compare, diagnose, keep_float32, sweep
+    from opstep.api import (
+        check_batch,
+        check_cache,
+        check_optimized,
+        check_runtime,
+        compare,
+        diagnose,
+        keep_float32,
+        sweep,
+    )
     from opstep.generation.generating import generate
     from opstep.runtime.building.builder import Builder
     from opstep.runtime.gradients.backward import append_backward
@@ -42,6 +51,7 @@ __all__ = [
     "Watch",
     "append_backward",
     "check_batch",
+    "check_cache",
     "check_optimized",
     "check_runtime",
     "compare",

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from opstep.analysis.checks import batch, optimized, runtime
+from opstep.analysis.checks import batch, cache, optimized, runtime
 from opstep.analysis.compare import comparison
 from opstep.analysis.diagnose import diagnosis, explanation, sweeping
 from opstep.analysis.repair import mixed_precision
@@ -37,6 +37,7 @@ def _shown(analysis: Callable[P, R]) -> Callable[P, R]:
 
 
 check_batch = _shown(batch.check_batch)
+check_cache = _shown(cache.check_cache)
 check_optimized = _shown(optimized.check_optimized)
 check_runtime = _shown(runtime.check_runtime)
 compare = _shown(comparison.compare)

@@ -18,6 +18,7 @@ from opstep.control.stop import Stop
 from opstep.control.watches import Watch, WatchRule
 from opstep.history.calls import Calls, Options
 from opstep.history.profile import Profile
+from opstep.recording.calls import RecordedCalls
 from opstep.recording.recorder import Visit, record_to_end
 from opstep.recording.run import RecordedRun, make_room
 from opstep.runtime.backends import get_backend
@@ -439,6 +440,10 @@ def record_run(
     if not in_place:
         make_room(stepper.history)
     return record_to_end(stepper, visit)
+
+
+def recorded_calls(session: Session, *, pausable: bool = False) -> RecordedCalls:
+    return RecordedCalls(session._stepper, pausable=pausable)
 
 
 def recorded_so_far(session: Session) -> RecordedRun:

@@ -38,7 +38,7 @@ class Cursor:
 
     def _arrive(self) -> None:
         """Take up the call that has just become the present one."""
-        self._recaller = Recaller(self.calls.history, weakly(self._poll), weakly(self._differs))
+        self._recaller = Recaller(self.calls.history, weakly(self.poll), weakly(self._differs))
         self._unstepped = False
         """The call has run whole and the session is at its end, but `calls.history` has yet to get there."""
         self._twins: dict[tuple[Op, Choice], Op] = {}
@@ -122,7 +122,7 @@ class Cursor:
         """The way to the steps and values of any recorded call."""
         if number == self.call:
             return self.recaller
-        return Recaller(self.calls.open(number, self._poll), self._recaller.poll, self._recaller.differs)
+        return Recaller(self.calls.open(number, self.poll), self._recaller.poll, self._recaller.differs)
 
     def choices(self) -> Iterator[Choice]:
         """What may run now, the next first. Where the recorded run took a step out of turn, that is the next."""
@@ -191,7 +191,7 @@ class Cursor:
         with self.reading():
             try:
                 while history.state.position < history.horizon and not history.state.done:
-                    self._poll()
+                    self.poll()
                     history.redo(self._recaller.values)
             except OpError as error:
                 self._unstepped, self.stop = False, Stop("error", error.op, str(error), error, self.call)
@@ -210,7 +210,7 @@ class Cursor:
                     "The values shown in it may not be those that the later calls were given."
                 )
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         if self._pause:
             raise KeyboardInterrupt
 

@@ -12,7 +12,7 @@ from typing import Any
 from opstep.control.breakpoints import BreakRule
 from opstep.control.cursor import Cursor, weakly
 from opstep.control.gate import interrupts_call
-from opstep.control.stop import Stop
+from opstep.control.stop import Stop, call_lead
 from opstep.control.traps import Rule
 from opstep.control.watches import WatchRule
 from opstep.history.call import Call
@@ -87,7 +87,7 @@ class Stepper(Cursor):
                 trap.begin_next_call((self.call, self.position), self.steps)
             else:
                 trap.jump_to_call(number, self.steps)
-        self.calls.enter(number, self._poll)
+        self.calls.enter(number, self.poll)
         self._arrive()
 
     def append_call(self, program: Program, feed: Feed, carry: Mapping[str, str]) -> None:
@@ -208,7 +208,7 @@ class Stepper(Cursor):
             finally:
                 self._commanders.discard(thread)
             remarks, self.remarks, self.running = self.remarks, [], False
-            lead = [f"Call {self.call:,}."] if self.calls.last > 1 else []
+            lead = [call_lead(self.call)] if self.calls.last > 1 else []
             self.stop = replace(stop, message=" ".join([*lead, stop.message, *remarks]), call=self.call)
             self.notify()
             return self.stop

@@ -19,3 +19,8 @@ class Stop:
 
     def __repr__(self) -> str:
         return self.message
+
+
+def call_lead(call: int) -> str:
+    """What a stop's message starts with in a session of many calls."""
+    return f"Call {call:,}."

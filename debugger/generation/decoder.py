@@ -11,11 +11,13 @@ from opstep.runtime.errors import FeedError, UsageError, listed
 from opstep.runtime.ir.program import Program, Variable
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.tensor import Tensor
 
-_STEERING: dict[str, Callable[[int, int], Any]] = {
-    "attention_mask": lambda past, count: np.ones(past + count),
-    "position_ids": lambda past, count: np.arange(past, past + count),
-    "cache_position": lambda past, count: np.arange(past, past + count),
+IDS, MASK, POSITIONS = "input_ids", "attention_mask", ("position_ids", "cache_position")
+
+STEERING: dict[str, Callable[[int, int], Any]] = {
+    MASK: lambda past, count: np.ones(past + count),
+    **dict.fromkeys(POSITIONS, lambda past, count: np.arange(past, past + count)),
     "use_cache_branch": lambda past, count: np.array([past > 0]),
 }
 """The inputs that follow from how many tokens the cache holds, and how many a call adds."""
@@ -28,7 +30,7 @@ class Decoder:
 
     def __init__(self, program: Program) -> None:
         self._feeds = {variable.name: variable for variable in program.feeds}
-        if "input_ids" not in self._feeds:
+        if IDS not in self._feeds:
             raise UsageError(f'A decoder has an input "input_ids", but this model has only {listed(self._feeds)}.')
         self.carry = guess_carry(program)
         """For each output that is a cache, its input."""
@@ -41,8 +43,8 @@ class Decoder:
 
     def inputs(self, ids: Sequence[int], past: int) -> dict[str, HostArray]:
         """Those for a call on `ids`, when the caches hold `past` tokens. The caches themselves are not among them."""
-        values = {name: make(past, len(ids)) for name, make in _STEERING.items() if name in self._feeds}
-        return {name: _shaped(value, self._feeds[name]) for name, value in {"input_ids": ids, **values}.items()}
+        values = {name: make(past, len(ids)) for name, make in STEERING.items() if name in self._feeds}
+        return {name: _shaped(value, self._feeds[name]) for name, value in {IDS: ids, **values}.items()}
 
     def first_inputs(self, ids: Sequence[int], given: Collection[str]) -> dict[str, HostArray]:
         """With empty caches. Raises if an input is neither known nor among those `given` by the user."""
@@ -55,6 +57,13 @@ class Decoder:
                 "function from the call's number to one."
             )
         return inputs
+
+
+def likeliest(logits: object) -> int:
+    """The token after the last position."""
+    if not isinstance(logits, Tensor) or not logits.shape or not logits.size:
+        raise UsageError("The model's logits are not a tensor with a last axis to choose a token from.")
+    return int(np.argmax(logits[(*[-1] * (len(logits.shape) - 1), slice(None))]))
 
 
 def _shaped(values: Any, variable: Variable) -> HostArray:

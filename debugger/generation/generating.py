@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from opstep.control.restarting import call_again
-from opstep.generation.decoder import Decoder
+from opstep.generation.decoder import Decoder, likeliest
 from opstep.runtime.errors import UsageError
 from opstep.runtime.execution.whole import expect_many_runs
 from opstep.runtime.loading import Model, load
@@ -56,7 +54,7 @@ def generate(
         while session.cont().reason == "done":
             call = session.call
             with stepper.reading():
-                token = forced[call - 1] if call <= len(forced) else _likeliest(stepper.outputs()[decoder.logits])
+                token = forced[call - 1] if call <= len(forced) else likeliest(stepper.outputs()[decoder.logits])
                 stepper.calls.set_token(token)
             if call == count:
                 break
@@ -94,10 +92,3 @@ def _ids(given: Any, what: str) -> list[int]:
     if array.dtype.kind not in "iu" or array.ndim == 0 or not array.size or array.size != array.shape[-1]:
         raise UsageError(f"{what} must be one sequence of token ids, not {describe(Tensor(array))}.")
     return list(map(int, array.ravel()))
-
-
-def _likeliest(logits: object) -> int:
-    """After the last position."""
-    if not isinstance(logits, Tensor) or not logits.shape or not logits.size:
-        raise UsageError("The model's logits are not a tensor with a last axis to choose a token from.")
-    return int(np.argmax(logits[(*[-1] * (len(logits.shape) - 1), slice(None))]))

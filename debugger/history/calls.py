@@ -17,12 +17,15 @@ from opstep.history.journal import History
 from opstep.history.script import Script
 from opstep.runtime.execution.launch import first_state
 from opstep.runtime.execution.replay import Decision, read_live, replay
-from opstep.runtime.execution.state import Setup, State
+from opstep.runtime.execution.state import Setup, State, Step
 from opstep.runtime.execution.whole import run_whole
 from opstep.runtime.feeds.checking import Feed
 from opstep.runtime.ir.program import Program
 from opstep.runtime.ir.wiring import Fetch
 from opstep.runtime.values.tensor import Value
+
+Look = Callable[[Step, Sequence[Value]], None]
+"""Sees a step with the values that it wrote."""
 
 _SEED_BITS = 64
 """A call's seed has the number of calls before it above these bits, so the first call has the session's own."""
@@ -75,11 +78,11 @@ class Calls:
 
     def open(self, number: int, poll: Callable[[], None]) -> History:
         """A history of its own for any call, at its start. `poll` is called between the ops that this has to run."""
-        return self._history_of(number, self._feed_of(number, poll))
+        return self._history_of(number, self.feed_of(number, poll))
 
     def enter(self, number: int, poll: Callable[[], None]) -> None:
         """Make another call the present one, at its start."""
-        feed = self._feed_of(number, poll)
+        feed = self.feed_of(number, poll)
         self._put_away()
         self._begin(number, feed)
 
@@ -168,20 +171,31 @@ class Calls:
         state.weights, state.overrides = call.weights, call.overrides
         return state
 
-    def _feed_of(self, number: int, poll: Callable[[], None]) -> Feed:
+    def feed_of(self, number: int, poll: Callable[[], None]) -> Feed:
         start = number
         while not self[start].is_complete:
             start -= 1
         feed = self[start].feed()
         for earlier in range(start, number):
-            feed = self[earlier + 1].feed(self._outputs_of(earlier, feed, poll))
+            feed = self[earlier + 1].feed(self.outputs_of(earlier, feed, poll))
         return feed
 
-    def _outputs_of(self, number: int, feed: Feed, poll: Callable[[], None]) -> dict[str, Value]:
-        """Run a call to its end as it was recorded, and keep nothing."""
-        call, state = self[number], self._first_state(number, feed)
+    def outputs_of(
+        self,
+        number: int,
+        feed: Feed,
+        poll: Callable[[], None],
+        setup: Setup | None = None,
+        look: Look | None = None,
+        *,
+        whole: bool = True,
+    ) -> dict[str, Value]:
+        """Run a call to its end as it was recorded, and keep nothing. `setup` is for a call that has taken no step."""
+        call = self[number]
+        if setup is not None and not call.script.setups:
+            call = replace(call, script=replace(call.script, setups=[(0, setup)]))
         poll()
-        if call.is_undisturbed and (outputs := run_whole(call.program, feed, call.script.setup(0))) is not None:
+        if whole and call.is_undisturbed and (outputs := run_whole(call.program, feed, call.script.setup(0))):
             return _by_name(call.program, outputs)
 
         def decide(state: State) -> Decision:
@@ -189,8 +203,10 @@ class Calls:
             call.script.apply_edits(state)
             return call.script.choice(state), call.script.setup(state.position)
 
-        for _ in replay(state, decide):
-            pass
+        state = self._first_state(number, feed)
+        for step, values in replay(state, decide):
+            if look is not None:
+                look(step, values)
         call.script.apply_edits(state)
         refs = [state.tasks[0][0].refs[name] for name in call.program.block.outputs]
         return _by_name(call.program, read_live(state, refs))

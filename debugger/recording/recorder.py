@@ -1,9 +1,11 @@
 """Running a stepper to its end in order to record it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 from opstep.control.stepper import Goal, Stepper
+from opstep.control.stop import call_lead
 from opstep.recording.record import Record
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import FeedError
@@ -32,6 +34,7 @@ def record_to_end(stepper: Stepper, visit: Visit | None) -> RecordedRun:
         raise KeyboardInterrupt
     if isinstance(stop.error, FeedError):
         raise stop.error
+    stop = replace(stop, message=stop.message.removeprefix(f"{call_lead(stop.call)} "))
     with stepper.gate:
         return RecordedRun(stepper, None if stop.reason == "done" else stop, stepper.recaller.poll)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from opstep.analysis.calls.comparing import CallSearch, side_of
 from opstep.analysis.compare import wording
 from opstep.analysis.compare.agreement import Agreement, check_tolerance, default_tolerance
 from opstep.analysis.compare.counterparts import Counterparts
@@ -57,6 +58,8 @@ def compare(
     names those that count, by default all of the reference's.
 
     The result's `culprit` is an op only where an experiment shows it. Otherwise see `suspects`.
+
+    Of many calls, the first that differs is found. The reference is then a session or a transformers model.
     """
     if isinstance(session, Program) and default_feed_of(session):
         session = debug(session)
@@ -73,6 +76,8 @@ def compare_with(
     session: Session, source: Any, tolerance: float | None, progress: Progress, *, outputs: Sequence[str] | None = None
 ) -> Comparison:
     """An interrupt is raised only if it comes before the outputs have been compared."""
+    if side := side_of(session, source):
+        return CallSearch(session, side, tolerance, outputs, progress, _compare).result()
     with closing(record_run(session)) as run, closing(_reference(run, source)) as reference:
         return _compare(session, run, reference, tolerance, progress, outputs, ())
 

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,16 @@ from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
 from opstep.runtime.values.dtypes import FLOATS
-from opstep.runtime.values.tensor import Tensor, host_copy, wrap
+from opstep.runtime.values.tensor import Tensor, Value, host_copy, wrap
 
 
-def from_module(run: RecordedRun, module: Any) -> Reference:
+def from_module(
+    run: RecordedRun,
+    module: Any,
+    replaced: Mapping[str, Value] | None = None,
+    call: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
+) -> Reference:
+    """The module gets `replaced` in place of those feeds. `call` calls it on the feed, and returns further outputs."""
     import torch
 
     recorder = _Recorder(module)
@@ -30,7 +36,8 @@ def from_module(run: RecordedRun, module: Any) -> Reference:
             recorder.called(getattr(func, "__name__", "call"), [args, kwargs], result)
             return result
 
-    feed = {given.variable.name: _to_torch(given.value, module) for given in run.feed.columns}
+    values = {given.variable.name: given.value for given in run.feed.columns} | dict(replaced or {})
+    feed = {name: _to_torch(value, module) for name, value in values.items()}
     feeds = {name: recorder.item_of(value, name) for name, value in feed.items() if isinstance(value, torch.Tensor)}
     training = [submodule for submodule in module.modules() if submodule.training]
     hooks = []
@@ -41,7 +48,9 @@ def from_module(run: RecordedRun, module: Any) -> Reference:
         for submodule in training:
             submodule.training = False
         with torch.no_grad(), Watching():
-            if feed.keys() <= inspect.signature(module.forward).parameters.keys():
+            if call is not None:
+                recorder.outputs |= {name: recorder.item_of(tensor, name) for name, tensor in call(feed).items()}
+            elif feed.keys() <= inspect.signature(module.forward).parameters.keys():
                 module(**feed)
             else:
                 module(*feed.values())

@@ -5,15 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from opstep.analysis.calls.screening import Screening
+from opstep.analysis.calls.tracing import writers
+from opstep.analysis.calls.wording import in_their_calls
 from opstep.analysis.diagnose.examination import Examination
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.analysis.report import Report, described
+from opstep.analysis.report import Report, described, ranked
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ir.wiring import ports
 from opstep.runtime.loading import Model
-from opstep.session import Session, debug, feed_of, record_run
+from opstep.session import Session, debug, feed_of, record_run, recorded_calls
 
 
 @dataclass(repr=False, eq=False)
@@ -27,6 +30,7 @@ class Diagnosis(Report):
     interrupted: bool = False
     call: int = 1
     """Which call of a stateful model the findings are about, from 1."""
+    _of_many: bool = False
 
     @property
     def suspects(self) -> list[Op]:
@@ -42,7 +46,7 @@ class Diagnosis(Report):
         lead = "Interrupted, so this is incomplete. " if self.interrupted else ""
         if (op := self.culprit) is None:
             return lead + ("No fault was found." if self.ok else "No op is to blame.")
-        return f"{lead}The culprit is {described(op)}."
+        return f"{lead}The culprit is {described(op)}{f', in call {self.call:,}' if self._of_many else ''}."
 
     def to_dict(self) -> dict[str, Any]:
         blame = {"culprit": self.culprit and self.culprit.name, "suspects": [op.name for op in self.suspects]}
@@ -56,7 +60,7 @@ def diagnose(source: Model | Session, feed: Any = None, **debug_options: Any) ->
 
     The options are those of `opstep.debug`, and the result's session stands at the culprit. Given a session, this
     looks at its whole run, edits included, and leaves it where it is. A run in float32 also forecasts which ops will
-    overflow in float16.
+    overflow in float16. Of many calls, the findings are about the first that has a fault.
     """
     if not isinstance(source, Session):
         return examine(debug(source, feed, **debug_options), own=True)
@@ -67,26 +71,37 @@ def diagnose(source: Model | Session, feed: Any = None, **debug_options: Any) ->
 
 def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
     """With `own`, the session was opened for this, so it is run itself and left at the culprit."""
+    call, of_many = session.call, session.calls > 1
     refused: list[Finding] = []
+    across_calls: list[Finding] = []
     with Progress("Diagnosing, step", quiet=quiet) as progress:
         examination = Examination(session.program, progress)
+        if of_many:
+            screening = Screening(session, recorded_calls(session, pausable=own), progress)
+            call = screening.first_faulty()
+            across_calls += screening.notes(call)
         try:
-            run = record_run(session, examination.visit, in_place=own)
+            run = record_run(session, examination.visit, call=call, in_place=own)
         except FeedError as error:
-            refused.append(_feed_fault(session, error))
+            refused.append(_feed_fault(session, error, call))
         else:
             examination.judge(run)
-    call = session.call
-    findings = [*refused, *examination.findings(call)]
+            across_calls[:0] = writers(session, run, examination.findings(call))
+    findings = ranked([*refused, *across_calls, *examination.findings(call)])
+    findings = in_their_calls(findings) if of_many else findings
     fault = findings[0] if findings and findings[0].severity == "fault" else None
     # A session whose run has failed stays before the op that failed.
     if own and fault is not None and fault.position is not None and session.done:
         session.seek(fault.position)
-    return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted, call)
+    return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted, call, of_many)
 
 
-def _feed_fault(session: Session, error: FeedError) -> Finding:
+def _feed_fault(session: Session, error: FeedError, call: int) -> Finding:
+    if call != session.call:
+        session = session.fork()
+        session.seek_call(call)
     col, given = next((col, given) for col, given in enumerate(feed_of(session).columns) if given.problem)
     op = ports(session.program.block, "feed")[col]
     advice = "Give the feed the dtypes and shapes that `session.program.feeds` lists."
-    return Finding("fault", "feed", op, str(error).replace("\n-", ""), 0, given.variable.name, advice=advice)
+    message = str(error).replace("\n-", "")
+    return Finding("fault", "feed", op, message, 0, given.variable.name, advice=advice, call=call)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from opstep.analysis.calls.tracing import Leg, across_calls
+from opstep.analysis.calls.wording import in_their_calls
 from opstep.analysis.diagnose.causes import verdict
 from opstep.analysis.diagnose.lineage import Link, lineage, operands_at, path_of, start_of
 from opstep.analysis.diagnose.meaning import is_feed
@@ -34,6 +36,8 @@ class Explanation(Report):
     _links: Sequence[Link]
     interrupted: bool = False
     call: int = 1
+    _calls: Sequence[int] = ()
+    """In a session of many calls, that of each link."""
 
     @property
     def suspects(self) -> list[Op]:
@@ -55,6 +59,7 @@ class Explanation(Report):
             if i in (0, len(links) - 1) or spelled(link.value) != spelled(links[i - 1].value):
                 text = f"{link.element} = {spelled(link.value)}" + (f", by {link.step.op}" if link.step else "")
                 label = f"step {link.step.position + 1:,}" if link.step else "given"
+                label = f"call {self._calls[i]:,}, {label}" if self._calls else label
                 rows.append(Line(label, "note" if link.is_finite else "fault", text))
         return [*rows[:-1], rows[-1]._replace(advice=self.findings[0].advice)]
 
@@ -62,12 +67,19 @@ class Explanation(Report):
 def explain(session: Session, name: str, index: Any) -> Explanation:
     run = recorded_so_far(session)
     ref = run.find_value(name)
-    links = lineage(run, _element(ref, run.value(ref), index))
-    finding = replace(_finding(run, links), call=run.call)
+    legs = across_calls(session, Leg(run, lineage(run, _element(ref, run.value(ref), index))))
+    links = [link for leg in legs for link in leg.links]
+    finding = replace(_finding(*legs[0]), path=path_of(links), call=legs[0].run.call)
+    if left := legs[0].carried:
+        text = f"It was carried into this call as {left.element}, and the calls before were not followed."
+        advice = f'To go on, call seek_call({finding.call}) and explain "{left.element.ref.name}" once it is fed.'
+        finding = replace(finding, message=text, advice=advice)
+    calls = [leg.run.call for leg in legs for _ in leg.links] if session.calls > 1 else []
+    findings = in_their_calls([finding]) if calls else [finding]
     origin = finding.op
     if links[-1].is_nan:
         origin = next((link.step.op for link in links if link.is_nan and link.step), origin)
-    return Explanation(origin, finding.path, [finding], session, links, call=run.call)
+    return Explanation(origin, finding.path, findings, session, links, call=finding.call, _calls=calls)
 
 
 def _element(ref: Ref, value: Value, index: Any) -> Element:
