@@ -11,6 +11,7 @@ import sys
 import opstep
 from opstep import cli
 from opstep.analysis.checks.batch import BatchCheck
+from opstep.analysis.checks.cache import CacheCheck
 from opstep.analysis.checks.optimized import OptimizedCheck
 from opstep.analysis.checks.runtime import RuntimeCheck
 from opstep.analysis.compare.result import Comparison, Row
@@ -90,6 +91,7 @@ Watch: enabled
 Watch.remove()
 append_backward(source, loss, wrt)
 check_batch(source, feed, **debug_options)
+check_cache(session, tolerance=None)
 check_optimized(source, feed=None, *, session_options=None, tolerance=None, backend='onnxruntime')
 check_runtime(source, feed, run, *, tolerance=None)
 compare(session, reference, tolerance=None, *, outputs=None)
@@ -110,13 +112,15 @@ sweep(source, feeds, *, executor=None, **debug_options)
 
 
 # What public calls return. Their members are promised; their class names and modules are not.
-RETURNED = [BatchCheck, Block, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps, OptimizedCheck]
-RETURNED += [ProfileRow, Row, RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
+RETURNED = [BatchCheck, Block, CacheCheck, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps]
+RETURNED += [OptimizedCheck, ProfileRow, Row, RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
 PINNED_RESULTS = """
 BatchCheck: call culprit error findings interrupted ok session summary suspects tolerance
 BatchCheck.to_dict()
 Block: inputs name ops outputs variables weights
 Block.walk()
+CacheCheck: call culprit error findings interrupted ok session summary suspects tolerance
+CacheCheck.to_dict()
 Comparison: call culprit error findings interrupted ok rows session summary suspects tolerance
 Comparison.to_dict()
 Diagnosis: call culprit findings interrupted ok session summary suspects

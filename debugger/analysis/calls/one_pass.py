@@ -64,7 +64,7 @@ class OnePass:
         """
         carry, ended = self._calls.carry(call), self.outputs(up_to) or {}
         added = self._sequence.span(up_to).stop - self._sequence.span(call).start
-        caches = {name: _start(ended.get(output), like[name], added) for name, output in carry.items()}
+        caches: dict[str, Value] = {name: _start(ended.get(out), like[name], added) for name, out in carry.items()}
         if any(cache is None for cache in caches.values()):
             before = self.outputs(call - 1) or {}
             caches = {name: before.get(output) for name, output in carry.items()}
@@ -84,7 +84,7 @@ class OnePass:
         names = inputs.keys() - {IDS, *STEERING, *self._sequence.decoder.carry.values()}
         each = [self._calls.given(number) for number in range(self._sequence.first, call + 1)] if names else []
         for name in names:
-            if all(np.shape(given.get(name)) == np.shape(given[IDS]) for given in each):
+            if all(np.asarray(given.get(name)).shape == np.asarray(given[IDS]).shape for given in each):
                 inputs[name] = np.concatenate([np.asarray(given[name]) for given in each], -1)
             elif not all(judge(name, given.get(name), inputs[name], 0).ok for given in each):
                 raise UsageError(f'The input "{name}" changes from call to call, so its value in one pass is unknown.')

@@ -78,7 +78,7 @@ class OtherSession(Side):
                 return
             yield (before := (ours, theirs))
             if IDS in ours.inputs and self.ours.carry(self.ours.numbers[-1]):
-                self._past += np.size(ours.inputs[IDS])
+                self._past += np.asarray(ours.inputs[IDS]).size
 
     def carried(self, call: int) -> Mapping[str, Value]:
         inputs = recorded_calls(self._other).inputs(call)
@@ -99,7 +99,7 @@ class OtherSession(Side):
         if call + 1 not in self._recorded.numbers:
             return generated
         ids = [np.asarray(side.given(call + 1)[IDS]).ravel() for side in sides]
-        if np.array_equal(*ids) or not ids[0].size == ids[1].size > 0:
+        if np.array_equal(ids[0], ids[1]) or not ids[0].size == ids[1].size > 0:
             return False
         own, other = ours.outputs[Decoder(sides[0].program).logits], theirs.outputs[Decoder(sides[1].program).logits]
         tokens = [int(each[-1]) for each in ids]
