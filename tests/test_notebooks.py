@@ -16,6 +16,12 @@ EXPECTED = {
     "05": ["It reads: One op at a time", "The outputs agree", "The culprit is HardSigmoid"],
     "07": ["The culprit is MatMulInteger", "(relative L2, tolerance 0.1)."],
     "11": ["[inf inf inf inf]", 'computes GlobalAveragePool "squeeze" wrongly', "The outputs agree"],
+    "12": [
+        " trois un quatre deux deux deux deux deux",
+        "Call 5 of 8 parts",
+        'feed "feed:position_ids"',
+        "cache is right",
+    ],
     "13": ["is the first bad one", "It is the gradient of sqrt, in: return squared.sqrt()", "No fault was found."],
 }
 

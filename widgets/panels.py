@@ -17,6 +17,7 @@ from opstep.widgets import assets
 from opstep.widgets.presenter import Presenter
 from opstep.widgets.still import Still
 from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.calls_plot import CallsPlotView
 from opstep.widgets.views.channels import ChannelsView
 from opstep.widgets.views.feed_fetch import FeedFetchView
 from opstep.widgets.views.findings import FindingsView
@@ -31,6 +32,7 @@ from opstep.widgets.views.stops import StopsView
 from opstep.widgets.views.tabs import TabsView
 from opstep.widgets.views.tensor import TensorView
 from opstep.widgets.views.toolbar import ToolbarView
+from opstep.widgets.workspace import workspace_of
 
 
 def _as_text(data: Data, widget: object) -> str:
@@ -48,9 +50,13 @@ class Panel(anywidget.AnyWidget):
     """Counts the updates that background threads have sent. The page says how many it has heard."""
     _views: ClassVar[tuple[type[View], ...]]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, *, tokenizer: Any = None) -> None:
         if not isinstance(session, Session):
             raise UsageError(f"A panel shows a session, as opstep.debug returns, not a {type(session).__name__}.")
+        if tokenizer is not None:
+            if not callable(getattr(tokenizer, "decode", None)):
+                raise UsageError(f"A tokenizer has a method decode(ids), and a {type(tokenizer).__name__} does not.")
+            workspace_of(session).tokenizer = tokenizer
         presenter = Presenter(session, (*self._views, StatusView), self._publish)
         self._presenter = weakref.ref(presenter)
         self._held: Presenter | None = presenter
@@ -189,7 +195,7 @@ class Channels(Panel):
 class Inspector(Panel):
     """The op and the tensor selected in any panel of the session, or else those of the last step."""
 
-    _views = (OpView, TensorView)
+    _views = (OpView, CallsPlotView, TensorView)
 
     def _arrangement(self) -> str:
         return "inspector"
@@ -198,7 +204,7 @@ class Inspector(Panel):
 class Debugger(Panel):
     """All the panels in one."""
 
-    _views = (ToolbarView, GraphView, SearchView, TabsView, *TabsView.pages, OpView, TensorView)
+    _views = (ToolbarView, GraphView, SearchView, TabsView, *TabsView.pages, OpView, CallsPlotView, TensorView)
 
     def _arrangement(self) -> str:
         return "debugger"

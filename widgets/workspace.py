@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from opstep.analysis.findings import Finding
@@ -73,6 +73,8 @@ class Workspace:
     diagnosing: Session | None = None
     """The fork that the Diagnose button is running."""
     diagnoser: Runner = field(default_factory=Runner)
+    tokenizer: Any = None
+    """Its `decode` turns a generation's ids into text."""
     pins: list[Pin] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
     watchers: WeakSet[object] = field(default_factory=WeakSet)

@@ -12,6 +12,7 @@ from opstep.control.stop import Stop
 from opstep.inspection.binding import Binding
 from opstep.inspection.blocks import Blocks
 from opstep.inspection.breakpoints import Breakpoints
+from opstep.inspection.calls import Calls
 from opstep.inspection.frames import Frames, Viewpoint
 from opstep.inspection.ops import Ops
 from opstep.inspection.own_ops import port_of
@@ -40,6 +41,7 @@ class Inspector:
         self.breakpoints = Breakpoints(stepper)
         self.steps = Steps(stepper)
         self.tasks = Tasks(stepper)
+        self.calls = Calls(stepper)
 
     def viewing(self, viewpoint: Viewpoint) -> Inspector:
         """An inspector that holds until the session moves."""

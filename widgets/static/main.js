@@ -1,5 +1,6 @@
 // The entry point: arranges the panels that a widget has.
 
+import { callsPlot } from "./calls.js";
 import { channels } from "./channels.js";
 import { comparison } from "./comparison.js";
 import { html, put } from "./dom.js";
@@ -34,6 +35,7 @@ const PANELS = {
   comparison,
   channels,
   op,
+  calls_plot: callsPlot,
   tensor,
 };
 const TABS = {
@@ -55,7 +57,7 @@ export function render({ model, el }) {
   const { root, banner, showSilence } = frame(kind, `opstep ${TABS[kind] ?? kind}`, shown.signal);
   const mount = connect(model, new Kernel(model, shown.signal, showSilence), root);
   const panel = (view) => mount(view, PANELS[view]);
-  const inspector = () => html("div.inspector", {}, panel("op"), panel("tensor"));
+  const inspector = () => html("div.inspector", {}, panel("op"), panel("calls_plot"), panel("tensor"));
   const drawing = () => html("div.drawing", {}, panel("graph"), panel("search"));
   const arrangements = {
     debugger: () => {

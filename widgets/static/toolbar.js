@@ -1,5 +1,6 @@
 // The buttons that move a run, the backend menu, the timeline, and the iteration of each loop around the next op.
 
+import { callsStrip } from "./calls.js";
 import { button, html, icon, numberField, onEscape, put, redraw, set } from "./dom.js";
 import { fillWindowButton } from "./frame.js";
 import { timeline } from "./timeline.js";
@@ -135,12 +136,12 @@ export function toolbar(link) {
     ),
   );
   listenToKeys(link, buttons);
-  const [backend, line, loops] = [backendMenu(link), timeline(link), loopControls(link)];
+  const [backend, calls, line, loops] = [backendMenu(link), callsStrip(link), timeline(link), loopControls(link)];
   const fill = link.root.dataset.kind === "debugger" && fillWindowButton(link.root);
   const bar = html("div.buttons", { role: "toolbar", "aria-label": "Run" }, groups, backend.element, fill);
   return {
-    element: html("div.toolbar", {}, bar, line.element, loops.element),
-    update(data) {
+    element: html("div.toolbar", {}, bar, calls.element, line.element, loops.element),
+    update(data, strip) {
       for (const [command, each] of Object.entries(buttons)) {
         const enabled = data.enabled.includes(command);
         if (each.disabled !== enabled) continue;
@@ -151,6 +152,7 @@ export function toolbar(link) {
       }
       set(buttons.feed_back, "title", data.feedBack);
       backend.update(data);
+      calls.update(data.call, strip);
       line.update(data);
       loops.update(data.loops);
     },

@@ -46,6 +46,15 @@ class View(ABC):
     def on_seek(self, position: int) -> None:
         self.in_background(lambda: self.session.seek(position))
 
+    def on_seek_call(self, call: int, position: int | None = None) -> None:
+        """By default to as far as the call has run, where its values are."""
+
+        def move() -> None:
+            if self.session.seek_call(call).reason == "start":
+                self.session.seek(self.seen.steps.horizon if position is None else position)
+
+        self.in_background(move)
+
     def on_iteration(self, name: str, iteration: int) -> None:
         self.in_background(lambda: self.session.seek_iteration(iteration, name))
 

@@ -1,11 +1,13 @@
 """The buttons, the backend menu and the timeline."""
 
 import threading
+from functools import cached_property
 from typing import ClassVar
 
 from opstep.runtime.backends import available_backends
 from opstep.widgets.text import shortened
 from opstep.widgets.views.base import Data, View
+from opstep.widgets.views.calls_strip import CallsStrip
 
 _MARK_SLOTS = 150
 _MARK_TEXTS = {"breakpoint": "Breakpoint", "non-finite": "NaN or Inf appears", "edit": "Edit"}
@@ -22,6 +24,8 @@ class ToolbarView(View):
         extent = max(seen.position + seen.blocks.ops_left(), seen.steps.horizon)
         pairs = ", ".join(f"{output} → {feed}" for output, feed in self.workspace.pairs(self.seen).items())
         return {
+            "call": seen.call,
+            "stable": self._strip.render(seen, self.workspace),
             "position": seen.position,
             "recorded": seen.steps.horizon,
             "extent": extent,
@@ -67,6 +71,10 @@ class ToolbarView(View):
 
     def on_switch_backend(self, name: str) -> None:
         self.session.backend = name
+
+    @cached_property
+    def _strip(self) -> CallsStrip:
+        return CallsStrip()
 
     def _enabled(self) -> list[str]:
         seen, done = self.seen, self.session.done

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opstep.analysis.calls.marks import CallMark, mark_for, with_marks
 from opstep.analysis.calls.sides import OtherSession, Side, TransformersModel, dtypes_of
 from opstep.analysis.calls.wording import in_their_calls, spanned
 from opstep.analysis.compare.agreement import Difference, default_tolerance, judge
@@ -54,6 +55,7 @@ class CallSearch:
         self._tolerance = default_tolerance(dtypes_of(session) | side.dtypes()) if tolerance is None else tolerance
         self._unscreened: set[str] = set()
         """The reference's outputs that only a comparison op by op can pair with the session's."""
+        self._marks: dict[int, CallMark] = {}
 
     def result(self) -> Comparison:
         first, last = self._calls.numbers.start, self._calls.numbers[-1]
@@ -62,9 +64,12 @@ class CallSearch:
             self._progress.advance(f"call {ours.call:,} of {last:,}", 0)
             reached, differences = ours.call, self._screened(ours, theirs)
             if differences and all(difference.ok for difference in differences):
-                worst = max(worst, (max(difference.error for difference in differences), ours.call))
+                largest = max(differences, key=lambda difference: difference.error)
+                self._marks[ours.call] = mark_for(largest, self._tolerance)
+                worst = max(worst, (largest.error, ours.call))
                 continue
             result = self._op_by_op(ours.call)
+            self._marks[ours.call] = CallMark("fine" if result.ok else "fault", result.summary)
             if result.interrupted:
                 return self._worded(result, f"Call {ours.call:,} of {last:,}.")
             if not result.ok:
@@ -141,7 +146,7 @@ class CallSearch:
     def _worded(self, result: Comparison, lead: str) -> Comparison:
         findings = [_with_advice(finding, self._tolerance) for finding in result.findings]
         findings = in_their_calls(ranked([*findings, *self._side.notes]))
-        return replace(result, findings=findings, _summary=f"{lead} {result.summary}")
+        return with_marks(replace(result, findings=findings, _summary=f"{lead} {result.summary}"), self._marks)
 
 
 def _with_advice(finding: Finding, tolerance: float) -> Finding:

@@ -8,13 +8,14 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import closing
 
+from opstep.analysis.calls.marks import CallMark
 from opstep.analysis.calls.wording import spanned
 from opstep.analysis.diagnose.examination import Examination
 from opstep.analysis.diagnose.health import health
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.recording.calls import RecordedCalls
-from opstep.runtime.errors import FeedError
+from opstep.runtime.errors import FeedError, listed
 from opstep.runtime.execution.state import Step
 from opstep.runtime.values.tensor import Value
 from opstep.session import Session, record_run
@@ -31,6 +32,7 @@ class Screening:
         self._stepped = False
         self._unseen: list[int] = []
         """The calls that ran in one piece."""
+        self.marks: dict[int, CallMark] = {}
 
     def first_faulty(self) -> int:
         """Where no call shows a fault, this is the present one, unless that has a fault which screening cannot see."""
@@ -49,7 +51,9 @@ class Screening:
             if outcome.outputs is None:
                 return self._earliest(passed, outcome.call)
             if not signs:
+                self.marks[outcome.call] = CallMark("fine", "no NaN or infinity")
                 continue
+            self.marks[outcome.call] = CallMark("close", f"not finite: {listed(sorted({name for name, _ in signs}))}")
             # What was harmless once, as a mask is, is looked at again after ever longer pauses.
             if signs <= harmless and len(passed) < patience:
                 passed.append(outcome.call)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from opstep.analysis.calls.marks import CallMark, mark_for, with_marks
 from opstep.analysis.calls.one_pass import OnePass
 from opstep.analysis.calls.parting import Parting, find_parting
 from opstep.analysis.calls.sequence import TokenSequence, outputs_with
@@ -82,14 +83,14 @@ class _Check:
         self._result, self._session, self._progress = result, result.session, progress
         self._calls = calls = recorded_calls(result.session)
         if len(calls.numbers) < 2 or not calls.carry(calls.numbers[-1]):
-            raise UsageError(
-                "check_cache needs two or more calls that carry a cache, as those of opstep.generate do."
-            )
+            raise UsageError("check_cache needs two or more calls that carry a cache, as those of opstep.generate do.")
         self._sequence = TokenSequence(calls)
         self._name, self._pass = self._sequence.decoder.logits, OnePass(result.session, calls, self._sequence)
         self._tolerance = default_tolerance(dtypes_of(result.session)) if tolerance is None else float(tolerance)
         result.tolerance = self._allowed = self._tolerance
         self._last = self._last_checkable()
+        self._marks: dict[int, CallMark] = {}
+        with_marks(result, self._marks)
 
     def run(self) -> None:
         result, first, last = self._result, self._calls.numbers.start, self._last
@@ -100,7 +101,9 @@ class _Check:
                 break
             difference = self._judged(outcome.call, outcome.outputs, self._allowed)
             if not difference.ok and self._explain(outcome.call, difference):
+                self._marks[outcome.call] = mark_for(difference, self._allowed)
                 return
+            self._marks[outcome.call] = mark_for(replace(difference, kind="agrees"), self._allowed)
             worst = max(worst, (difference.error, outcome.call))
         result.error, result.call = worst
         result.ok = last == self._calls.numbers[-1]

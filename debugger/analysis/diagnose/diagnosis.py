@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from opstep.analysis.calls.marks import CallMark, with_marks
 from opstep.analysis.calls.screening import Screening
 from opstep.analysis.calls.tracing import writers
 from opstep.analysis.calls.wording import in_their_calls
@@ -74,11 +75,12 @@ def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
     call, of_many = session.call, session.calls > 1
     refused: list[Finding] = []
     across_calls: list[Finding] = []
+    marks: dict[int, CallMark] = {}
     with Progress("Diagnosing, step", quiet=quiet) as progress:
         examination = Examination(session.program, progress)
         if of_many:
             screening = Screening(session, recorded_calls(session, pausable=own), progress)
-            call = screening.first_faulty()
+            marks, call = screening.marks, screening.first_faulty()
             across_calls += screening.notes(call)
         try:
             run = record_run(session, examination.visit, call=call, in_place=own)
@@ -93,7 +95,8 @@ def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
     # A session whose run has failed stays before the op that failed.
     if own and fault is not None and fault.position is not None and session.done:
         session.seek(fault.position)
-    return Diagnosis(fault.op if fault else None, findings, session, progress.interrupted, call, of_many)
+    diagnosis = Diagnosis(fault.op if fault else None, findings, session, progress.interrupted, call, of_many)
+    return with_marks(diagnosis, marks)
 
 
 def _feed_fault(session: Session, error: FeedError, call: int) -> Finding:
