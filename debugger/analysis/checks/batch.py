@@ -14,6 +14,7 @@ from opstep.analysis.checks.row_outputs import RowOutputs, row_outputs
 from opstep.analysis.checks.rows import Pick, Rows
 from opstep.analysis.compare.agreement import Agreement, Difference, default_tolerance
 from opstep.analysis.diagnose.failure import failure_findings
+from opstep.analysis.diagnose.meaning import meaning
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, counted, described, ranked
@@ -29,10 +30,10 @@ _ROWS_SEARCHED = 3
 Kind = Literal["batch", "padding"]
 _DEPENDS_ON: dict[Kind, str] = {"batch": "the other rows", "padding": "its padding"}
 _ADVICE: dict[Kind, str] = {
-    "batch": "Have the op work on each row by itself: check its axes and any size that it takes from the batch. "
-    "A dynamic quantizer, or a batch norm in training mode, mixes rows by design.",
+    "batch": "Have the op work on each row by itself: check its axes and any size that it takes from the batch.",
     "padding": "Apply the mask before this op, and take lengths and positions from the mask, not from the shape.",
 }
+_FOR_QUANTIZERS = "It takes one scale from the whole tensor. Quantize statically, or run each row alone and unpadded."
 
 
 @dataclass(repr=False, eq=False)
@@ -220,7 +221,7 @@ class _Check:
         is_bared = any(self._rows.is_padded(row) and row not in self._needs_padding for row in outputs)
         alone = "alone and without its padding" if is_bared else "alone"
         agreement = Agreement.of(differences, self._result.tolerance)
-        measure = agreement.describe("At worst, the outputs")
+        measure = agreement.describe()
         if agreement.ok:
             return f"Each row gives what it gives {alone}{', as far as checked' if unplaced else ''}. {measure}"
         text = "The outputs differ by rounding or by chance alone. Given the same operands, every op gives a row the "
@@ -256,7 +257,8 @@ def _finding(found: _Dependence) -> Finding:
     text = f"{ops[0]} makes {subject}. From the same operands of that row, {_against_alone(leak.difference)}."
     text += "".join(f" {sentence}" for sentence in leak.sizes)
     text += f" That alone changes an output: {_against_alone(cause.effect)}."
-    return Finding("fault", found.kind, ops[0], text, position, leak.difference.name, None, ops, _ADVICE[found.kind])
+    advice = _FOR_QUANTIZERS if meaning(leak.step).quantizes else _ADVICE[found.kind]
+    return Finding("fault", found.kind, ops[0], text, position, leak.difference.name, None, ops, advice)
 
 
 def _against_alone(difference: Difference) -> str:

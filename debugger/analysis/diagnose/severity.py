@@ -27,6 +27,8 @@ _SAMPLES = 8
 """So many bad elements of one output are traced at most, in the search for its several origins."""
 _TRIES = 2 * _SAMPLES
 """An origin that so many traces have missed is sought no more, or each of many outputs would seek it again."""
+_TRIED_ALONE = 32
+"""Seeing whether damage fades takes a pass over the run's steps, so only the first origins get one each."""
 _WORTH_TRYING_TOGETHER = 3
 """Weighing overflows together takes the same two runs as weighing one, which are lost if any of them matters."""
 
@@ -95,14 +97,11 @@ class Judge:
         harmless, the others are tried together.
         """
         overflows = [origin for origin in origins if origin.kind == "overflow"]
-        shares: dict[Origin, float | None] = {}
+        shares: dict[Origin, float | None] = dict.fromkeys(self._fading(origins), 0.0)
         has_fault = False
         for origin in origins:
             self._progress.advance(f"weighing {origin.op}", 0)
-            # What an overflow changed may seem to fade only because a later one wipes out the difference.
-            if self._results and origin.kind != "overflow" and fades(self._run, self._results, origin.damage):
-                shares[origin] = 0.0
-            elif origin not in shares and not has_fault:
+            if origin not in shares and not has_fault:
                 shares[origin] = self._effect([origin])
             finding = self._weighed(origin, shares.get(origin))
             yield finding
@@ -111,6 +110,14 @@ class Judge:
                 together = self._effect(overflows[1:])
                 if together is not None and together <= WARNING:
                     shares |= dict.fromkeys(overflows[1:], together)
+
+    def _fading(self, origins: Sequence[Origin]) -> list[Origin]:
+        """Those whose damage is gone within a few ops. They are tried all together first."""
+        # What an overflow changed may seem to fade only because a later one wipes out the difference.
+        tried = [origin for origin in origins if origin.kind != "overflow"] if self._results else []
+        if len(tried) > 1 and fades(self._run, self._results, [one for origin in tried for one in origin.damage]):
+            return tried
+        return [origin for origin in tried[:_TRIED_ALONE] if fades(self._run, self._results, origin.damage)]
 
     def _weighed(self, origin: Origin, share: float | None) -> Finding:
         """`share` is how far the origin's damage moves an output, if that was measured."""

@@ -173,3 +173,12 @@ def test_an_analysis_that_is_short_of_memory_says_so(monkeypatch):
     monkeypatch.setattr(severity, "lineage", lambda run, element: np.empty(1 << 60, np.uint8))
     with pytest.raises(opstep.Error, match="diagnose ran out of memory"):
         opstep.diagnose(model_of("y = Sqrt(x)"), [F32([-1])])
+
+
+def test_many_guarded_nans_are_cleared_together_and_hide_no_fault():
+    guarded = " ".join(f"r{n} = Sqrt(x) c{n} = Less(r{n}, big) h{n} = Where(c{n}, x, x)" for n in range(5))
+    total = "Sum(h0, h1, h2, h3, h4"
+    assert {f.kind for f in opstep.diagnose(model_of(f"{guarded} y = {total})"), [F32([-1])]).findings} == {"harmless"}
+    deciding = "[root] r = Sqrt(x) c = Less(r, big) h = Where(c, one, zero)"
+    result = opstep.diagnose(model_of(f"{guarded} {deciding} y = {total}, h)"), [F32([-1])])
+    assert [finding.kind for finding in result.findings] == ["nan"] + ["harmless"] * 5 and result.culprit.name == "root"
