@@ -34,6 +34,8 @@ class Dialect:
     """Whether the format's ops write to a variable again as a matter of course."""
     is_onnx = False
     """Whether the ops have ONNX's meaning, so that ONNX Runtime may be given them."""
+    circumstances: frozenset[str] = frozenset()
+    """The attributes that say where an op ran, and not what it computes. Ops that differ only there are the same."""
     fallback = ""
     """The name of the runtime that `run_without_kernel` turns to, if there is one."""
 

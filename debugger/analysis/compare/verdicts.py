@@ -16,7 +16,7 @@ from opstep.recording.record import is_port
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.executor import call_op
 from opstep.runtime.execution.state import Setup, Step
-from opstep.runtime.ops.dialect import kernel_of
+from opstep.runtime.ops.dialect import dialect_of, kernel_of
 from opstep.runtime.values.dtypes import FLOATS, dtype_name
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.tensor import Tensor, Value, describe, lod_of, with_lod, wrap
@@ -145,7 +145,7 @@ def changed_attributes(ours: Step, theirs: Step) -> list[str]:
     return [
         f"its attribute {name} is {shown(a.get(name))}, not {shown(b.get(name))}"
         for name in {**a, **b}
-        if not np.array_equal(a.get(name, ""), b.get(name, ""))
+        if name not in dialect_of(ours.op).circumstances and not np.array_equal(a.get(name, ""), b.get(name, ""))
     ]
 
 

@@ -36,6 +36,8 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Progra
 
 
 class Aten(Dialect):
+    circumstances = frozenset(["device", "devices", "alignments", "grad_enabled"])
+
     def read(self, source: object) -> Program | None:
         if isinstance(source, Path):
             sources.refuse_pickle(source)

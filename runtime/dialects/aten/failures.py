@@ -30,8 +30,8 @@ def check_before_running(overload: Overload, arguments: Arguments) -> None:
         _check_indices(overload, arguments)
 
 
-def explained(overload: Overload, arguments: Arguments, error: Exception) -> Exception:
-    """The typed failure behind torch's error, if one can be told. Otherwise the error with torch's own words."""
+def explained(overload: Overload, arguments: Arguments, error: Exception) -> Exception | None:
+    """The typed failure behind torch's error, if one can be told. Otherwise its first line, or None to keep it."""
     message = str(error).strip().partition("\n")[0]
     try:
         _check_count(overload, arguments)
@@ -43,7 +43,7 @@ def explained(overload: Overload, arguments: Arguments, error: Exception) -> Exc
         return failure
     except (RuntimeError, LookupError, TypeError, AttributeError):
         pass  # The operands are wrong in some further way, such as their ranks.
-    return ValueError(message) if type(error) is RuntimeError else error
+    return ValueError(message) if type(error) is RuntimeError else None
 
 
 def _operand(overload: Overload, arguments: Arguments, role: Any) -> Any:

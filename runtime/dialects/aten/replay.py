@@ -68,7 +68,9 @@ def _call(
         else:
             result = overload.call(**arguments)
     except (RuntimeError, IndexError, ValueError) as error:
-        raise explained(overload, arguments, error) from error
+        if (failure := explained(overload, arguments, error)) is None:
+            raise
+        raise failure from error
     if overload.stem in LEAVE_BLANK:
         result.zero_()
     return [

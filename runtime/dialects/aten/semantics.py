@@ -103,6 +103,16 @@ def _selected_source(operands: Operands, axis: int) -> InputAxis | None:
     return shared.same_axis(operands, axis + 1 if axis >= dropped[0] else axis)
 
 
+def _expanded_source(operands: Operands, axis: int) -> InputAxis | None:
+    shape = operands.shape("data") or ()
+    own = axis - len(operands.numbers("sizes") or ()) + len(shape)
+    return shared.same_axis(operands, own) if own >= 0 and shape[own] != 1 else None
+
+
+def _convolved_source(operands: Operands, axis: int) -> InputAxis | None:
+    return None if axis == 1 and operands.attribute("transposed") else shared.convolved_source(operands, axis)
+
+
 def _dtype_attribute(op: Op) -> DType:
     dtype: DType = op.attrs["dtype"]
     return dtype
@@ -144,7 +154,7 @@ _TABLE: dict[str, Semantics] = {
     "mv dot": PRODUCT.but(roles={"weights": ("vec", "tensor")}),
     "addmv": PRODUCT.but(roles={"data": "mat", "weights": "vec", "bias": "self"}),
     "linear": PRODUCT.but(roles={"data": "input"}),
-    "convolution _convolution": PRODUCT.but(roles={"data": "input"}, source_axis=shared.convolved_source),
+    "convolution _convolution": PRODUCT.but(roles={"data": "input"}, source_axis=_convolved_source),
     "convolution_backward mkldnn_rnn_layer mkldnn_rnn_layer_backward _cudnn_rnn": Semantics(family="layer"),
     "_native_multi_head_attention _transformer_encoder_layer_fwd": Semantics(family="layer"),
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention": _ATTENTION,
@@ -178,7 +188,7 @@ _TABLE: dict[str, Semantics] = {
     "t transpose": REARRANGE.but(source_axis=_swapped_source),
     "permute": REARRANGE.but(source_axis=shared.permuted_source, roles={"axes": "dims"}),
     "flip roll pixel_shuffle pixel_unshuffle": REARRANGE,
-    "expand": COPY.but(family="shape", elementwise=True, source_axis=shared.broadcast_source),
+    "expand": COPY.but(family="shape", elementwise=True, source_axis=_expanded_source),
     "slice": COPY.but(
         slices=True, source_axis=_sliced_source, roles={"starts": "start", "ends": "end", "steps": "step"}
     ),

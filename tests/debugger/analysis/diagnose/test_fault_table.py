@@ -4,10 +4,12 @@ To add a dialect, write a function that builds each fault of `FAULTS` in it, and
 """
 
 import re
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 import opstep
 from tests.programs import parse
@@ -118,7 +120,21 @@ def in_pir_in_place(fault, feed, folder):
     return in_pir(fault, feed, folder, "_")
 
 
-DIALECTS = [in_onnx, in_legacy_paddle, in_pir, in_pir_in_place]
+def in_torch(fault, feed, folder):
+    blamed, function = {
+        "division by zero": ("div.Tensor", lambda x, d: x.abs() / d.relu()),
+        "log of zero": ("log", lambda x: x.relu().log()),
+        "bad index": (None, lambda table, ids: table[ids]),
+        "masked row": ("_softmax", lambda x, mask: (x + mask).softmax(-1)),
+        "baked-in size": ("view", lambda x: x.relu().reshape(1, 6)),
+        "clamped slice": ("slice.Tensor", lambda x, table: x + table[:6]),
+    }[fault]
+    tensors = {name: torch.tensor(array) for name, array in feed.items()}
+    with warnings.catch_warnings(action="ignore"):  # The recording warns that the call raised.
+        return opstep.record(lambda **given: {"y": function(**given)}, **tensors), blamed
+
+
+DIALECTS = [in_onnx, in_legacy_paddle, in_pir, in_pir_in_place, in_torch]
 
 
 def explanation(build, fault, folder):

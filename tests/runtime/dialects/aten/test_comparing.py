@@ -90,3 +90,11 @@ def test_a_wrong_gradient_is_weighed_past_a_closing_item():
     assert wrong.culprit.source.code == "return gradient * 2"
     scaled = opstep.compare(recording(step(network(scale=1.0))), recording(step(network())))
     assert "self.scale" in scaled.culprit.source.code and "breaks the outputs" not in str(scaled)
+
+
+def test_where_an_operand_lay_in_memory_is_not_given_as_a_cause():
+    torch.manual_seed(0)
+    weight = torch.randn(1 + 16 * 16)[1:].view(16, 16)
+    other = weight * 1.5
+    result = opstep.compare(recording(lambda x: x @ weight), recording(lambda x: x @ other))
+    assert result.culprit.attrs["alignments"] and "alignments" not in str(result)
