@@ -210,7 +210,7 @@ def test_the_frame_with_the_new_count_shows_the_step_and_marks_the_inspector_as_
             [...root.querySelectorAll("[aria-busy]")].map((panel) => panel.dataset.panel),
         ]);
         const changes = {subtree: true, childList: true, characterData: true};
-        new MutationObserver(() => requestAnimationFrame(read)).observe(root.querySelector(".os-counter"), changes);
+        new MutationObserver(read).observe(root.querySelector(".os-counter"), changes);
         root.querySelector("[data-command=step]").click();
     })""")
     assert frame == ["2 / 6", 'Next: Neg "right".', "right", "right", ["op", "tensor"]]

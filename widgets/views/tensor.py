@@ -191,7 +191,8 @@ class TensorView(View):
     def _hold_subject(self) -> Selection:
         """Keep the op and the variable on show selected through a move."""
         subject = self.workspace.subject(self.seen)
-        self.workspace.selection = Selection(subject.op, subject.variable, task=subject.task)
+        chosen = self.workspace.chosen(self.seen) or Selection()
+        self.workspace.selection = Selection(subject.op, subject.variable, task=subject.task, exit=chosen.exit)
         return subject
 
     def _binding(self, subject: Selection) -> Binding | None:
