@@ -14,6 +14,7 @@ import opstep
 from opstep.runtime.archive import container as archive
 from opstep.runtime.ops import user_kernels
 from tests.backends import STAND_IN
+from tests.debugger.history.test_calls import called, chunk
 from tests.programs import counter, diamond, nested, parse, picture
 from tests.real_models import model_path
 from tests.runtime.test_loading import save_external, weighty
@@ -132,6 +133,29 @@ def test_an_interleaving_comes_back(tmp_path):
 
 def test_version_1_file():
     assert_same_future(opstep.restore(TESTS / "debugger" / "version-1.opstep"), busy_session())
+
+
+def session_of_calls():
+    """In the second of four calls, at a breakpoint, with edits in two calls and a random op."""
+    session, _ = called(2, seed=5)
+    session.set("w", [2, 3])
+    session.restart(chunk(3), carry=True)
+    session.run_to("state")
+    session.set("mixed", [7, 8])
+    session.cont()
+    session.restart(chunk(4), carry=True)
+    session.cont()
+    session.seek_call(1)
+    session.break_at("grow", hit=2)
+    session.cont()
+    return session
+
+
+def test_version_2_file():
+    restored, session = opstep.restore(TESTS / "debugger" / "version-2.opstep"), session_of_calls()
+    assert (restored.call, restored.calls, restored.stop.reason) == (2, 4, "breakpoint")
+    assert restored.stop.message == session.stop.message
+    assert_same_future(restored, session)
 
 
 def test_backends_precision_and_calls_are_kept(tmp_path):
