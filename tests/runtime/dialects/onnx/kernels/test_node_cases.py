@@ -27,10 +27,11 @@ CORRECTED_LATER = {
     *(f"test_qlinearmatmul_{rank}D_int8_{scale}" for rank in (2, 3) for scale in ("float16", "float32")),
     *(f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")),
     "test_maxunpool_export_with_output_shape",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     *(f"test_cast_{source}_to_{target}" for source in ("FLOAT", "FLOAT16") for target in ("INT4", "UINT4", *FNUZ)),
     *(f"test_castlike_FLOAT_to_{target}{form}" for target in FNUZ for form in ("", "_expanded")),
 }
-"""onnx 1.24 has other outputs or a later opset for these than onnx 1.17 has, and opstep passes them there."""
+"""onnx 1.24 has other outputs or a later opset for these than onnx 1.17 or 1.23 has, and opstep passes them there."""
 
 
 def excluded(case):
