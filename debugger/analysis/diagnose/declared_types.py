@@ -37,9 +37,9 @@ class DeclaredTypes:
         variables = self._blocks.get(step.op.name, self._main).variables
         for ref in step.outputs:
             variable = variables.get(ref.name)
-            if variable is None or variable.dtype is None or ref.dtype is None or ref.dtype == variable.dtype:
+            if variable is None or variable.dtype is None or ref.dtype is None or ref.dtype is variable.dtype:
                 continue
-            if _is_contradiction(step, ref.dtype, variable.dtype):
+            if ref.dtype != variable.dtype and _is_contradiction(step, ref.dtype, variable.dtype):
                 self._note(step, ref, variable.dtype)
 
     def findings(self) -> list[Finding]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,12 +22,14 @@ from opstep.runtime.execution.state import Step
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.operands import Role
 from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.tensor import Tensor, Value
+from opstep.runtime.values.tensor import Tensor
 
 _LISTED = 3
 """A model that has one such op has it in every layer. So many get a warning each, and the rest share a note."""
 _CUTS = 8
-"""Where terms cancel, the running sum is looked at after each of so many equal parts of them."""
+"""Where a product's terms may cancel, its running sum is looked at after each of so many equal parts of them."""
+_SAME_SUM = 1e-3
+"""Two ways to add up the same terms in float32 differ by far less than this share of the sum on the way."""
 _FLOAT32 = PRECISIONS["float32"]
 _WATCHED = frozenset(PRECISIONS[name] for name in ("float16", "float32", "float64"))
 """bfloat16 has the range of float32, and a model in it is not on its way to float16."""
@@ -37,6 +40,13 @@ class _LargeSum:
     step: Step
     size: float
     result_peak: float
+
+
+class _Row(NamedTuple):
+    """The elements of one factor of a product that go into one sum."""
+
+    terms: int
+    norm: float
 
 
 class SumForecast:
@@ -79,57 +89,66 @@ def largest_sum(record: Record) -> float:
     semantics = meaning(record.step)
     operands = semantics.operands(record.op, record.inputs)
     position, weights = operands.position("data"), operands.position("weights")
-    data = None if position is None else record.inputs[position]
-    result = record.outputs[0]
     if semantics.accumulates is None or position is None:
         return 0.0
+    data, result = record.inputs[position], record.outputs[0]
     if not (isinstance(data, Tensor) and isinstance(result, Tensor) and data.size):
         return 0.0
-    if semantics.normalizes:  # A norm adds up squares, and those never cancel.
-        return _whole_sum(record, record.inputs, result)
-    # No sum of products exceeds the product of the two norms, and that rules out nearly every op.
     norm = norm_of(record.step.inputs[position], data)
-    if weights is not None:  # The whole sum is the result, which has been looked at already.
+    if weights is not None and not semantics.normalizes:
+        # No sum of products exceeds the product of the two norms, and that rules out nearly every op.
         factor = record.inputs[weights]
         if not isinstance(factor, Tensor) or norm * norm_of(record.step.inputs[weights], factor) < FLOAT16_LIMIT:
             return 0.0
-        bound = _longest_row(record, "data") * _longest_row(record, "weights")
-        return _partial_sum(record, peak_of(result)) if bound >= FLOAT16_LIMIT else 0.0
-    whole = _whole_sum(record, record.inputs, result)
-    if whole >= FLOAT16_LIMIT or norm * math.sqrt(data.size) < FLOAT16_LIMIT:
+        return _running_product(record, data, result)
+    whole = _peak(semantics.accumulates(operands, result.numpy()))
+    # A norm adds up squares, and those never cancel.
+    if whole >= FLOAT16_LIMIT or semantics.normalizes or semantics.axes is None:
         return whole
-    terms = math.prod(data.shape[axis] for axis in _summed_axes(record))
-    return max(whole, _partial_sum(record, whole)) if peak_of(data) * terms >= FLOAT16_LIMIT else whole
+    axes = [axis for axis in semantics.axes(operands) or () if data.shape[axis] > 1]
+    if not axes or norm * math.sqrt(math.prod(data.shape[axis] for axis in axes)) < FLOAT16_LIMIT:
+        return whole
+    return _running_total(data.numpy(), axes, whole)
 
 
-def _whole_sum(record: Record, inputs: Sequence[Value], result: Value) -> float:
-    accumulates = meaning(record.step).accumulates
-    if accumulates is None or not isinstance(result, Tensor):
-        return 0.0
-    return float(np.abs(accumulates(operands_of(record.step, inputs), result.numpy())).max(initial=0))
+def _running_total(data: HostArray, axes: Sequence[int], whole: float) -> float:
+    """For an op whose largest whole sum is `whole`: the largest sum on the way, if its terms are the data itself."""
+    first, *others = axes
+    by_position = data.sum(tuple(others), dtype=np.promote_types(data.dtype, np.float32), keepdims=True)
+    running = by_position.cumsum(first, dtype=np.float64)
+    is_plain_sum = abs(_peak(running.take(-1, first)) - whole) <= _SAME_SUM * _peak(running)
+    return _peak(running) if is_plain_sum else whole
 
 
-def _partial_sum(record: Record, whole: float) -> float:
+def _running_product(record: Record, factor: Tensor, result: Tensor) -> float:
     """The largest sum of the first terms along the data's first summed axis, found by making the others 0."""
     operands = operands_of(record.step)
-    data, weights = operands.positions("data")[0], operands.positions("weights")
-    if not (axes := _summed_axes(record)):
+    data, weights = operands.positions("data")[0], operands.positions("weights")[0]
+    row = _longest_row(record, "weights")
+    # The first bound is the closer for a convolution, whose sums take in few of the data's elements.
+    if peak_of(factor) * math.sqrt(row.terms) * row.norm < FLOAT16_LIMIT:
         return 0.0
-    axis = axes[0]
+    if _longest_row(record, "data").norm * row.norm < FLOAT16_LIMIT:
+        return 0.0
+    shape = operands.inputs[data].shape
+    axis = next((axis for axis in _lost_axes(record, "data") or () if shape[axis] > 1), None)
+    if axis is None:
+        return 0.0
     # No sum of some terms exceeds that of all the terms of one sign, which takes one run of the op to bound.
-    if (_sum_with(record, (data, *weights), lambda _, array: np.abs(array)) + whole) / 2 < FLOAT16_LIMIT:
+    magnitudes = _peak_with(record, [data, weights], lambda _, array: np.abs(array))
+    if (magnitudes + peak_of(result)) / 2 < FLOAT16_LIMIT:
         return 0.0
-    length = operands.inputs[data].shape[axis]
-    counts = {length * part // _CUTS for part in range(1, _CUTS)} - {0}
-    return max((_sum_with(record, [data], partial(_first_terms, axis, count)) for count in counts), default=0.0)
+    counts = {shape[axis] * part // _CUTS for part in range(1, _CUTS)} - {0}
+    return max(_peak_with(record, [data], partial(_first_terms, axis, count)) for count in counts)
 
 
-def _sum_with(record: Record, positions: Sequence[int], change: Callable[[int, HostArray], HostArray]) -> float:
+def _peak_with(record: Record, positions: Sequence[int], change: Callable[[int, HostArray], HostArray]) -> float:
+    """The largest element of the op's result in float32, with these inputs changed."""
     inputs = list(record.unrounded)
     for position in positions:
         inputs[position] = mapped(converted(inputs[position], _FLOAT32), change)
     outputs = record.again(inputs, Precision(_FLOAT32))
-    return 0.0 if outputs is None else _whole_sum(record, inputs, outputs[0])
+    return 0.0 if outputs is None else _peak(np.asarray(outputs[0]))
 
 
 def _first_terms(axis: int, count: int, item: int, array: HostArray) -> HostArray:
@@ -138,12 +157,8 @@ def _first_terms(axis: int, count: int, item: int, array: HostArray) -> HostArra
     return kept
 
 
-def _summed_axes(record: Record) -> list[int]:
-    """The axes of the data along which the op adds up more than one term."""
-    semantics, operands = meaning(record.step), operands_of(record.step, record.inputs)
-    shape = operands.shape("data") or ()
-    axes = semantics.axes(operands) if semantics.axes else _lost_axes(record, "data")
-    return [axis for axis in axes or () if shape[axis] > 1]
+def _peak(array: HostArray) -> float:
+    return float(np.abs(array).max(initial=0))
 
 
 def _lost_axes(record: Record, role: Role) -> tuple[int, ...] | None:
@@ -156,13 +171,15 @@ def _lost_axes(record: Record, role: Role) -> tuple[int, ...] | None:
     return tuple(axis for axis in range(rank) if (position, axis) not in kept)
 
 
-def _longest_row(record: Record, role: Role) -> float:
-    """The largest norm of the elements of a factor that go into one sum. A stored weight is measured once."""
+def _longest_row(record: Record, role: Role) -> _Row:
+    """A stored weight is measured once."""
     position, axes = operands_of(record.step).positions(role)[0], _lost_axes(record, role)
     ref, array = record.step.inputs[position], np.asarray(record.inputs[position])
-    if (norm := ref.known(("row norm", axes))) is None:
-        norm = ref.remember(("row norm", axes), math.sqrt(np.square(array, dtype=np.float32).sum(axes).max(initial=0)))
-    return float(norm)
+    row: _Row | None = ref.known(("row", axes))
+    if row is None:
+        squares = np.asarray(np.square(array, dtype=np.float32).sum(axes))
+        row = ref.remember(("row", axes), _Row(array.size // max(squares.size, 1), math.sqrt(squares.max(initial=0))))
+    return row
 
 
 def _finding(found: _LargeSum) -> Finding:
