@@ -46,10 +46,12 @@ class Series(Generic[T]):
         self.busy = False
 
     def _gather(self) -> None:
-        name, program = self._name, self._calls.program
-        is_port = any(variable.name == name for variable in (*program.feeds, *program.fetches))
+        program = self._calls.program
+        ends = [variable.name for variable in (*program.feeds, *program.fetches)]
+        columns = dict(zip((*program.block.inputs, *program.block.outputs), ends, strict=False))
+        name = columns.get(self._name, self._name)
         try:
-            for outcome in self._calls.outcomes(self._look, whole=is_port):
+            for outcome in self._calls.outcomes(self._look, whole=name in ends):
                 if not self.busy:
                     return
                 ports = {**outcome.inputs, **(outcome.outputs or {})}

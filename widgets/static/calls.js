@@ -3,6 +3,9 @@
 import { button, count, html, numberField, onResize, put, redraw, set, tail } from "./dom.js";
 import { linePlot } from "./plots.js";
 
+/** So few tokens are all in sight, and need no bar. */
+const FEW_CALLS = 12;
+
 /** Which of `total` equal parts of an element a pointer is over. */
 function partAt({ currentTarget, clientX }, total) {
   const { left, width } = currentTarget.getBoundingClientRect();
@@ -61,6 +64,7 @@ export function callsStrip(link) {
       if (element.hidden) return;
       const { first, last } = strip;
       stretches = strip.stretches;
+      bar.hidden = stretches.length <= FEW_CALLS;
       redraw(tokens, strip.tokens, (all) => all.map(token));
       redraw(colours, stretches, (all) => all.map(({ level }) => html("span", { "data-level": level })));
       here.style.left = `${(100 * (call - first + 0.5)) / (last - first + 1)}%`;
@@ -100,7 +104,7 @@ function plotOf(link, { name, calls, last, lines, remark }, call) {
 export function callsPlot(link) {
   const offer = button("Plot across calls", () => link.send("plot"));
   const picture = html("div");
-  const element = html("div.calls-plot", { hidden: true }, picture, offer);
+  const element = html("div.calls-plot", { hidden: true }, picture, html("div.controls", {}, offer));
   return {
     element,
     update({ offered, call, plot }) {
