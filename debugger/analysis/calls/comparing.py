@@ -145,8 +145,18 @@ class CallSearch:
 
     def _worded(self, result: Comparison, lead: str) -> Comparison:
         findings = [_with_advice(finding, self._tolerance) for finding in result.findings]
-        findings = in_their_calls(ranked([*findings, *self._side.notes]))
-        return with_marks(replace(result, findings=findings, _summary=f"{lead} {result.summary}"), self._marks)
+        result = replace(result, findings=ranked([*findings, *self._side.notes]))
+        return with_marks(_led_by(lead, result), self._marks)
+
+
+def of_present_call(result: Comparison) -> Comparison:
+    """For a reference that is about one call. Where the session has others, the result says which it was."""
+    count = result.session.calls
+    return _led_by(f"Only call {result.call:,} of {count:,} was compared.", result) if count > 1 else result
+
+
+def _led_by(lead: str, result: Comparison) -> Comparison:
+    return replace(result, findings=in_their_calls(result.findings), _summary=f"{lead} {result.summary}")
 
 
 def _with_advice(finding: Finding, tolerance: float) -> Finding:

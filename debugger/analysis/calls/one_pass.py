@@ -1,6 +1,5 @@
 """A decoder's tokens in one pass with no cache to carry, and what each value of a cached call is in that pass."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -72,8 +71,7 @@ class OnePass:
 
     def _session(self, call: int) -> Session:
         options, feed = self._options, self._other_inputs(call) | self._sequence.up_to(call)
-        with warnings.catch_warnings(action="ignore"):
-            program, checked = prepare(options.program, feed, options.fetch, options.seed)
+        program, checked = prepare(options.program, feed, options.fetch, options.seed)
         if checked.problems:
             raise UsageError(f"The model does not take all the tokens in one pass. {checked.problems}")
         return Session(Stepper(Calls(replace(options, budget=MIN_BUDGET), program, checked), self._calls.setup))

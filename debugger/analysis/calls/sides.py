@@ -12,6 +12,7 @@ from opstep.analysis.compare.agreement import is_near_tie, judge
 from opstep.analysis.compare.reference import Reference, from_run
 from opstep.analysis.compare.torch_module import from_module
 from opstep.analysis.findings import Finding
+from opstep.control.carry import guess_carry
 from opstep.generation.decoder import IDS, MASK, POSITIONS, Decoder, likeliest
 from opstep.generation.following import Follower
 from opstep.recording.calls import Outcome, RecordedCalls
@@ -139,7 +140,7 @@ class TransformersModel(Side):
     def fits(reference: Any, ours: RecordedCalls) -> bool:
         if not hasattr(reference, "prepare_inputs_for_generation") or IDS not in ours.given(ours.numbers.start):
             return False
-        return bool(Decoder(ours.program).carry)
+        return bool(guess_carry(ours.program))
 
     def dtypes(self) -> set[DType | None]:
         return {host_copy(weight.flatten()[:1]).dtype for weight in self._model.parameters()}

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from opstep.analysis.calls.comparing import CallSearch, side_of
+from opstep.analysis.calls.comparing import CallSearch, of_present_call, side_of
 from opstep.analysis.compare import wording
 from opstep.analysis.compare.agreement import Agreement, check_tolerance, default_tolerance
 from opstep.analysis.compare.counterparts import Counterparts
@@ -79,7 +79,7 @@ def compare_with(
     if side := side_of(session, source):
         return CallSearch(session, side, tolerance, outputs, progress, _compare).result()
     with closing(record_run(session)) as run, closing(_reference(run, source)) as reference:
-        return _compare(session, run, reference, tolerance, progress, outputs, ())
+        return of_present_call(_compare(session, run, reference, tolerance, progress, outputs, ()))
 
 
 def compare_runs(

@@ -89,6 +89,23 @@ def test_a_difference_that_is_carried_is_traced_to_the_call_that_wrote_it():
     assert [each.call for each in result.findings if each.kind == "inherited"] == [5]
 
 
+def test_a_drift_has_no_one_call_to_blame_until_the_tolerance_is_lowered():
+    def drifting(factor):
+        model = parse(
+            f"g (float[2] state) => (float[2] stateN) <float f = {{{factor}}}> {{ [decay] stateN = Mul(state, f) }}"
+        )
+        session = opstep.debug(model, {"state": np.float32([1, 2])})
+        for _ in range(20):
+            session.cont()
+            session.restart(carry=True)
+        return session
+
+    result = opstep.compare(drifting(0.9), drifting(0.90001))
+    assert (result.ok, result.culprit) == (False, None) and "tolerance=1e-06" in repr(result)
+    result = opstep.compare(drifting(0.9), drifting(0.90001), 1e-6)
+    assert (result.call, blamed(result)) == (1, "decay")
+
+
 def test_calls_that_the_reference_lacks_are_said_to_be_unchecked():
     result = opstep.compare(streamed(2), streamed(2, 4))
     assert "the 4 after them were not compared" in result.summary
@@ -152,6 +169,12 @@ class TestAgainstTransformers:
         model.graph.node.append(onnx.helper.make_node("Neg", ["sound"], ["present.1.value"], "spoil"))
         result = opstep.compare(generate(model, 5), llama[0])
         assert (result.call, blamed(result)) == (1, "spoil") and "Call 2 of 5" in result.summary
+
+
+def test_recorded_tensors_are_held_against_the_present_call():
+    session = generate(decoder(), 3)
+    result = opstep.compare(session, {"logits": -session.outputs["logits"]})
+    assert result.summary.startswith("Only call 3 of 3") and result.findings[0].message.startswith("Call 3: ")
 
 
 def test_the_prompt_is_a_feed_like_any_other():

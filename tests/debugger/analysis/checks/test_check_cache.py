@@ -93,6 +93,27 @@ def test_a_model_that_gives_only_the_last_logits():
     assert (result.call, blamed(result)) == (fault.call, "position_ids")
 
 
+def test_rounding_that_the_model_amplifies_has_no_culprit():
+    """The pass is off in the last bits, as by another order of summing, and that flips a rounding."""
+    model = parse("""g (int64[b, q] input_ids, float[1] past) => (float[b, q, 2] logits, float[1] present)
+        <float[2, 2] next = {500, 1000, 1000, 500}, float tiny = {1e-4}, float one = {1}> {
+        size = Size(input_ids)  count = Cast<to = 1>(size)  more = Sub(count, one)  noise = Mul(more, tiny)
+        rows = Gather(next, input_ids)  noisy = Sub(rows, noise)  logits = Floor(noisy)  present = Neg(past) }""")
+    result = opstep.check_cache(opstep.generate(model, [0], 5))
+    assert result.ok and not result.suspects and [each.kind for each in result.findings] == ["amplified"]
+    assert 1e-4 < result.error < result.tolerance
+
+
+def test_a_merged_decoder_whose_cached_branch_is_wrong():
+    model = parse("""g (int64[b, q] input_ids, bool[1] use_cache_branch, float[1] past)
+        => (float[b, q, 2] logits, float[1] present) <float[2, 2] next = {1, 2, 2, 1}> {
+        rows = Gather(next, input_ids)  present = Neg(past)
+        [branch] logits = If<then_branch = cached () => (float[b, q, 2] a) { [wrong] a = Sqrt(rows) },
+            else_branch = fresh () => (float[b, q, 2] c) { c = Identity(rows) }>(use_cache_branch) }""")
+    result = opstep.check_cache(opstep.generate(model, [0], 4))
+    assert result.call == 2 and "wrong" in {op.name for op in result.suspects}
+
+
 def test_a_padded_prompt_keeps_its_own_mask_and_positions():
     def feed(call):
         mask = np.int64([[0, 0, *[1] * (len(PROMPT) + call - 3)]])
