@@ -82,24 +82,6 @@ def compare_with(
         return of_present_call(_compare(session, run, reference, tolerance, progress, outputs, ()))
 
 
-def compare_runs(
-    session: Session,
-    run: RecordedRun,
-    other: RecordedRun,
-    tolerance: float | None = None,
-    *,
-    outputs: Sequence[str] | None = None,
-    inherited: Collection[str] = (),
-    progress: Progress | None = None,
-) -> Comparison:
-    """Compare two recorded runs, of which the first is one of `session`'s. The caller closes them.
-
-    The feeds in `inherited` may differ without being blamed, as does a state that an earlier call made.
-    """
-    progress = progress or Progress("Comparing", quiet=True)
-    return _compare(session, run, _from_finished(run, other), tolerance, progress, outputs, inherited)
-
-
 def same_feed(feed: Feed, program: Program) -> Any:
     """A session's inputs for another program, by position if that has other names for them."""
     named = {given.variable.name: given.value for given in feed.columns}
@@ -122,6 +104,7 @@ def _compare(
     outputs: Sequence[str] | None,
     inherited: Collection[str],
 ) -> Comparison:
+    """One call. The feeds in `inherited` may differ without being blamed, as does a state that an earlier call made."""
     if options_of(session).fetch is not None:
         # A user who fetches other values has not lost the reference's outputs.
         named = (end for end in reference.ends if end.ref and (end.how == "name" or end.ref.key not in reference.hints))

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import opstep
-from opstep.analysis.compare.comparison import compare_runs
+from opstep.analysis.compare.comparison import _compare
 from opstep.analysis.compare.feeds import relation
+from opstep.analysis.compare.reference import from_run
 from opstep.analysis.compare.result import counterparts_of
+from opstep.analysis.progress import Progress
 from opstep.session import record_run
 from tests.debugger.analysis.compare.small import answer, compare, model, noise, said
 from tests.debugger.analysis.compare.test_compare import renamed
@@ -125,10 +127,11 @@ def test_an_inherited_feed_is_not_guilty():
     def graph(op):
         return model("(float[6, 10] x, float[6, 10] state) => (y)", f"h = {op}(x)  y = Add(h, state)")
 
-    def compared(op, **options):
+    def compared(op, inherited=()):
         session = opstep.debug(graph(op), {"x": X, "state": X * 50})
         other = record_run(opstep.debug(graph("Tanh"), {"x": X, "state": X}))
-        return compare_runs(session, record_run(session), other, **options)
+        run = record_run(session)
+        return _compare(session, run, from_run(run, other), None, Progress("", quiet=True), None, inherited)
 
     assert answer(compared("Sin")) == "feed:state"
     assert answer(compared("Exp", inherited={"state"})) == "h"
