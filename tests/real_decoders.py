@@ -42,8 +42,8 @@ def export_decoder(model, path):
             causal = torch.arange(total) <= torch.arange(total - count, total)[:, None]
             visible = causal[None, None] & (attention_mask[:, None, None, :] > 0)
             mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
-            result = self.lm(input_ids, mask, position_ids, past_key_values=cache, use_cache=True)
-            return result.logits, *(part for kept in result.past_key_values.layers for part in (kept.keys, kept.values))
+            result = self.lm(input_ids, mask, position_ids, cache, use_cache=True)
+            return result.logits, *(part for kept in cache.layers for part in (kept.keys, kept.values))
 
     parts = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
     inputs = {"input_ids": {1: "count"}, "attention_mask": {1: "total"}, "position_ids": {1: "count"}}

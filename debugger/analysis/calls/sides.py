@@ -1,5 +1,6 @@
 """What a session's calls can be held against: another session's, or a transformers model on the same tokens."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -174,8 +175,8 @@ class TransformersModel(Side):
             own = (self._tensor(tensor[..., :length, :]) for tensor in self._kept if length)
             past = [feed[alike[n]] if n in alike else tensor for n, tensor in enumerate(own)]
             options = {"logits_to_keep": 1} if last_only and steering[IDS].shape[-1] > 1 else {}
-            result = self._model(**_arguments(feed), past_key_values=_cache(past), use_cache=True, **options)
-            written = zip(self._caches, _tensors_of(result.past_key_values), strict=False) if caches else ()
+            _, present = self._forward(feed, past, **options)
+            written = zip(self._caches, present, strict=False) if caches else ()
             return {output: tensor for (output, _), tensor in written}
 
         return from_module(run, self._model, {name: wrap(value) for name, value in steering.items()}, call)
@@ -189,13 +190,26 @@ class TransformersModel(Side):
             for module in training:
                 module.training = False
             with torch.no_grad():
-                result = self._model(**_arguments(feed), past_key_values=_cache([]), use_cache=True)
+                logits, present = self._forward(feed, [])
         except Exception as error:
             raise UsageError(f"The transformers model fails on the session's tokens: {error}") from error
         finally:
             for module in training:
                 module.training = True
-        return host_copy(result.logits), [host_copy(tensor) for tensor in _tensors_of(result.past_key_values)]
+        return host_copy(logits), [host_copy(tensor) for tensor in present]
+
+    def _forward(self, feed: Mapping[str, Any], past: list[Any], **options: Any) -> tuple[Any, list[Any]]:
+        """The logits and the new cache. A cache is given as the keys and the values of each layer in turn."""
+        from transformers import DynamicCache
+
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=False)):
+            cache.update(keys, values, layer)
+        arguments = {name: feed[name].long() for name in (IDS, MASK, POSITIONS[0]) if name in feed}
+        # Older versions of transformers call the argument past_key_values.
+        name = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
+        logits = self._model(**arguments, **{name: cache}, use_cache=True, **options).logits
+        return logits, [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
     def _tensor(self, value: Any) -> Any:
         import torch
@@ -221,21 +235,3 @@ def parting(call: int, tokens: list[int], is_tie: bool) -> Finding:
 def _by_layer(cache: tuple[str, str]) -> tuple[list[int], str]:
     """Within a layer, "key" sorts before "value"."""
     return [int(digits) for digits in re.findall(r"\d+", cache[0])], cache[0]
-
-
-def _arguments(feed: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: feed[name].long() for name in (IDS, MASK, POSITIONS[0]) if name in feed}
-
-
-def _cache(tensors: list[Any]) -> Any:
-    """From the keys and the values of each layer in turn."""
-    from transformers import DynamicCache
-
-    cache = DynamicCache()
-    for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=False)):
-        cache.update(keys, values, layer)
-    return cache
-
-
-def _tensors_of(cache: Any) -> list[Any]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

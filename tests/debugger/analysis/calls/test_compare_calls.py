@@ -137,7 +137,6 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 class TestAgainstTransformers:
     def test_a_healthy_export_agrees(self, llama):
         session = generate(llama[1], 6)
