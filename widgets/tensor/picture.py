@@ -93,7 +93,7 @@ def _picked(tensors: Sequence[Tensor], slicing: Slicing, scores: list[Score]) ->
         parts = (tile_axis, range(tile, tile + 1)), (row_axis, down), (column_axis, across)
         pieces = [_real(slicing.cut(tensor, parts))[0] for tensor in tensors]
         best = np.sort(np.stack([_best(score(pieces), rows.step, columns.step) for score in scores], axis=-1))
-        cell_rows, cell_columns, _ = np.indices(best.shape, sparse=True)
+        cell_rows, cell_columns = np.arange(best.shape[0])[:, None, None], np.arange(best.shape[1])[None, :, None]
         target = tile - tiles.start, top // rows.step + cell_rows[..., 0], left // columns.step + cell_columns[..., 0]
         offsets[target] = best
         chosen = cell_rows * rows.step + best // columns.step, cell_columns * columns.step + best % columns.step
