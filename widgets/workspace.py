@@ -86,6 +86,7 @@ class Workspace:
     _selected_in: int = 0
     """The session's revision when the selection was last looked at."""
     _stop: object = None
+    _subject: tuple[object, Selection] = None, Selection()
 
     def notice(self, seen: Inspector) -> None:
         """Take note of what the next change may hide. Not every change is drawn, and not every panel."""
@@ -141,8 +142,17 @@ class Workspace:
         return self.selection
 
     def subject(self, seen: Inspector) -> Selection:
-        """The op and the variable to show, with the task and the run of their block."""
-        chosen = self.chosen(seen) or Selection()
+        """The op and the variable to show, with the task and the run of their block.
+
+        Several views ask at each drawing, so the answer is kept until the run or the selection changes.
+        """
+        chosen = self.chosen(seen)
+        moment = chosen, seen.stop, seen.position, seen.revision, seen.run_mark
+        if moment != self._subject[0]:
+            self._subject = moment, self._find_subject(seen, chosen or Selection())
+        return self._subject[1]
+
+    def _find_subject(self, seen: Inspector, chosen: Selection) -> Selection:
         if chosen.variable is not None:
             return _placed(seen, chosen)
         alarming = next(iter(seen.ops.failed()), seen.stop.op) if seen.stop.reason in ALARMS else None
