@@ -36,8 +36,7 @@ _ALLOWED_PRIVATE = re.compile(
     | fused_dropout | masked_scale | standard_gamma.* | sample_dirichlet | dirichlet_grad
     | linalg_.* | cholesky_solve_helper | fft_.* | [cp]dist_.* | euclidean_dist | aminmax | segment_reduce_backward
     | histogramdd_.* | fake_quantize_.*
-    | fused_moving_avg_obs_fq_helper | is_(all|any)_true | assert_async | _i?[lr]shift__
-    | _i?(and|or|xor)__
+    | fused_moving_avg_obs_fq_helper | is_(all|any)_true | assert_async | _i?([lr]shift|and|or|xor)__
     )""",
     re.VERBOSE,
 )

@@ -29,6 +29,8 @@ _MEMORY_FORMATS = {
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _UNDECLARED_WRITES = {
+    "batch_norm": _RUNNING_STATISTICS,
+    "instance_norm": _RUNNING_STATISTICS,
     "native_batch_norm": _RUNNING_STATISTICS,
     "cudnn_batch_norm": _RUNNING_STATISTICS,
     "miopen_batch_norm": _RUNNING_STATISTICS,

@@ -12,7 +12,7 @@ from tests.runtime.dialects.aten.eager import check_replay
     "make",
     [
         workloads.gpt2_generation,
-        workloads.resnet_training,
+        pytest.param(workloads.resnet_training, marks=pytest.mark.slow),
         pytest.param(workloads.gpt2_training, marks=pytest.mark.slow),
         pytest.param(workloads.vit_training, marks=pytest.mark.slow),
     ],
