@@ -11,7 +11,10 @@ from opstep.runtime.dialects.aten.strides import alignment_of, strided_copy
 from opstep.runtime.primitives.on_torch.settings import own_settings
 
 SETTINGS = ("devices", "alignments", "tf32", "default_dtype", "grad_enabled", "raised")
-"""The attributes that are no arguments of the op. The first two have an entry for each input."""
+"""The attributes that are no arguments of the op. The first two have an entry for each input.
+
+"raised" marks the op in which the recorded call failed, which a replay must not help to succeed.
+"""
 
 LEAVE_BLANK = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
 """These return whatever the memory held. A replay gives zeros, so that it can be repeated and holds no stray NaN."""
