@@ -109,7 +109,9 @@ def _in_any_type(run: RecordedRun, record: Record, element: Element, value: floa
     advice = "Keep the op's operands to the numbers for which it has a finite result."
     if cause := cause_of_zero(run, zero) if zero else missing_epsilon(record):
         evidence, advice = f"{evidence} {cause.evidence}", cause.advice
-    if op.forward is not None:
+    if any(not math.isfinite(number) for _, number in operands_at(record, element) or ()):
+        advice = "Mend the op that makes the infinity among its operands."
+    elif op.forward is not None:
         advice = f'The derivative of "{op.forward}" is not finite there. Keep its operand away from that point before '
         advice += "it runs, since selecting among its results afterwards does not help."
     return _Birth(kind, f"{lead} {evidence}", advice)
