@@ -137,4 +137,7 @@ def _change_constant(graph, node, rng, suits, spoil):
     else:
         graph.initializer.remove(stored[name])
     graph.initializer.append(numpy_helper.from_array(np.asarray(array, np.float32), node.input[position]))
-    return Fault(f"{name} is {how}", {node.name})
+    # A node that only reshapes a weight hands it to the ops whose weight it is.
+    only_hands_on = all(each in stored or each == node.input[position] for each in node.input)
+    readers = {other.name for other in graph.node if only_hands_on and node.output[0] in other.input}
+    return Fault(f"{name} is {how}", {node.name, *readers})

@@ -322,7 +322,7 @@ class _Search:
         return Finding("warning", "tie", None, message, pair.step.position + 1, pair.ref.name, advice=advice)
 
     def _unexplained(self) -> Finding | None:
-        if self._guided.rounded_items:
+        if self._ranking.reference_quantizes:
             message = "No op is to blame: the reference is quantized, and its quantizers make the difference."
             return Finding(
                 "warning", "quantized", None, message, advice="To rank them, pass the quantized model first."

@@ -12,6 +12,7 @@ from opstep.analysis.compare.feeds import relation
 from opstep.analysis.compare.guided import GuidedRun
 from opstep.analysis.compare.narrowing import Blame, Narrower, is_only_rearranged
 from opstep.analysis.compare.ranking import Entry
+from opstep.analysis.compare.steps import meaning
 from opstep.analysis.compare.verdicts import Judge, changes
 from opstep.analysis.quantizers import quantizer_facts
 from opstep.recording.record import is_port
@@ -67,7 +68,8 @@ def _cause(guided: GuidedRun, entry: Entry, blame: Blame | None) -> tuple[list[s
         return ["It holds the reference's numbers in another layout."], "Give it the reference's layout."
     if pair.kind == "op" and entry.row.op.name == pair.step.op.name and (found_changes := changes(pair)):
         return [wording.sentence("; ".join(found_changes[:_CHANGES]))], "Make it as it is in the reference."
-    for step in entry.steps if pair.kind != "gap" and entry.row.verdict == "differs" else ():
+    is_one_quantizer = pair.kind != "gap" and sum(meaning(step).quantizes for step in entry.steps) <= 1
+    for step in entry.steps if is_one_quantizer and entry.row.verdict == "differs" else ():
         is_weight = pair.kind == "quantizer" and len(entry.steps) == 1
         if facts := quantizer_facts(run, step, np.asarray(pair.theirs()) if is_weight else None):
             chooser = [] if step.op.name == entry.row.op.name else [f"{step.op} quantizes its input."]

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import numpy as np
+
 from opstep.analysis.compare.distance import distance
 from opstep.analysis.compare.guided import GuidedRun, Pair
 from opstep.analysis.compare.layouts import Shape, layouts
 from opstep.analysis.compare.precedents import Precedents, is_loose
 from opstep.analysis.compare.reference import Item
 from opstep.analysis.compare.repairs import Repair, Workshop
-from opstep.analysis.compare.steps import are_twins, data_of, is_data, is_weight, meaning
+from opstep.analysis.compare.steps import are_twins, data_of, is_data, is_telling, is_weight, meaning
 from opstep.analysis.compare.verdicts import changes
-from opstep.recording.record import is_port
+from opstep.recording.record import Record, is_port
 from opstep.runtime.execution.state import Step
+from opstep.runtime.values.dtypes import FLOATS, NARROW_FLOATS
+from opstep.runtime.values.tensor import Value, tensors_in
 
 _WORKABLE = 64
 """In a longer stretch, only the ops that the user changed are tried one by one."""
@@ -72,6 +76,13 @@ class Narrower:
             found += [source for source in fresh if is_data(source.dtype, source.shape)][: _WORKABLE - len(found)]
         return sorted((item for item in found if item.kind), key=lambda item: item.order)
 
+    def is_quantized_there(self, pair: Pair) -> bool:
+        """Whether the reference computes a counterpart in integers, where the session's ops are in float."""
+        if pair.kind != "op" or any(meaning(step).family == "quantize" for step in self.steps_of(pair)):
+            return False
+        steps = [item.step for item in self.their_stretch(pair) if item.step]
+        return any(meaning(step).quantizes for step in steps) and not any(meaning(step).dequantizes for step in steps)
+
     def blame(self, pair: Pair) -> Blame:
         steps = self.steps_of(pair)
         if pair.kind == "quantizer":
@@ -88,10 +99,18 @@ class Narrower:
         unchecked = (s for s in steps if s is pair.step or s.outputs[0].key not in pairs or meaning(s).rearranges)
         ops = self._computing(unchecked) or [pair.step]
         theirs = self.their_stretch(pair)
+        if len(ops) > 1 and (overflowing := next(filter(self._overflows, ops), None)):
+            return Blame([overflowing], True, "it overflows its type, and gives finite numbers in a wider one")
+        if self.is_quantized_there(pair):
+            return Blame(ops, False, "the reference is quantized here, which may make all of the difference")
         if not (pair.sure or self._stands_alike(pair)):
             return Blame([*ops, *self._precedents.consumers(pair.ref)], False)
         workshop = Workshop(self._guided, self._precedents, pair, steps, theirs)
-        return self._by_experiment(workshop, ops) or self._by_evidence(workshop, pair, ops, theirs)
+        # Many a change would give the same zeros, so a cure proves nothing unless the result is telling.
+        cured = self._by_experiment(workshop, ops) if is_telling(pair.theirs()) else None
+        if cured is None and (shapers := self._weight_shapers(workshop, ops)):
+            return Blame([*shapers, *ops], False)
+        return cured or self._by_evidence(workshop, pair, ops, theirs)
 
     def blame_failure(self) -> Blame | None:
         """For a session that fails with nothing that differs before: the steps that the failing op cannot trust."""
@@ -145,7 +164,8 @@ class Narrower:
         if fits and (len(ops) == 1 or not foreign):
             return replace(_blame_for(fits), alongside=tuple(step for step in ops if step is not fits[0].step))
         if len(ops) == 1:
-            if self._reference_reads_more(pair, theirs) or self._is_part_of_a_fusion(pair):
+            is_folded = bool(foreign) and workshop.lacks_a_weight(ops[0])
+            if is_folded or self._reference_reads_more(pair, theirs) or self._is_part_of_a_fusion(pair):
                 computed = (ref for ref in pair.step.inputs if ref.key >= 0 and not self._guided.is_constant(ref))
                 around = [*map(self._precedents.producer, computed), pair.step, *self._precedents.consumers(pair.ref)]
                 return Blame(list(dict.fromkeys(around)), False, is_gap=True)
@@ -156,6 +176,11 @@ class Narrower:
         doubtful = {*foreign, *([repair.step for repair in fits] or unheard_of)}
         return Blame([step for step in ops if step in doubtful] or ops, False)
 
+    def _weight_shapers(self, workshop: Workshop, ops: Sequence[Step]) -> list[Step]:
+        """The steps that gave a lone op the reference's weight in another order, which may be the wrong one."""
+        turned = [ref for ref in workshop.reordered_weights(ops[0]) if ref.key >= 0] if len(ops) == 1 else []
+        return self._run.behind(map(self._run.writer, turned), lambda ref: True)
+
     def _stands_for_all(self, pair: Pair, ops: Sequence[Step], foreign: Sequence[Step]) -> Step | None:
         """Ops that stand for one op of the reference count as one, if they are its quantized or its exact form."""
         if any(meaning(step).family == "quantize" for step in ops):
@@ -163,6 +188,15 @@ class Narrower:
         function = _only_function(ops)
         small = pair.introduced is not None and pair.introduced <= _APPROXIMATION
         return function if function and small and not foreign and not self._precedents.clears(function) else None
+
+    def _overflows(self, step: Step) -> bool:
+        if step.opener is not None or step.outputs[0].dtype not in NARROW_FLOATS:
+            return False
+        if (outputs := self._guided.outputs(step)) is None or _is_finite(outputs):
+            return False
+        inputs = [self._guided.read(step, ref) for ref in step.inputs]
+        wider = Record(step, self._guided.value).in_float64(inputs)
+        return _is_finite(inputs) and wider is not None and _is_finite(wider)
 
     def _has_trusted_operands(self, pair: Pair) -> bool:
         """Whether the op's computed operands are, just as they are, those of the reference's op of its type."""
@@ -197,11 +231,16 @@ class Narrower:
         return readers == theirs and (pair.how == "name" or pair.item.kind == pair.step.op.type)
 
     def _reference_reads_more(self, pair: Pair, theirs: Sequence[Item]) -> bool:
-        """Whether a fused op of the reference takes in a tensor that the session's op does not, such as a residual."""
+        """Whether the reference's op takes in a tensor that the session's does not have, such as a residual."""
+        if pair.item.kind == pair.step.op.type:
+            operands = [self._guided.read(pair.step, ref) for ref in pair.step.inputs]
+            unpaired = (source.load() for source in pair.item.sources if source in theirs)
+            lacking = any(all(distance(ours, value) for ours in operands) for value in unpaired)
+            return lacking and sum(not item.rearranged for item in theirs) > 1
         ours = {ref for ref in pair.step.inputs if not self._guided.is_constant(ref) and is_data(ref.dtype, ref.shape)}
         sources = {source for item in theirs for source in item.sources if source not in theirs and not source.stored}
         count = sum(is_data(source.dtype, source.shape) for source in sources)
-        return pair.item.kind != pair.step.op.type and count > len(ours) > 0
+        return count > len(ours) > 0
 
     def _is_part_of_a_fusion(self, pair: Pair) -> bool:
         """Whether the reference's op stands for this op and more, wherever else the two models agree."""
@@ -262,6 +301,11 @@ def _only_function(steps: Sequence[Step]) -> Step | None:
         return None
     functions = [step for step in steps if len(step.inputs) == 1 and not meaning(step).casts]
     return functions[0] if len(functions) == 1 else None
+
+
+def _is_finite(values: Sequence[Value]) -> bool:
+    tensors = (tensor for tensor in tensors_in(tuple(values)) if tensor.dtype in FLOATS)
+    return all(np.isfinite(tensor.numpy()).all() for tensor in tensors)
 
 
 def _axes_of(pair: Pair) -> tuple[Shape, Shape] | None:

@@ -26,6 +26,8 @@ _TIED = 0.99
 """Effects within this share of the largest are the same harm, passed on."""
 _LEAST_SHARE = 0.01
 """The ops that differ must account for this share of the error, or its cause lies elsewhere."""
+_QUANTIZING = 0.1
+"""A product in 8 bits is off by a few percent. So much is no fault of the float op that it is compared with."""
 _PEERS = 4
 """If more ops' rounding than this does half as much harm as the worst, it is the model that amplifies rounding."""
 _SHRUNK, _SHRINK_SLACK = 1 / 64, 16
@@ -56,6 +58,8 @@ class Ranking:
         """The effect of all the ops that differ, where none has any alone."""
         self._loses_digits = False
         """The first row's op is sound, but its rounding alone puts the outputs out of tolerance."""
+        self.reference_quantizes = bool(guided.rounded_items)
+        """Some of the error is the reference's own, since it quantizes where the session does not."""
         self.complete = False
         """No op whose effect is unmeasured could have the largest."""
 
@@ -129,6 +133,9 @@ class Ranking:
         verdicts = [self._judge.verdict(pair) for pair in pairs[:_ITERATIONS]]
         verdict = max(verdicts, key=_SEVERITY.__getitem__)
         pairs.insert(0, pair := pairs.pop(verdicts.index(verdict)))
+        is_slight = verdict == "differs" and (pair.introduced or 0) <= _QUANTIZING
+        if is_slight and self._narrower.is_quantized_there(pair):
+            verdict, self.reference_quantizes = "precision", True
         steps = self._narrower.steps_of(pair)
         named = self._narrower.principal(pair, steps) if verdict == "differs" or pair.kind != "op" else pair.step
         row = Row(

@@ -71,6 +71,23 @@ class Workshop:
         weights = (value for _, _, value in self._constants_read(step) if is_weight(value.shape))
         return any(all(distance(other, weight) for _, other in self._versions(weight)) for weight in weights)
 
+    def lacks_a_weight(self, step: Step) -> bool:
+        """Whether the reference has more weights here, as a convolution has a bias once a norm is folded into it."""
+        ours = sum(is_weight(value.shape) for _, _, value in self._constants_read(step))
+        return sum(is_weight(tensor.shape) for _, tensor in self._constants) > ours
+
+    def reordered_weights(self, step: Step) -> Iterator[Ref]:
+        """The step's weights that the reference's stretch has only in another order."""
+        for _, ref, value in self._constants_read(step):
+            equal = (
+                layout
+                for _, theirs in self._constants
+                for layout in layouts(theirs.shape, value.shape)
+                if is_weight(value.shape) and not distance(value, layout.apply(theirs))
+            )
+            if (first := next(equal, None)) and first.order:
+                yield ref
+
     def by_kernel(self, step: Step) -> Iterator[Repair]:
         """Take back what is special about how the op ran."""
         op, kernel = ops_by_name(self._guided.run.program).get(step.op.name, step.op), kernel_of(step.op)
@@ -91,7 +108,7 @@ class Workshop:
             if is_weight(value.shape) and not all(distance(other, value) for _, other in versions):
                 continue
             for name, other in versions:
-                for cause in changed_constant(ref.name, value, other):
+                for cause in changed_constant(self._stored_name(ref), value, other):
                     advice = f'Give it the value of the reference\'s "{name}".'
                     yield Repair(step, _with_operand(step, position, other), cause, advice)
         for alike in (item.step for item in self._theirs if item.step and item.kind == step.op.type):
@@ -212,6 +229,12 @@ class Workshop:
                         if distance(cut.apply(ours), piece):
                             yield name, in_place_of(ours, cut.undo(piece, ours), strict=False)
 
+    def _stored_name(self, ref: Ref) -> str:
+        """What the file calls a weight that ops have reshaped or dequantized since."""
+        while ref.key >= 0 and (writer := self._guided.run.writer(ref)).inputs:
+            ref = data_of(writer)
+        return ref.name
+
     def _is_setting(self, ref: Ref) -> bool:
         return self._guided.is_constant(ref) and ref.shape is not None and int(np.prod(ref.shape)) <= SETTING
 
@@ -238,7 +261,7 @@ def _constants_of(item: Item) -> Iterator[Constant]:
 
 
 def _insertion(step: Step, compute: Compute, other: Step, ends: tuple[Step, ...]) -> Repair:
-    cause = f"a {other.op.type} is missing, like {other.op} elsewhere"
+    cause = f"an op like {other.op} is missing"
     return Repair(step, compute, cause, f"Add the {other.op.type}.", ends)
 
 

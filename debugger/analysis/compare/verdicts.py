@@ -11,7 +11,7 @@ import numpy as np
 from opstep.analysis.compare.distance import coarsest, distance, epsilon, rounding
 from opstep.analysis.compare.guided import GuidedRun, Pair, in_place_of
 from opstep.analysis.compare.layouts import layouts
-from opstep.analysis.compare.steps import SETTING, are_twins, slot
+from opstep.analysis.compare.steps import SETTING, are_twins, meaning, slot
 from opstep.recording.record import is_port
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.executor import call_op
@@ -141,10 +141,11 @@ def changes(pair: Pair) -> list[str]:
 
 
 def changed_attributes(ours: Step, theirs: Step) -> list[str]:
-    a, b = ours.op.attrs, theirs.op.attrs
+    """One side may spell out a default that the other leaves unset."""
+    a, b = ({**meaning(step).defaults, **step.op.attrs} for step in (ours, theirs))
     return [
         f"its attribute {name} is {shown(a.get(name))}, not {shown(b.get(name))}"
-        for name in {**a, **b}
+        for name in {**ours.op.attrs, **theirs.op.attrs}
         if name not in dialect_of(ours.op).circumstances and not np.array_equal(a.get(name, ""), b.get(name, ""))
     ]
 

@@ -279,3 +279,30 @@ def test_a_recording_on_either_side_with_the_weights_that_it_updates():
 def test_a_program_as_the_reference_gets_the_sessions_feed():
     session = opstep.debug(layers(FUSED, "Tanh(n1)", "Sin(n1)"), X)
     assert answer(opstep.compare(session, opstep.load(layers(FUSED)))) == "h2"
+
+
+def test_an_overflow_inside_a_fused_stretch():
+    loud = {"w1": WEIGHTS["w1"] * 500}
+    session = opstep.debug(layers(NORM, **loud), X, precision="float16")
+    result = opstep.compare(session, opstep.debug(renamed(layers(FUSED, **loud)), X))
+    assert answer(result) == "square1" and "overflows" in result.findings[0].message
+
+
+def test_a_layer_is_not_accused_of_the_norm_that_was_lost_after_it():
+    head, filters = "(float[1, 6, 5, 5] x) => (y)", noise(12, 6, 1, 1)
+    gains, shifts = WEIGHTS["g0"].reshape(12, 1, 1, 1), WEIGHTS["b0"]
+    folded = model(head, "c = Conv(x, k, b)  y = Tanh(c)", k=filters * gains, b=shifts)
+    result = compare(model(head, "c = Conv(x, k)  y = Tanh(c)", k=filters), renamed(folded), noise(1, 6, 5, 5))
+    assert result.culprit is None and "c" in answer(result) and "The reference does more" in result.summary
+
+
+def test_a_weight_that_is_transposed_by_mistake_does_not_get_its_reader_accused():
+    ours = model(HEAD, "t = Transpose(w0)  m = MatMul(x, t)  y = Tanh(m)", **WEIGHTS)
+    theirs = model(HEAD, "m = MatMul(x, w0)  y = Tanh(m)", **WEIGHTS)
+    assert answer(compare(ours, renamed(theirs), X)) == ["t", "m"]
+
+
+def test_an_op_is_not_accused_of_the_operand_that_it_lost():
+    gated = "m@ = MatMul(h@, w@)  s@ = Sigmoid(m@)  p@ = Mul(h@, s@)  h# = Add(h@, p@)"
+    result = compare(layers(gated, "p1 = Mul(h1, s1)", "", "Add(h1, p1)", "Add(h1, h1)"), renamed(layers(gated)), X)
+    assert result.culprit is None and {"h1", "h2"} <= set(answer(result))

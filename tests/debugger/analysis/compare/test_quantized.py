@@ -126,3 +126,16 @@ def test_static_minilm_has_no_pair_across_layers():
     assert not [(ours, theirs) for ours, theirs in twins if ours in names and ours != theirs]
     assert all("Linear" in row.op.type for row in result.rows if row.verdict == "differs")
     assert result.culprit.type == "QuantizeLinear" and "stretched by a mask" in result.findings[0].message
+
+
+def test_dynamic_quantization_is_blamed_only_on_the_side_that_has_it(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    body = "[first] a = MatMul(x, w)  b = Relu(a)  [second] c = MatMul(b, v)  y = Tanh(c)"
+    plain = model("(float[4, 8] x) => (float[4, 8] y)", body, w=noise(8, 8), v=noise(8, 8, seed=1) / 4)
+    onnx.save(plain, tmp_path / "float.onnx")
+    quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx")
+    result = compare(tmp_path / "int8.onnx", renamed(plain), noise(4, 8))
+    assert result.culprit.type == "MatMulInteger" and "Its scale is" in result.findings[0].message
+    back = compare(plain, tmp_path / "int8.onnx", noise(4, 8))
+    assert (back.ok, back.suspects, back.findings[0].kind) == (False, [], "quantized")
