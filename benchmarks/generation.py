@@ -5,9 +5,8 @@ python -m benchmarks.generation [ROW ...] [--tokens N] [--rounds N]
 
 import argparse
 import functools
-import gc
+import multiprocessing
 import statistics
-import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -107,20 +106,27 @@ def seeking(options: argparse.Namespace) -> Rows:
     yield row(f"Going to the end of any call of {count}, against one stepped call", slowest, one_call, "10×")
 
 
-def remembering(options: argparse.Namespace) -> Rows:
-    """What Python and NumPy hold once a generation has ended. The weights were loaded before."""
-    count, budget = 16 * options.tokens, 8 << 20
+def memory_of_generating(count: int, budget: int) -> tuple[int, int]:
+    """How far the process's resident memory rises at most, once the weights are loaded, and the size of one cache."""
+
+    def status(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
     program = opstep.load(fused_decoder(count + 8))
     generate = functools.partial(opstep.generate, program, [3, 1, 4], backend="onnxruntime", history_bytes=budget)
     generate(2)
-    tracemalloc.start()
-    session = generate(count)
-    gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    allowed = budget + 2 * sum(value.nbytes for name, value in session.outputs.items() if name != "logits")
-    what = f"Memory after {count:,} tokens, against `history_bytes` and two caches"
-    yield [what, f"{held / 2**20:.1f} MiB", f"{allowed / 2**20:.1f} MiB", f"{held / allowed:.2f}×", "1×"]
+    before, session = status("VmRSS"), generate(count)
+    return status("VmHWM") - before, sum(value.nbytes for name, value in session.outputs.items() if name != "logits")
+
+
+def remembering(options: argparse.Namespace) -> Rows:
+    """In a new process, whose heap has no room left over from other rows."""
+    count, budget = 16 * options.tokens, 16 << 20
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        peak, cache = pool.apply(memory_of_generating, (count, budget))
+    allowed = budget + 2 * cache
+    what = f"Peak memory over {count:,} tokens, against 16 MiB of `history_bytes` and two caches"
+    yield [what, f"{peak / 2**20:.1f} MiB", f"{allowed / 2**20:.1f} MiB", f"{peak / allowed:.2f}×", "1×"]
 
 
 ROWS: dict[str, Callable[[argparse.Namespace], Rows]] = {
