@@ -202,7 +202,7 @@ class TransformersModel(Side):
         """The logits and the new cache. A cache is given as the keys and the values of each layer in turn."""
         from transformers import DynamicCache
 
-        cache = DynamicCache()
+        cache: Any = DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=False)):
             cache.update(keys, values, layer)
         arguments = {name: feed[name].long() for name in (IDS, MASK, POSITIONS[0]) if name in feed}
