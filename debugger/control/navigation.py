@@ -83,7 +83,7 @@ def cont(stepper: Stepper) -> Stop:
     while True:
         if stepper.done and stepper.call < stepper.calls.last:
             stepper.enter_call(stepper.call + 1)
-        stop = stepper.here("step") if stepper.run_whole() else stepper.run(None)
+        stop = stepper.here("step") if stepper.run_whole() else stepper.run(None, spare=True)
         armed = any(trap.enabled for trap in stepper.traps)
         if not (stop.reason == "done" and armed and stepper.call < stepper.calls.last):
             return stop

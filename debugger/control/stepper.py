@@ -213,10 +213,11 @@ class Stepper(Cursor):
             self.notify()
             return self.stop
 
-    def run(self, goal: Goal | None, first: Choice | None = None, *, travel: bool = False) -> Stop:
+    def run(self, goal: Goal | None, first: Choice | None = None, *, travel: bool = False, spare: bool = False) -> Stop:
         """Step until `goal`, a breakpoint, a watch, a pause, a failure or the end.
 
-        To `travel` is to follow the recorded future where there is one, past every breakpoint and watch.
+        To `travel` is to follow the recorded future where there is one, past every breakpoint and watch. With
+        `spare`, history does not keep the large results that are quick to compute again.
         """
         if stop := self.feed_stop():
             return stop
@@ -230,7 +231,7 @@ class Stepper(Cursor):
             self._new_kernels = state.position < history.horizon
         self.running = True
         update = perf_counter() + _UPDATE_INTERVAL
-        spare = goal is None and not self.subscribers  # A panel would look at every value, for its marks of NaN.
+        spare = spare and not self.subscribers  # A panel would look at every value, for its marks of NaN.
         main, recall = state.tasks[0], self.recaller.values
         while main[0].ready or len(main) > 1:  # That is `not state.done`, without a call for every step.
             if state.position == history.horizon and first is None:

@@ -29,7 +29,7 @@ def record_to_end(stepper: Stepper, visit: Visit | None) -> RecordedRun:
     if stepper.state.position < horizon:
         raise KeyboardInterrupt
     goal = (lambda step: False) if visit is None else _visiting(stepper, visit)
-    stop = stepper.command(lambda: stepper.run(goal, travel=True))
+    stop = stepper.command(lambda: stepper.run(goal, travel=True, spare=visit is not None))
     if stop.reason == "paused":
         raise KeyboardInterrupt
     if isinstance(stop.error, FeedError):

@@ -88,10 +88,10 @@ def _at_start(archive: Archive, program: Program, saved: Mapping[str, Any], back
 
 def _read_feed(archive: Archive, call: Any, program: Program, guessed: bool = False) -> Feed:
     variables = {variable.name: variable for variable in program.feeds}
-    columns = (
-        Given(variables[g.name], read_value(archive, g.value, g.name), *map(text, (g.description, g.problem, g.note)))
-        for g in call.feed
-    )
+    columns = []
+    for saved in call.feed:
+        value, description = read_value(archive, saved.value, saved.name), text(saved.description)
+        columns.append(Given(variables[saved.name], value, description, text(saved.problem), text(saved.note)))
     return Feed(tuple(columns), tuple(map(text, call.feed_notes)), guessed)
 
 

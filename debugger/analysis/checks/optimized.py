@@ -30,7 +30,7 @@ from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.errors import Error, OpError, UsageError
 from opstep.runtime.extras import require
 from opstep.runtime.ir.program import Op, Program
-from opstep.runtime.loading import Model, load, model_file
+from opstep.runtime.loading import Model, load_with_feed, model_file
 from opstep.runtime.ops.dialect import writable_as_onnx
 from opstep.runtime.ops.user_kernels import op_libraries
 from opstep.runtime.values.tensor import Value, to_python
@@ -91,7 +91,7 @@ def check_optimized(
         raise UsageError(f"session_options must be an onnxruntime.SessionOptions, not a {type(options).__name__}.")
     if not str(backend).startswith("onnxruntime"):
         raise UsageError(f'backend must be "onnxruntime" or "onnxruntime:PROVIDER", not {backend!r}.')
-    program = load(source)
+    program, feed = load_with_feed(source, feed)
     if not all(is_port(op) or writable_as_onnx(op) for op in program.ops):
         raise UsageError("ONNX Runtime runs only ONNX models. Convert this one, and check the conversion.")
     session = debug(program, feed, backend=backend)

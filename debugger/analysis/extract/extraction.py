@@ -21,6 +21,7 @@ from opstep.analysis.compare.distance import distance
 from opstep.analysis.extract.cutting import Cut, between, cut
 from opstep.analysis.findings import Finding
 from opstep.analysis.report import Report, counted
+from opstep.runtime.backends import get_backend
 from opstep.runtime.dialects.onnx.encoding import write_tensor
 from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.errors import UsageError
@@ -28,7 +29,7 @@ from opstep.runtime.extras import import_problem
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.values.tensor import Tensor, Value, tensors_in, to_python
-from opstep.session import Session, debug, record_run, recorded_so_far, stepper_of
+from opstep.session import Session, debug, record_run, recorded_so_far
 
 _DATA = "test_data_set_0"
 _INLINE_BYTES = 1 << 30
@@ -106,7 +107,7 @@ def write_case(session: Session, case: Cut, folder: str | os.PathLike[str], call
 
 def _provider(session: Session) -> str:
     """The provider of ONNX Runtime that the session steps on, or else the CPU's."""
-    return str(getattr(stepper_of(session).setup.backend, "provider", "CPUExecutionProvider"))
+    return str(getattr(get_backend(session.backend), "provider", "CPUExecutionProvider"))
 
 
 def _check_folder(folder: object) -> None:
