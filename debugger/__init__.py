@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         compare,
         diagnose,
         keep_float32,
+        repair_quantized,
         sweep,
     )
     from opstep.generation.generating import generate
@@ -64,6 +65,7 @@ __all__ = [
     "load",
     "load_op_library",
     "record",
+    "repair_quantized",
     "restore",
     "run",
     "sweep",

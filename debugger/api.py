@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 from opstep.analysis.checks import batch, cache, optimized, runtime
 from opstep.analysis.compare import comparison
 from opstep.analysis.diagnose import diagnosis, explanation, sweeping
-from opstep.analysis.repair import mixed_precision
+from opstep.analysis.repair import mixed_precision, requantizing
 from opstep.analysis.report import Report, show_with
 from opstep.inspection.results import store
 from opstep.runtime.errors import OutOfMemory
@@ -44,4 +44,5 @@ compare = _shown(comparison.compare)
 diagnose = _shown(diagnosis.diagnose)
 explain = _shown(explanation.explain)
 keep_float32 = _shown(mixed_precision.keep_float32)
+repair_quantized = _shown(requantizing.repair_quantized)
 sweep = _shown(sweeping.sweep)

@@ -37,6 +37,7 @@ from opstep.runtime.values.tensor import to_python
 if TYPE_CHECKING:
     from opstep.analysis.diagnose.explanation import Explanation
     from opstep.analysis.extract.extraction import Extraction
+    from opstep.analysis.repair.saving import SavedModel
 
 
 def debug(
@@ -363,6 +364,15 @@ class Session:
         from opstep.saving.writing import save_session
 
         save_session(self, path, embed_weights)
+
+    def export(self, path: str | os.PathLike[str]) -> SavedModel:
+        """Write the ONNX model with this session's edits to weights and attributes, and check it in ONNX Runtime.
+
+        An edit that a file cannot hold is named in a warning and in the result. The session does not move.
+        """
+        from opstep.analysis.repair.exporting import export
+
+        return export(self, path)
 
     def profile(self) -> Profile:
         """The time and bytes of the steps so far, by op and by module."""

@@ -14,7 +14,8 @@ EXPECTED = {
     "02": ["(1, 12, 13, 13)"],
     "04": ['Stopped after Div "divide"', "Call 40: Stopped after"],
     "05": ["It reads: One op at a time", "The outputs agree", "The culprit is HardSigmoid"],
-    "07": ["The culprit is MatMulInteger", "(relative L2, tolerance 0.1)."],
+    "06": ["The culprit is Pow", "its outputs and float32's agree"],
+    "07": ["The culprit is MatMulInteger", "which is within the tolerance of 0.12."],
     "11": ["[inf inf inf inf]", 'computes GlobalAveragePool "squeeze" wrongly', "The outputs agree"],
     "12": [
         " trois un quatre deux deux deux deux deux",

@@ -21,6 +21,8 @@ from opstep.analysis.diagnose.sweeping import Sweep
 from opstep.analysis.extract.extraction import Extraction
 from opstep.analysis.findings import Finding
 from opstep.analysis.repair.mixed_precision import KeptOps
+from opstep.analysis.repair.requantizing import QuantizedRepair, QuantizerRow
+from opstep.analysis.repair.saving import SavedModel
 from opstep.history.profile import ProfileRow
 from opstep.runtime.building.symbol import Symbol
 from opstep.runtime.ir.program import Block, Slots, Source, Variable
@@ -60,6 +62,7 @@ Session.break_at(name=None, type=None, when=None, *, module=None, hit=None, sour
 Session.close()
 Session.cont()
 Session.explain(name, index=None)
+Session.export(path)
 Session.extract(op, folder)
 Session.fork()
 Session.pause()
@@ -100,11 +103,12 @@ diagnose(source, feed=None, **debug_options)
 examples.newton()
 examples.shapes(shape='circle')
 generate(source, prompt, tokens=32, *, force=None, feed=None, **debug_options)
-keep_float32(source, feed=None, *, tolerance=0.01, precision='float16', **debug_options)
+keep_float32(source, feed=None, *, feeds=None, tolerance=0.01, margin=4.0, precision='float16', executor=None, **debug_options)
 kernel(op_type, *, domain='')
 load(source)
 load_op_library(path)
 record(function, /, *args, **kwargs)
+repair_quantized(source, reference, feeds, *, tolerance=None, metric=None, max_drop=0.01, executor=None)
 restore(path, *, backend=None)
 run(source, feed=None, *, fetch=None, backend='numpy')
 sweep(source, feeds, *, executor=None, **debug_options)
@@ -113,7 +117,20 @@ sweep(source, feeds, *, executor=None, **debug_options)
 
 # What public calls return. Their members are promised; their class names and modules are not.
 RETURNED = [BatchCheck, Block, CacheCheck, Comparison, Diagnosis, Explanation, Extraction, Finding, KeptOps]
-RETURNED += [OptimizedCheck, ProfileRow, Row, RuntimeCheck, Slots, Source, Sweep, Symbol, Variable]
+RETURNED += [
+    OptimizedCheck,
+    ProfileRow,
+    QuantizedRepair,
+    QuantizerRow,
+    Row,
+    RuntimeCheck,
+    SavedModel,
+    Slots,
+    Source,
+    Sweep,
+    Symbol,
+    Variable,
+]
 PINNED_RESULTS = """
 BatchCheck: call culprit error findings interrupted ok session summary suspects tolerance
 BatchCheck.to_dict()
@@ -130,15 +147,22 @@ Explanation.to_dict()
 Extraction: call fault findings folder interrupted ops reproduced session summary suspects
 Extraction.to_dict()
 Finding: advice call index item kind message op path position severity variable
-KeptOps: error findings interrupted ok ops session summary tolerance
+KeptOps: call error findings held_out_error interrupted ok ops session summary suspects tolerance
+KeptOps.save(path)
 KeptOps.to_dict()
 OptimizedCheck: call culprit error findings interrupted ok ops optimizer optimizers rows session summary suspects tolerance
 OptimizedCheck.to_dict()
 ProfileRow: bytes name seconds steps type
+QuantizedRepair: call drop error exclude findings held_out_error interrupted ok rows session size summary suspects tolerance
+QuantizedRepair.save(path)
+QuantizedRepair.to_dict()
+QuantizerRow: cause change effect op position
 Row: effect error inherited introduced matched_by nearer op ops position reference variable verdict
 RuntimeCheck: builds call culprit error findings interrupted ok session summary suspects tolerance
 RuntimeCheck.extract(folder)
 RuntimeCheck.to_dict()
+SavedModel: error findings interrupted ok path size summary
+SavedModel.to_dict()
 Slots: inputs outputs
 Source: code file line
 Sweep: call count failures findings interrupted ok session summary suspects
@@ -158,6 +182,8 @@ sweep MODEL --feed --fetch --backend FEEDS --precision --float32-op --json
 check-batch MODEL --feed --fetch --backend --precision --float32-op --json
 check-optimized MODEL --feed --backend --level --config --tolerance --json
 check-runtime MODEL COMMAND --feed --tolerance --extract --json
+to-float16 MODEL FEEDS --feed -o/--output --json --tolerance --margin --backend
+repair-quantized MODEL REFERENCE FEEDS --feed -o/--output --json --tolerance
 """
 
 

@@ -18,6 +18,8 @@ _COMMANDS = {
     "check-batch": "name the op at which a row depends on the others or on its padding",
     "check-optimized": "name the optimizers of ONNX Runtime that change the result",
     "check-runtime": "name the op or the fusion that another runtime gets wrong",
+    "to-float16": "write a float16 model that keeps the ops that need it in float32",
+    "repair-quantized": "write a quantized model with its worst quantizers mended",
 }
 
 

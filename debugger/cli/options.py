@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from opstep.analysis.diagnose.feed_sets import feeds_in
 from opstep.control.patterns import matcher
+from opstep.runtime.errors import UsageError
 from opstep.runtime.execution.precision import PRECISIONS
 from opstep.runtime.ir.program import Program, ops_by_name
 
@@ -40,6 +42,22 @@ def debug_options(arguments: argparse.Namespace, program: Program) -> dict[str, 
         "precision": arguments.precision,
         "float32_ops": matching_ops(arguments.float32_op, program),
     }
+
+
+def feed_files(paths: list[Path], command: str) -> dict[str, Path]:
+    """By file name or, where two have the same, by path."""
+    if not paths:
+        raise UsageError(f"{command} needs feeds. Name a folder of .npz files, or the files themselves.")
+    feeds: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"There is no {str(path)!r}.")
+        found = list(feeds_in(path).values())
+        if not found and path.is_dir() and not any(path.glob("*.pb")):
+            raise UsageError(f"The folder {str(path)!r} holds no .npz files.")
+        feeds += found or [path]
+    named = {feed.name: feed for feed in feeds}
+    return named if len(named) == len(feeds) else {str(feed): feed for feed in feeds}
 
 
 def matching_ops(globs: Sequence[str], program: Program) -> list[str]:

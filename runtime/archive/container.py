@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from opstep.runtime.archive.partial_files import new_partial, remove_abandoned
+from opstep.runtime.archive.partial_files import partial_files
 from opstep.runtime.errors import ModelError, UsageError
 from opstep.runtime.files.schemas import message_classes
 from opstep.runtime.files.weight_file import Extent, WeightFile, inside_folder
@@ -139,9 +139,7 @@ def writing(target: str | os.PathLike[str], embed_weights: bool) -> Iterator[Wri
     if not isinstance(target, str | os.PathLike):
         raise UsageError(f"A file is named by a path, not a {type(target).__name__}.")
     path = Path(target).expanduser()
-    scratch = [new_partial(path.parent) for _ in range(2)]
-    try:
-        remove_abandoned(path.parent)
+    with partial_files(path, 2) as scratch:
         if path.is_file() and path.stat().st_size and not is_archive(path):
             raise UsageError(f'"{path}" exists and was not saved by opstep, so it is not overwritten.')
         with scratch[0].open("xb") as file, scratch[1].open("xb") as weights:
@@ -162,9 +160,3 @@ def writing(target: str | os.PathLike[str], embed_weights: bool) -> Iterator[Wri
         if writer.beside:
             scratch[1].replace(path.parent / name)
         scratch[0].replace(path)
-    except OSError as error:
-        raise UsageError(f'"{path}" cannot be written: {error.strerror}.') from error
-    finally:
-        for leftover in scratch:
-            with contextlib.suppress(OSError):
-                leftover.unlink()

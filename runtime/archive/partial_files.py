@@ -7,13 +7,36 @@ import secrets
 import socket
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from opstep.runtime.errors import UsageError
+
 _NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-)?[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 24 * 3600
 """No save pauses this long. It decides for a file whose process cannot be looked up, such as another machine's."""
+
+
+@contextlib.contextmanager
+def partial_files(target: Path, count: int) -> Iterator[list[Path]]:
+    """Names to write under, beside `target`. Whatever has not been renamed by the end is removed."""
+    scratch = [new_partial(target.parent) for _ in range(count)]
+    try:
+        remove_abandoned(target.parent)
+        yield scratch
+    except OSError as error:
+        raise UsageError(f'"{target}" cannot be written: {error.strerror}.') from error
+    finally:
+        for leftover in scratch:
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def new_partial(folder: Path) -> Path:

@@ -137,6 +137,11 @@ def converted(value: Value, dtype: DType) -> Value:
         return with_lod(wrap(value.numpy().astype(dtype)), lod_of(value))
 
 
+def stored_as(tensor: Tensor, dtype: DType) -> Tensor:
+    """A stored constant as an op in `dtype` reads it."""
+    return _copy(tensor, dtype)[0]
+
+
 def _changes(tensor: Tensor, dtype: DType) -> bool:
     return tensor.dtype != dtype and tensor.dtype in _FOLLOWING
 

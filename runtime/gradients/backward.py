@@ -106,7 +106,7 @@ class _Walk:
         )
         notes = [f'No gradient flows from "{loss}" to {listed(unrelated)}, which gets zeros.'] if unrelated else []
         notes += filter(None, [gradient_note_of(program)])
-        return replace(program, block=block, fetches=fetches, notes=(*program.notes, *notes))
+        return replace(program, block=block, fetches=fetches, notes=(*program.notes, *notes), _source=None)
 
     def _declared(self, name: str) -> Variable:
         feeds = (variable for variable in self.program.feeds if variable.name == name)

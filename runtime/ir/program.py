@@ -182,6 +182,7 @@ class Program:
     _default_feed: Mapping[str, Tensor] = field(default_factory=lambda: EMPTY)
     _updates: tuple[str, ...] = ()
     _gradient_note: str = ""
+    _source: Any = None
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -234,6 +235,11 @@ def updates_of(program: Program) -> tuple[str, ...]:
 def gradient_note_of(program: Program) -> str:
     """Why a gradient of this program may differ from that of the code that it was made from, or ""."""
     return program._gradient_note
+
+
+def source_of(program: Program) -> Any:
+    """What the reader kept in order to write a changed copy: for ONNX, the proto and its path. Otherwise None."""
+    return program._source
 
 
 def ops_by_name(program: Program) -> Mapping[str, Op]:

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sized
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import onnx
-
 from opstep.analysis.diagnose.diagnosis import examine
-from opstep.analysis.diagnose.feed_sets import feeds_in
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, counted, finding_to_dict
-from opstep.runtime.errors import FeedError, UnknownName, UsageError
+from opstep.analysis.workers import Portable, check_executor, labelled, mapped_on, portable, program_of
+from opstep.runtime.errors import FeedError, UnknownName
 from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load
 from opstep.session import Session, debug
 
 _IN_FLIGHT = 256
 """So many feeds wait on an executor at most, so that a generator of them need not fit in memory."""
-
-Portable = Program | bytes | tuple[str, int]
-"""A model as a worker gets it: loaded, serialised, or a path with the time of its last change."""
 
 
 @dataclass(repr=False, eq=False)
@@ -90,23 +83,16 @@ def sweep(
     `concurrent.futures`, such as a process pool or Dask's `client.get_executor()`. Its workers need opstep, and the
     model's path if it has one. The other options are those of `opstep.debug`.
     """
-    if executor is not None and not hasattr(executor, "submit"):
-        raise UsageError(f"executor must be one of concurrent.futures, not a {type(executor).__name__}.")
+    check_executor(executor)
     program = load(source)
-    if isinstance(feeds, str | os.PathLike) and (files := feeds_in(Path(feeds))):
-        feeds = files
-    if isinstance(feeds, str | os.PathLike) or not isinstance(feeds, Iterable) or _is_one_feed(feeds, program):
-        raise UsageError(
-            "feeds must be a list of feeds, a mapping from labels to feeds, or a folder of .npz files. "
-            "For one, use diagnose."
-        )
+    cases = labelled(feeds, program, "For one, use diagnose.")
     if not isinstance(kept := debug_options.get("float32_ops", ()), str | Op):
         debug_options["float32_ops"] = [op.name if isinstance(op, Op) else op for op in kept]
-    labelled = feeds.items() if isinstance(feeds, Mapping) else enumerate(feeds)
+    work = functools.partial(_first_fault, portable(source, program, executor), options=debug_options)
     failures: dict[Hashable, Finding] = {}
     examples: dict[tuple[str, str | None], tuple[Hashable, Any]] = {}
-    with Progress("Sweeping, feed", len(feeds) if isinstance(feeds, Sized) else None) as progress:
-        for key, feed, fault in _faults(_portable(source, program, executor), labelled, executor, debug_options):
+    with Progress("Sweeping, feed", len(cases) if isinstance(cases, Sized) else None) as progress:
+        for key, feed, fault in mapped_on(executor, work, cases, _IN_FLIGHT):
             if fault is not None:
                 failures[key] = _finding(fault, program)
                 examples.setdefault((fault["kind"], fault["op"]), (key, feed))
@@ -125,46 +111,10 @@ def sweep(
     return Sweep(failures, progress.done, findings, reopen, progress.interrupted)
 
 
-def _is_one_feed(feeds: Iterable[Any], program: Program) -> bool:
-    return isinstance(feeds, Mapping) and any(
-        variable.name in feeds and hasattr(feeds[variable.name], "dtype") for variable in program.feeds
-    )
-
-
-def _portable(source: Model, program: Program, executor: Executor | None) -> Portable:
-    if executor is None or isinstance(executor, ThreadPoolExecutor):
-        return program
-    if isinstance(source, Program):
-        raise UsageError("A loaded Program cannot be sent to other processes. Give its path or its onnx.ModelProto.")
-    if isinstance(source, onnx.ModelProto):
-        return source.SerializeToString()
-    path = Path(source).expanduser().absolute()
-    return str(path), max(file.stat().st_mtime_ns for file in (path, *path.glob("*")))
-
-
-def _faults(
-    model: Portable, feeds: Iterable[tuple[Hashable, Any]], executor: Executor | None, options: Mapping[str, Any]
-) -> Iterator[tuple[Hashable, Any, dict[str, Any] | None]]:
-    if executor is None:
-        yield from ((key, feed, _first_fault(model, feed, options)) for key, feed in feeds)
-        return
-    pending: deque[tuple[Hashable, Any, Future[dict[str, Any] | None]]] = deque()
-    try:
-        for key, feed in feeds:
-            pending.append((key, feed, executor.submit(_first_fault, model, feed, options)))
-            while pending and (len(pending) >= _IN_FLIGHT or pending[0][2].done()):
-                yield *pending[0][:2], pending.popleft()[2].result()
-        while pending:
-            yield *pending[0][:2], pending.popleft()[2].result()
-    finally:
-        for _, _, future in pending:
-            future.cancel()
-
-
 def _first_fault(model: Portable, feed: Any, options: Mapping[str, Any]) -> dict[str, Any] | None:
     """What a worker runs. It answers in plain data, since an op belongs to the process that loaded it."""
     try:
-        session = debug(model if isinstance(model, Program) else _loaded(model), feed, **options)
+        session = debug(program_of(model), feed, **options)
     except FeedError as error:
         return finding_to_dict(Finding("fault", "feed", None, str(error), advice="Mend that feed, or leave it out."))
     diagnosis = examine(session, own=True, quiet=True)
@@ -175,11 +125,6 @@ def _first_fault(model: Portable, feed: Any, options: Mapping[str, Any]) -> dict
     fault, *others = (finding for finding in diagnosis.findings if finding.severity == "fault")
     message = " ".join([fault.message, *(other.message for other in others if other.kind == "origin")])
     return finding_to_dict(replace(fault, message=message)) | {"type": fault.op and fault.op.type}
-
-
-@functools.lru_cache(maxsize=1)
-def _loaded(model: bytes | tuple[str, int]) -> Program:
-    return load(onnx.ModelProto.FromString(model) if isinstance(model, bytes) else model[0])
 
 
 def _finding(fault: dict[str, Any], program: Program) -> Finding:

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from opstep.analysis.compare.distance import distance
-from opstep.analysis.diagnose.forecast import Forecast
-from opstep.analysis.diagnose.health import Health
-from opstep.analysis.diagnose.scan import scanning
+from opstep.analysis.compare.agreement import Agreement, agree
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.repair.feed_store import FeedStore
+from opstep.analysis.repair.float32_search import Search, Task
+from opstep.analysis.repair.plot import Point, error_against_size
+from opstep.analysis.repair.saving import SavedModel, Verdict, finite_or_none, save_model
 from opstep.analysis.report import Report, counted
-from opstep.recording.record import Record, is_port
-from opstep.runtime.errors import FeedError, OpError, UsageError
-from opstep.runtime.execution.precision import PRECISIONS, Precision
-from opstep.runtime.ir.program import Op
-from opstep.runtime.loading import Model, load
-from opstep.runtime.values.dtypes import FLOATS
-from opstep.runtime.values.tensor import Value
-from opstep.session import Session, debug, record_run
+from opstep.analysis.workers import check_executor, labelled, portable
+from opstep.runtime.backends import get_backend
+from opstep.runtime.dialects.onnx.rewriting.deployed import Run
+from opstep.runtime.dialects.onnx.rewriting.draft import Draft
+from opstep.runtime.dialects.onnx.rewriting.narrowing import narrowed
+from opstep.runtime.errors import UsageError, listed
+from opstep.runtime.execution.precision import PRECISIONS, stored_as
+from opstep.runtime.extras import require
+from opstep.runtime.ir.program import Op, Program, ops_by_name, source_of
+from opstep.runtime.loading import Model, load_with_feed
+from opstep.session import Session, debug
+
+MARGIN = 4.0
+"""The first numbers to overflow are mostly squares, so this allows for activations twice as large as any seen."""
 
 
 @dataclass(repr=False, eq=False)
@@ -31,134 +41,174 @@ class KeptOps(Report):
     ops: list[str]
     """In the order in which they run."""
     error: float
-    """The largest relative L2 error of any output, measured with exactly these ops in float32."""
+    """The largest relative L2 error of any output on any feed, measured with exactly these ops in float32."""
+    held_out_error: float | None
+    """The same on the feeds that were kept out of the search, with the set that was found without them."""
     ok: bool
     tolerance: float
     findings: list[Finding]
     session: Session
-    """At its start, with these ops in float32 and the others narrow."""
-    _candidates: int
+    """On the first feed and at its start, with these ops in float32 and the others narrow."""
+    _outcome: _Outcome
     interrupted: bool = False
 
     @property
+    def suspects(self) -> list[Op]:
+        """The ops that are kept."""
+        return [finding.op for finding in self.findings if finding.kind == "float32" and finding.op]
+
+    @property
+    def call(self) -> int:
+        return 1
+
+    @property
     def summary(self) -> str:
-        lead = "Interrupted, so a smaller set may do. " if self.ok else "Interrupted before a set was found. "
-        kept = f"With {len(self.ops):,} of {counted(self._candidates, 'op')} in float32"
-        verdict = f"{'within' if self.ok else 'above'} the tolerance of {self.tolerance:g}"
-        return f"{lead * self.interrupted}{kept}, the error is {self.error:.2g}, {verdict}."
+        if self.interrupted and not self.ok:
+            return "Interrupted before a set was found that does for every feed."
+        lead = "Interrupted, so a smaller set may do. " if self.interrupted else ""
+        feeds = self._outcome.feeds
+        kept = f"With {len(self.ops):,} of {counted(len(self._outcome.search.positions), 'op')} in float32"
+        where = f" on {len(feeds):,} feeds" if len(feeds) > 1 else ""
+        verdict = f"{'within' if self.ok else 'which does not meet'} the tolerance of {self.tolerance:g}"
+        text = f"{lead}{kept}, the error{where} is {self.error:.2g}, {verdict}."
+        if self.held_out_error is not None:
+            text += f" On the {len(feeds.held_out):,} kept out of the search, it was {self.held_out_error:.2g}."
+        return text
+
+    def save(self, path: str | os.PathLike[str]) -> SavedModel:
+        """Write the mixed-precision ONNX model, and check it in ONNX Runtime on every feed.
+
+        Its inputs and outputs keep their types.
+        """
+        require("onnxruntime", "Saving a model")
+        outcome = self._outcome
+        text = "The set of float32 ops was not shown to do for every feed."
+        findings = [] if self.ok else [Finding("warning", "unchecked", None, text)]
+        judge = functools.partial(outcome.judge, self.tolerance)
+        return save_model(outcome.draft(self.ops), path, judge, provider=outcome.provider, findings=findings)
 
     def to_dict(self) -> dict[str, Any]:
-        error = self.error if math.isfinite(self.error) else None
-        return {"ok": self.ok, "ops": self.ops, "error": error, "tolerance": self.tolerance, **super().to_dict()}
+        errors = {"error": finite_or_none(self.error), "held_out_error": finite_or_none(self.held_out_error)}
+        return {"ok": self.ok, "ops": self.ops, **errors, "tolerance": self.tolerance, **super().to_dict()}
+
+    def _lead(self) -> str:
+        points = self._outcome.points
+        return super()._lead() + (error_against_size(points, points[-1], self.tolerance) if points else "")
+
+
+@dataclass(eq=False)
+class _Outcome:
+    """What a result needs in order to write its model."""
+
+    program: Program
+    task: Task
+    feeds: FeedStore
+    search: Search
+
+    @property
+    def provider(self) -> str | None:
+        """That of the search's backend, if it is one of ONNX Runtime's."""
+        return getattr(get_backend(self.task.options.get("backend", "numpy")), "provider", None)
+
+    def draft(self, ops: Iterable[str]) -> Draft:
+        dtype = PRECISIONS[self.task.precision]
+        clamp = functools.partial(stored_as, dtype=dtype)
+        fed = self.feeds.inputs[0].keys()
+        return narrowed(self.program, dtype, set(ops), clamp=clamp, seen=self.search.dtypes, fed=fed)
+
+    def judge(self, tolerance: float, run: Run) -> Verdict:
+        feeds, differences = self.feeds, []
+        for index in range(len(feeds.expected)):
+            outputs, expected = run(feeds.inputs[index]), feeds.expected[index]
+            if shared := {name: value for name, value in expected.items() if name in outputs}:
+                differences.append(agree(outputs, shared, tolerance).worst)
+        if not differences:
+            return False, None, "It is unchecked, since the search has none of its outputs in float32."
+        agreement = Agreement.of(differences, tolerance)
+        subject = f"In ONNX Runtime on {counted(len(differences), 'feed')}, its outputs and float32's"
+        return agreement.ok, agreement.error, agreement.describe(subject)
+
+    @functools.cached_property
+    def points(self) -> list[Point]:
+        """The sets that the search went through, the present one last. Sizes are known only of an ONNX model."""
+        search, points = self.search, []
+        if source_of(self.program) is None or not search.results():
+            return []
+        for kept in dict.fromkeys([*search.stages, search.kept]):
+            if errors := [found.error for (ops, _), found in search.trials.items() if ops == kept]:
+                points.append(Point(self.draft(kept).nbytes, max(errors), f"{counted(len(kept), 'op')} in float32"))
+        return points
 
 
 def keep_float32(
-    source: Model, feed: Any = None, *, tolerance: float = 1e-2, precision: str = "float16", **debug_options: Any
+    source: Model,
+    feed: Any = None,
+    *,
+    feeds: Iterable[Any] | Mapping[Any, Any] | None = None,
+    tolerance: float = 1e-2,
+    margin: float = MARGIN,
+    precision: str = "float16",
+    executor: Executor | None = None,
+    **debug_options: Any,
 ) -> KeptOps:
-    """Search for a small set of ops to keep in float32, so that every output is within `tolerance` of float32's.
+    """Search for a small set of ops to keep in float32, so that a float16 model is right. `.save(path)` writes it.
 
-    The error is relative L2, on this feed. No op of the set can be left out, though another set may be smaller. The
-    names suit `float32_ops` and the `node_block_list` of ONNX Runtime's converter. `precision` may be "bfloat16", and
-    the other options are those of `opstep.debug`.
+    With that set, the outputs agree with float32's as `compare` judges them, and `diagnose` finds no new fault. An op
+    is kept too if its numbers or its running sum would overflow at `margin` times their size. `feeds` and `executor`
+    are as for `sweep`, and every fourth feed is kept out of the search. `precision` may be "bfloat16", and the other
+    options are those of `opstep.debug`.
     """
-    if not isinstance(tolerance, int | float) or not tolerance >= 0:
-        raise UsageError(f"tolerance must be a number from 0 up, not {tolerance!r}.")
-    if precision not in ("float16", "bfloat16"):
-        raise UsageError(f'precision must be "float16" or "bfloat16", not {precision!r}.')
-    if "float32_ops" in debug_options:
-        raise UsageError("float32_ops is what keep_float32 searches for, so it takes none.")
-    program = load(source)
-    reference = debug(program, feed, precision="float32", **debug_options)
-    search = _Search(reference, precision, tolerance)
+    _check(feed, feeds, tolerance, margin, precision, debug_options)
+    check_executor(executor)
+    program, feed = load_with_feed(source, feed)
+    given = [(0, feed)] if feeds is None else labelled(feeds, program, "For one, use feed.")
+    store = FeedStore(program, given, debug_options.get("seed", 0))
+    task = Task(portable(source, program, executor), precision, margin, debug_options)
+    search = Search(task, store, tolerance, executor)
     with Progress("Searching, run") as progress:
         search.run(progress)
-    ops = [op for op in search.positions if op in search.best]
-    names = [op.name for op in ops]
-    session = debug(program, feed, precision=precision, float32_ops=names, **debug_options)
-    findings = [search.finding(op) for op in ops]
-    if names and (renamed := [note for note in program.notes if "repeated name" in note]):
-        text = f"{renamed[0]} A converter knows only the names in the file, so name the nodes there first."
-        findings.insert(0, Finding("warning", "names", None, text))
-    ok = search.error <= tolerance
-    return KeptOps(names, search.error, ok, tolerance, findings, session, len(search.positions), progress.interrupted)
+
+    names = [name for name in search.positions if name in search.kept]
+    session = debug(program, store.inputs[0], precision=precision, float32_ops=names, **debug_options)
+    results = search.results()
+    ok = len(results) == len(store) and not any(found.problem for found in results.values())
+    error = max((found.error for found in results.values()), default=math.inf)
+    unseen = max((found.error for found in search.unseen.values()), default=None)
+    findings = [*_remarks(program, store, search), *(_finding(session, search, name) for name in names)]
+    outcome = _Outcome(program, task, store, search)
+    return KeptOps(names, error, unseen, ok, tolerance, findings, session, outcome, progress.interrupted)
 
 
-class _Search:
-    """Starts from the ops that handle numbers beyond float16, or failing that from all, and leaves out what it can."""
+def _check(feed: Any, feeds: Any, tolerance: Any, margin: Any, precision: Any, options: Mapping[str, Any]) -> None:
+    if feed is not None and feeds is not None:
+        raise UsageError("Give either feed or feeds, not both.")
+    if not isinstance(tolerance, int | float) or not tolerance >= 0:
+        raise UsageError(f"tolerance must be a number from 0 up, not {tolerance!r}.")
+    if not isinstance(margin, int | float) or not 1 <= margin < math.inf:
+        raise UsageError(f"margin must be a number from 1 up, not {margin!r}.")
+    if precision not in ("float16", "bfloat16"):
+        raise UsageError(f'precision must be "float16" or "bfloat16", not {precision!r}.')
+    if "float32_ops" in options:
+        raise UsageError("float32_ops is what keep_float32 searches for, so it takes none.")
 
-    def __init__(self, reference: Session, precision: str, tolerance: float) -> None:
-        self._session, self._dtype, self._tolerance = reference, PRECISIONS[precision], tolerance
-        self.positions: dict[Op, int] = {}
-        """The candidates, each with the position after its first step."""
-        self.best: frozenset[Op] = frozenset()
-        self.error = math.inf
-        self._reference: list[Value] = []
-        self._errors: dict[frozenset[Op], float] = {}
-        self._calls: dict[str, Op] = {}
-        """For an op inside a function, the call, which is the only one of the two that a converter can name."""
 
-    def run(self, progress: Progress) -> None:
-        forecast = Forecast()
-        visit = scanning([self._visit, forecast.visit], Progress("", quiet=True))
-        try:
-            self._run = record_run(self._session, visit, in_place=True)
-        except FeedError as error:
-            raise UsageError(f"The model does not run even in float32. {error}") from error
-        if failure := self._run.failure:
-            raise UsageError(f"The model does not run even in float32. {failure.message}") from failure.error
-        self._reference = [self._run.value(ref) for _, ref in self._run.fetched]
-        self.error = self._measure(self.best, progress)
-        if self.error <= self._tolerance:
-            return
-        wide = {self._calls.get(op.name, op) for finding in forecast.findings() for op in finding.path}
-        suspects = [op for op in self.positions if op in wide and self._dtype.name == "float16"]
-        if not self._take(frozenset(suspects), progress):
-            if not self._take(frozenset(self.positions), progress):
-                return
-            self._leave_out([op for op in self.positions if op not in suspects], progress)
-        # Errors do not add up simply, so leaving one op out may free another that was tried before.
-        before = None
-        while before != self.best:
-            before = self.best
-            for op in [op for op in reversed(self.positions) if op in before]:
-                self._take(self.best - {op}, progress)
+def _finding(session: Session, search: Search, name: str) -> Finding:
+    op, reason = session.program.op(name), search.reasons.get(name)
+    text = f"{op} stays in float32: {reason}." if reason else f"{op} stays in float32."
+    return Finding("warning", "float32", op, text, search.positions[name] or None, path=(op,))
 
-    def finding(self, op: Op) -> Finding:
-        error = self._errors.get(self.best - {op})
-        if error is None:
-            text = f"{op} stays in float32."
-        else:
-            result = f"the error is {error:.2g}" if math.isfinite(error) else "an output is lost"
-            text = f"{op} stays in float32: without it, {result}."
-        return Finding("warning", "float32", op, text, self.positions[op], path=(op,))
 
-    def _visit(self, record: Record, healths: Sequence[Health | None]) -> None:
-        step, op = record.step, self._calls.get(record.op.name, record.op)
-        if step.entered is not None and (op is not step.op or not op.blocks or "function" in op.blocks):
-            self._calls.update((inner.name, op) for inner in step.entered.ops)
-        floats = any(ref.dtype in FLOATS or (ref.name and ref.dtype is None) for ref in (*step.inputs, *step.outputs))
-        gathers = step.left is not None and len(step.inputs) > len(step.op.inputs) + len(step.left.block.outputs)
-        if floats and not is_port(op, "fetch") and (step.opener is None or gathers):
-            self.positions.setdefault(op, step.position + 1)
-
-    def _leave_out(self, ops: Sequence[Op], progress: Progress) -> None:
-        if len(ops) > 1:
-            for half in (ops[len(ops) // 2 :], ops[: len(ops) // 2]):
-                if not self._take(self.best.difference(half), progress):
-                    self._leave_out(half, progress)
-
-    def _take(self, ops: frozenset[Op], progress: Progress) -> bool:
-        error = self._measure(ops, progress)
-        if error <= self._tolerance:
-            self.best, self.error = ops, error
-        return error <= self._tolerance
-
-    def _measure(self, ops: frozenset[Op], progress: Progress) -> float:
-        if ops not in self._errors:
-            try:
-                outputs = self._run.what_if({}, precision=Precision(self._dtype, [op.name for op in ops]))
-                self._errors[ops] = max(map(distance, outputs, self._reference), default=0)
-            except OpError:
-                self._errors[ops] = math.inf
-            progress.advance(f"{counted(len(self.best), 'op')} kept so far" if self.best else "")
-        return self._errors[ops]
+def _remarks(program: Program, feeds: FeedStore, search: Search) -> list[Finding]:
+    remarks = []
+    if failed := {index: found.problem for index, found in search.results().items() if found.problem}:
+        index, problem = next(iter(failed.items()))
+        remarks.append(Finding("fault", "unmet", None, f"With the feed {feeds.labels[index]!r}, {problem}."))
+    if missed := [str(feeds.labels[index]) for index, found in search.unseen.items() if found.problem]:
+        text = f"The set that was found first failed on held-out feeds, so they joined the search: {listed(missed, 3)}."
+        advice = "Other feeds may fail too. Give more of them, or a larger margin."
+        remarks.append(Finding("warning", "held-out", None, text, advice=advice))
+    renamed = [note for note in program.notes if "repeated name" in note]
+    if renamed and not search.kept.isdisjoint(ops_by_name(program)):
+        text = f"{renamed[0]} .save(path) finds them, but for another converter, name the nodes in the file first."
+        remarks.append(Finding("note", "names", None, text))
+    return remarks

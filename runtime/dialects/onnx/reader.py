@@ -72,7 +72,7 @@ def read_onnx(source: Path | onnx.ModelProto) -> Program:
     )
     if reader.renamed:
         notes.append(f"Ops with an empty or repeated name were given one: {listed(reader.renamed, 3)}.")
-    return replace(program, notes=(*notes, *check_program(program)))
+    return replace(program, notes=(*notes, *check_program(program)), _source=(model, path))
 
 
 def _check_size(ops: int) -> None:

@@ -117,7 +117,7 @@ def test_keep_float32_mends_t5_and_the_converter_takes_its_names():
     path, feed = t5_encoder()
     (reference,) = onnxruntime.InferenceSession(path).run(None, feed)
     kept = opstep.keep_float32(path, feed)
-    assert kept.ok and len(kept.ops) < 40
+    assert kept.ok and len(kept.ops) < 70  # At most five ops of each of the 13 norms, with the margin.
     kept.session.cont()
     assert relative_error(kept.session.outputs["hidden"], reference) == pytest.approx(kept.error, rel=0.01)
 

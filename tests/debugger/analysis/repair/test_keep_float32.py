@@ -1,12 +1,15 @@
 """`keep_float32`, on small models."""
 
 import json
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
 
 import opstep
 from opstep.analysis.progress import Progress
+from opstep.analysis.repair import feed_store
 from tests.programs import parse
 
 NORM = "[square] s = Mul(x, x) [mean] m = ReduceMean(s) [root] r = Sqrt(m) [divide] y = Div(x, r)"
@@ -24,7 +27,9 @@ def test_nothing_is_kept_where_float16_will_do():
 @pytest.mark.parametrize(
     ("body", "x", "options", "ops"),
     [
-        (NORM, [300, 2], {}, ["square", "mean"]),
+        (NORM, [300, 2], {"margin": 1}, ["square", "mean"]),
+        (NORM, [300, 2], {}, ["square", "mean", "root"]),
+        (NORM, [150, 2], {}, ["square", "mean"]),
         (NORM, [400, 500], {}, ["square", "mean", "root"]),
         (NORM, [1e5, 2], {}, ["feed:x", "square", "mean", "root", "divide"]),
         (NORM, [1.1, 2.37], {"tolerance": 0}, ["feed:x", "square", "mean", "root", "divide"]),
@@ -61,8 +66,9 @@ def test_an_interrupt_gives_the_best_set_so_far(monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Progress, "advance", advance)
-    kept = opstep.keep_float32(model_of(NORM), [np.float32([400, 500])])
-    assert kept.interrupted and kept.ok and kept.ops == ["square", "mean", "root"]
+    body = "[a] t = Tanh(x) [up] u = Add(t, shift) [down] d = Sub(u, shift) [b] y = Neg(d)"
+    kept = opstep.keep_float32(model_of(body), [np.float32([1, 2])])
+    assert kept.interrupted and kept.ok and {"up", "down"} < set(kept.ops)
     assert repr(kept).startswith("Interrupted")
 
 
@@ -72,3 +78,43 @@ def test_bad_arguments():
             opstep.keep_float32(model_of(NORM), [np.float32([1])], **options)
     with pytest.raises(opstep.Error, match="even in float32"):
         opstep.keep_float32(model_of("y = Transpose<perm = [1, 0]>(x)"), [np.float32([1])])
+
+
+def test_a_ruined_row_and_a_wrong_integer_are_not_averaged_away():
+    rows = parse("""g (float[n, 4] x) => (float[n, 4] y) <int64[1] last = {1}> {
+        s = Mul(x, x) m = ReduceMean(s, last) r = Sqrt(m) y = Div(x, r) }""")
+    x = np.ones((20000, 4), np.float32)
+    x[7] = 300
+    kept = opstep.keep_float32(rows, x, margin=1)
+    assert kept.ok and opstep.diagnose(rows, x, precision="float16", float32_ops=kept.ops).ok
+    count = parse("g (int64[1] n) => (int64[1] y) { f = Cast<to = 1>(n) a = Abs(f) y = Cast<to = 7>(a) }")
+    session = opstep.keep_float32(count, np.array([4099])).session
+    session.cont()
+    assert session.outputs["y"] == 4099
+
+
+def test_a_sum_that_a_gpu_would_overflow_is_kept():
+    model = parse("g (float[1, 1, 112, 112] x) => (float[1, 1, 1, 1] y) { [pool] y = GlobalAveragePool(x) }")
+    kept = opstep.keep_float32(model, np.full((1, 1, 112, 112), 9, np.float32))
+    assert kept.ops == ["pool"] and "running sum" in kept.findings[0].message
+
+
+def test_a_mask_is_no_reason_to_keep_an_op():
+    model = parse("g (float[2] x) => (float[2] y) <float[2] mask = {0, -3e38}> { s = Add(x, mask) y = Softmax(s) }")
+    assert opstep.keep_float32(model, np.float32([1, 2])).ops == []
+
+
+def test_every_feed_counts_and_a_held_out_one_that_fails_is_named(monkeypatch):
+    monkeypatch.setattr(feed_store, "MEMORY_BYTES", 8)
+    feeds = {name: np.float32([size, 2]) for name, size in [("a", 1), ("loud", 900), ("c", 3), ("d", 4)]}
+    kept = opstep.keep_float32(model_of(NORM), feeds=feeds)
+    assert kept.ok and kept.ops == ["square", "mean", "root"] and kept.error < 1e-3 < kept.held_out_error
+    assert kept.findings[0].kind == "held-out" and "loud" in kept.findings[0].message
+    assert "<svg" in kept._repr_html_()
+
+
+def test_workers_find_the_same_set():
+    feeds = [np.float32([size, 2]) for size in (400, 1, 3)]
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        kept = opstep.keep_float32(model_of(NORM), feeds=iter(feeds), executor=pool)
+    assert kept.ok and kept.ops == ["square", "mean", "root"] and kept.held_out_error < 1e-3

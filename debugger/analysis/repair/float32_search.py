@@ -1,0 +1,209 @@
+"""The search behind `keep_float32`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opstep.analysis.compare.agreement import agree
+from opstep.analysis.diagnose.diagnosis import examine
+from opstep.analysis.diagnose.health import Health
+from opstep.analysis.diagnose.scan import scanning
+from opstep.analysis.progress import Progress
+from opstep.analysis.repair.feed_store import IN_FLIGHT, Arrays, FeedStore
+from opstep.analysis.repair.goals import AIM
+from opstep.analysis.repair.margin import Margin
+from opstep.analysis.report import counted
+from opstep.analysis.workers import Portable, mapped_on, program_of
+from opstep.recording.record import Record, is_port
+from opstep.runtime.errors import UsageError
+from opstep.runtime.values.dtypes import FLOATS, DType
+from opstep.runtime.values.tensor import Tensor
+from opstep.session import Session, debug, record_run
+
+Ops = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What every run of a search shares. A worker gets it whole."""
+
+    model: Portable
+    precision: str
+    margin: float
+    options: Mapping[str, Any]
+
+    def open(self, feed: Arrays, kept: Ops | None) -> Session:
+        """With `kept` None, all is in float32."""
+        precision = "float32" if kept is None else self.precision
+        return debug(program_of(self.model), feed, precision=precision, float32_ops=kept or (), **self.options)
+
+
+@dataclass
+class Survey:
+    """What a run in float32 shows. Ops go by name, and one inside a function by its call, which a file can name."""
+
+    positions: dict[str, int] = field(default_factory=dict)
+    """The ops that handle floats, each with the position after its first step."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    dtypes: dict[str, DType] = field(default_factory=dict)
+    outputs: Arrays = field(default_factory=dict)
+    calls: dict[str, str] = field(default_factory=dict)
+    failure: str = ""
+
+    def visit(self, record: Record, healths: Sequence[Health | None]) -> None:
+        step = record.step
+        name = self.calls.get(step.op.name, step.op.name)
+        if step.entered is not None and (name != step.op.name or not step.op.blocks or "function" in step.op.blocks):
+            self.calls.update((inner.name, name) for inner in step.entered.ops)
+        floats = any(ref.dtype in FLOATS or (ref.name and ref.dtype is None) for ref in (*step.inputs, *step.outputs))
+        gathers = step.left is not None and len(step.inputs) > len(step.op.inputs) + len(step.left.block.outputs)
+        if floats and not is_port(step.op, "fetch") and (step.opener is None or gathers):
+            self.positions.setdefault(name, step.position + 1)
+        for ref, value in zip(step.outputs, record.outputs, strict=True):
+            if isinstance(value, Tensor):
+                self.dtypes[ref.name] = value.dtype
+
+
+class Trial(NamedTuple):
+    """How a set of ops does on one feed."""
+
+    error: float
+    problem: str = ""
+    """Why the set will not do, as a clause, or ""."""
+
+
+def survey(task: Task, feed: Arrays) -> Survey:
+    found, margin, session = Survey(), Margin(task.margin), task.open(feed, None)
+    watchers = [found.visit, margin.visit] if task.precision == "float16" else [found.visit]
+    run = record_run(session, scanning(watchers, Progress("", quiet=True)), in_place=True)
+    if run.failure:
+        return Survey(failure=run.failure.message)
+    reasons = {found.calls.get(name, name): reason for name, reason in margin.reasons.items()}
+    found.reasons = {name: reason for name, reason in reasons.items() if name in found.positions}
+    found.outputs = session.outputs
+    session.close()
+    return found
+
+
+def trial(task: Task, kept: Ops, tolerance: float, case: tuple[Arrays, Arrays]) -> Trial:
+    feed, expected = case
+    session = task.open(feed, kept)
+    try:
+        if failure := record_run(session, in_place=True).failure:
+            return Trial(math.inf, f"{failure.op} fails")
+        agreement = agree(session.outputs, expected, tolerance)
+        if not agreement.ok:
+            return Trial(agreement.error, agreement.worst.message)
+        # A fault that the model has in float32 too is none of float16's making.
+        if (faults := _faults(session)) and (own := sorted(faults - _faults(task.open(feed, None)))):
+            return Trial(agreement.error, f"diagnose finds a fault at {own[0]}")
+        return Trial(agreement.error)
+    finally:
+        session.close()
+
+
+def _faults(session: Session) -> set[str]:
+    diagnosis = examine(session, own=False, quiet=True)
+    if diagnosis.interrupted:
+        raise KeyboardInterrupt
+    return {str(finding.op) for finding in diagnosis.findings if finding.severity == "fault"}
+
+
+class Search:
+    """Keeps the ops that come near float16's end. For each feed that still fails, it adds as few more as it can."""
+
+    def __init__(self, task: Task, feeds: FeedStore, tolerance: float, executor: Executor | None) -> None:
+        self._task, self._feeds, self._executor = task, feeds, executor
+        self._tolerance, self._aim = tolerance, tolerance * AIM if task.margin > 1 else tolerance
+        self.kept: Ops = frozenset()
+        self.positions: dict[str, int] = {}
+        """The candidates, with their positions in the first feed's run, or 0 if they did not run there."""
+        self.reasons: dict[str, str] = {}
+        self.dtypes: dict[str, DType] = {}
+        self.trials: dict[tuple[Ops, int], Trial] = {}
+        self.unseen: dict[int, Trial] = {}
+        """For the feeds that were held out, how the set did that was found without them."""
+        self.stages: list[Ops] = [self.kept]
+        self._near: dict[int, dict[str, str]] = {}
+
+    def run(self, progress: Progress) -> None:
+        self._progress, feeds = progress, self._feeds
+        self._survey()
+        self._try(self.kept, feeds.searched[:1], self._aim)
+        self._settle(feeds.searched)
+        self.unseen = self._try(self.kept, feeds.held_out, self._tolerance)
+        if missed := [index for index, found in self.unseen.items() if found.problem]:
+            self._settle([*feeds.searched, *missed])
+            self._settle(range(len(feeds)), near=False)
+
+    def results(self) -> dict[int, Trial]:
+        """Those of the present set, by feed."""
+        return {index: found for (kept, index), found in self.trials.items() if kept == self.kept}
+
+    def _survey(self) -> None:
+        feeds = self._feeds
+        cases = ((index, feeds.inputs[index]) for index in range(len(feeds)))
+        for index, _, found in mapped_on(self._executor, functools.partial(survey, self._task), cases, IN_FLIGHT):
+            if found.failure:
+                where = f" with the feed {feeds.labels[index]!r}" if len(feeds) > 1 else ""
+                raise UsageError(f"The model does not run even in float32{where}. {found.failure}")
+            feeds.expected.append(found.outputs)
+            for name, position in found.positions.items():
+                self.positions.setdefault(name, 0 if index else position)
+            self.dtypes.update(found.dtypes)
+            self._near[index] = found.reasons
+            self._progress.advance()
+
+    def _settle(self, indices: Sequence[int], near: bool = True) -> None:
+        """Widen the set until it does for all these feeds."""
+        for index in indices if near else ():
+            self.reasons = self._near[index] | self.reasons
+        self.kept = self.kept.union(self.reasons)
+        while True:
+            self.stages.append(self.kept)
+            failed = {index: t.error for index, t in self._try(self.kept, indices, self._aim).items() if t.problem}
+            if not failed or not self._widen(max(failed, key=failed.__getitem__)):
+                return
+
+    def _widen(self, index: int) -> bool:
+        """Returns False if even all the ops will not do."""
+        floor = self.kept
+        if floor.issuperset(self.positions) or not self._take(frozenset(self.positions), index):
+            return False
+        self._leave_out([name for name in self.positions if name not in floor], index)
+        # Errors do not add up simply, so leaving one op out may free another that was tried before.
+        before = None
+        while before != self.kept:
+            before = self.kept
+            for name in [name for name in reversed(self.positions) if name in before - floor]:
+                self._take(self.kept - {name}, index)
+        for name in self.kept - floor:
+            self.reasons[name] = f"without it, {self.trials[self.kept - {name}, index].problem}"
+        return self.kept != floor
+
+    def _leave_out(self, names: Sequence[str], index: int) -> None:
+        if len(names) > 1:
+            for half in (names[len(names) // 2 :], names[: len(names) // 2]):
+                if not self._take(self.kept.difference(half), index):
+                    self._leave_out(half, index)
+
+    def _take(self, kept: Ops, index: int) -> bool:
+        if self._try(kept, [index], self._aim)[index].problem:
+            return False
+        self.kept = kept
+        return True
+
+    def _try(self, kept: Ops, indices: Sequence[int], tolerance: float) -> dict[int, Trial]:
+        feeds = self._feeds
+        new = (index for index in indices if (kept, index) not in self.trials)
+        cases = ((index, (feeds.inputs[index], feeds.expected[index])) for index in new)
+        work = functools.partial(trial, self._task, kept, tolerance)
+        for index, _, found in mapped_on(self._executor, work, cases, IN_FLIGHT):
+            self.trials[kept, index] = found
+            self._progress.advance(f"{counted(len(self.kept), 'op')} kept so far" if self.kept else "")
+        return {index: self.trials[kept, index] for index in indices}

@@ -1,0 +1,72 @@
+"""Error against size, as a small picture for a repair's result."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+from opstep.analysis.repair.saving import format_size
+
+_WIDTH, _HEIGHT = 520, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 470, 22, 180
+_TRIED, _CHOSEN, _GOAL = "#4c84d6", "#1e9e55", "#c77700"
+_DECADES = 5
+"""Below the largest error by more than this, errors are drawn on the lowest line."""
+
+
+class Point(NamedTuple):
+    """A model that a search has run."""
+
+    size: int
+    error: float
+    label: str
+
+
+def error_against_size(points: Sequence[Point], chosen: Point, tolerance: float | None) -> str:
+    """SVG, in the colour of the text around it. The error's axis is logarithmic."""
+    errors = [error for error in (*(point.error for point in points), tolerance or 0) if 0 < error < math.inf]
+    if len(points) < 2 or not errors:
+        return ""
+    top = math.floor(math.log10(max(errors))) + 1
+    bottom = max(math.floor(math.log10(min(errors))), top - _DECADES)
+    least, most = min(point.size for point in points), max(point.size for point in points)
+
+    def x(size: float) -> float:
+        return _LEFT + 12 + (_RIGHT - _LEFT - 24) * (size - least) / (most - least or 1)
+
+    def y(error: float) -> float:
+        decade = min(max(math.log10(error), bottom), top) if error else bottom
+        return _BOTTOM - (_BOTTOM - _TOP) * (decade - bottom) / (top - bottom)
+
+    parts = [_text(_LEFT, 12, "error (relative L2)", "start"), _text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "size")]
+    for decade in range(bottom, top + 1):
+        level = y(10.0**decade)
+        parts += [
+            _rule(level, 'stroke="currentColor" opacity=".15"'),
+            _text(_LEFT - 6, level + 4, f"{10.0**decade:g}", "end"),
+        ]
+    ticks = {format_size(size): size for size in (most, (least + most) / 2, least)}
+    parts += [_text(x(size), _BOTTOM + 16, label) for label, size in ticks.items()]
+    if tolerance:
+        parts.append(_rule(y(tolerance), f'stroke="{_GOAL}" stroke-dasharray="4 3"'))
+        parts.append(_text(_RIGHT + 4, y(tolerance) + 4, "goal", "start", _GOAL))
+    line = " ".join(f"{x(point.size):.1f},{y(point.error):.1f}" for point in points)
+    parts.append(f'<polyline points="{line}" fill="none" stroke="{_TRIED}" opacity=".5"/>')
+    for point in [*(point for point in points if point != chosen), chosen]:
+        radius, colour = (6, _CHOSEN) if point == chosen else (3.5, _TRIED)
+        title = escape(f"{point.label}: {format_size(point.size)}, off by {point.error:.2g}")
+        centre = f'cx="{x(point.size):.1f}" cy="{y(point.error):.1f}"'
+        parts.append(f'<circle {centre} r="{radius}" fill="{colour}"><title>{title}</title></circle>')
+    parts.append(_text(x(chosen.size) + 9, y(chosen.error) - 7, "chosen", "start", _CHOSEN))
+    return (
+        f'<svg role="img" aria-label="Error against size" viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" '
+        f'style="display:block;max-width:100%;margin:8px 0;font:11px sans-serif">{"".join(parts)}</svg>'
+    )
+
+
+def _rule(level: float, style: str) -> str:
+    return f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{level:.1f}" y2="{level:.1f}" {style}/>'
+
+
+def _text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "currentColor") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
