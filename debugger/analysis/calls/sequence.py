@@ -47,10 +47,9 @@ class TokenSequence:
             return rows[..., -1, :]
         return rows[..., -like.shape[-2] :, :] if isinstance(like, Tensor) else rows
 
-    def wrong_feeds(self, run: RecordedRun) -> Iterator[tuple[str, HostArray]]:
+    def wrong_feeds(self, call: int, given: Mapping[str, Value]) -> Iterator[tuple[str, HostArray]]:
         """Those of a call's steering inputs that are not as they should be, each with its right value."""
-        given = {given.variable.name: given.value for given in run.feed.columns}
-        for name, right in self.steering(run.call).items():
+        for name, right in self.steering(call).items():
             if name in given and not judge(name, given[name], right, 0).ok:
                 yield name, right
 

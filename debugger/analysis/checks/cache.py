@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,11 @@ from opstep.analysis.diagnose.failure import failure_findings
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
 from opstep.analysis.report import Report, described, ranked
+from opstep.recording.calls import Outcome
 from opstep.recording.run import RecordedRun
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.ir.program import Op
+from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.tensor import Tensor, Value
 from opstep.session import Session, record_run, recorded_calls
 
@@ -91,21 +93,25 @@ class _Check:
         self._last = self._last_checkable()
         self._marks: dict[int, CallMark] = {}
         with_marks(result, self._marks)
+        self._differences: dict[int, Difference] = {}
+        self._partings: dict[int, Parting | None] = {}
+        self._idle: set[str] = set()
+        """The feeds that were wrong to no effect."""
+        self._sound: int | None = None
+        """The last call whose logits differ although all its ops are sound."""
 
     def run(self) -> None:
         result, first, last = self._result, self._calls.numbers.start, self._last
-        worst = (0.0, first)
-        for outcome in self._calls.outcomes():
+        for outcome in islice(self._calls.outcomes(), last - first + 1):
             self._progress.advance()
-            if outcome.call > last:
-                break
-            difference = self._judged(outcome.call, outcome.outputs, self._allowed)
-            if not difference.ok and self._explain(outcome.call, difference):
-                self._marks[outcome.call] = mark_for(difference, self._allowed)
+            difference = self._differences[outcome.call] = self._judged(outcome.call, outcome.outputs, self._allowed)
+            self._marks[outcome.call] = mark_for(difference, self._allowed)
+            if self._has_wrong_feed(outcome) or (not difference.ok and self._has_wrong_op(outcome.call)):
                 return
-            self._marks[outcome.call] = mark_for(replace(difference, kind="agrees"), self._allowed)
-            worst = max(worst, (difference.error, outcome.call))
-        result.error, result.call = worst
+        # The logits of a model that amplifies rounding may hide a fault, which its ops do not.
+        if self._sound is not None and self._sound < last and self._parts(last) and self._has_wrong_op(last):
+            return
+        result.error, result.call = max((each.error, call) for call, each in self._differences.items())
         result.ok = last == self._calls.numbers[-1]
         result.summary = (
             f"The cache is right in {spanned(first, last)}: the logits are off by at most {result.error:.2g} from "
@@ -150,29 +156,47 @@ class _Check:
         # A model that gives only the last token's logits needs a pass for each call.
         return judge(self._name, own, (self._pass.outputs(call) or {}).get(self._name), tolerance)
 
-    def _explain(self, call: int, difference: Difference) -> bool:
-        """Look into the first call whose logits differ. Returns False if that proves to be no more than rounding."""
-        result = self._result
+    def _has_wrong_feed(self, outcome: Outcome) -> bool:
+        """The mask and the positions are looked at in every call. One that has proved to have no effect is not."""
+        wrong = dict(self._sequence.wrong_feeds(outcome.call, outcome.inputs))
+        if not wrong or (wrong.keys() <= self._idle and self._differences[outcome.call].ok):
+            return False
+        with closing(record_run(self._session, call=outcome.call)) as run:
+            findings = self._wrong_feeds(run, outcome, wrong)
+        self._idle.update(wrong)
+        return self._reported(findings, outcome.call, outcome.call)
+
+    def _has_wrong_op(self, call: int) -> bool:
+        """Look into a call whose logits differ. Returns False if that proves to be no more than rounding."""
+        if self._sound is not None and self._parts(call):
+            since = range(self._sound + 1, call)
+            call = since.start + bisect_left(since, True, key=self._parts)
         for suspect in dict.fromkeys([self._first_wrong_writer(call), call]):
             with closing(record_run(self._session, call=suspect)) as run:
-                findings = (suspect == call and self._wrong_feeds(run)) or self._wrong_op(run) or self._failure(run)
-            if findings:
-                result.findings += [replace(finding, call=suspect) for finding in findings]
-                result.call, result.error = suspect, difference.error
-                result.summary = self._summary(call, difference)
-                return True
-        if not math.isfinite(difference.error):
+                if self._reported(self._wrong_op(run) or self._failure(run), suspect, call):
+                    return True
+        if not math.isfinite(error := self._differences[call].error):
             message = "The logits differ from those of one pass, but no op could be shown to be the cause."
-            result.findings.append(Finding("fault", "cache", None, message, call=call))
-            result.call, result.error, result.summary = call, difference.error, self._summary(call, difference)
-            return True
-        result.tolerance = self._allowed = _ROUNDING_MARGIN * difference.error
+            return self._reported([Finding("fault", "cache", None, message)], call, call)
+        self._sound = call
+        self._result.tolerance = self._allowed = _ROUNDING_MARGIN * error
+        self._marks[call] = CallMark("close", f"off by {error:.2g}, from rounding")
         message = (
-            f"The logits are off by {difference.error:.2g}, but each op gives the pass's result from the pass's "
-            f"operands. The model amplifies rounding, so later calls may be off by {self._allowed:.2g}."
+            f"The logits are off by {error:.2g}, but each op gives the pass's result from the pass's operands. The "
+            f"model amplifies rounding, so later calls may be off by {self._allowed:.2g}, and the last is checked op "
+            "by op."
         )
-        result.findings.append(Finding("note", "amplified", None, message, call=call))
+        self._result.findings.append(Finding("note", "amplified", None, message, call=call))
         return False
+
+    def _reported(self, findings: list[Finding], call: int, shown_in: int) -> bool:
+        """Make any findings about a call the result. `shown_in` is the call whose logits they concern."""
+        if findings:
+            result, difference = self._result, self._differences[shown_in]
+            result.findings += [replace(finding, call=call) for finding in findings]
+            result.call, result.error = call, difference.error
+            result.summary = self._summary(shown_in, difference)
+        return bool(findings)
 
     def _summary(self, call: int, difference: Difference) -> str:
         result = self._result
@@ -198,35 +222,37 @@ class _Check:
             return call
         return later.start + bisect_left(later, True, key=is_given_wrong) - 1
 
-    def _wrong_feeds(self, run: RecordedRun) -> list[Finding]:
-        """The fewest of the mask and the positions that have to be put right for the logits to agree."""
-        wrong, refs = dict(self._sequence.wrong_feeds(run)), feeds_of(run)
-        choices = (names for count in range(len(wrong)) for names in combinations(wrong, count + 1))
-
-        def cures(names: tuple[str, ...]) -> bool:
+    def _wrong_feeds(self, run: RecordedRun, outcome: Outcome, wrong: Mapping[str, HostArray]) -> list[Finding]:
+        """The fewest that have to be put right for the logits to agree or, if none do that, to change."""
+        moved: dict[tuple[str, ...], Difference] = {}
+        for names in (names for count in range(len(wrong)) for names in combinations(wrong, count + 1)):
             outputs = outputs_with(run, {name: wrong[name] for name in names})
-            return self._judged(run.call, outputs, self._allowed).ok
-
-        findings = []
-        for name in next(filter(cures, choices), ()):
-            step, difference = run.writer(refs[name]), judge(name, run.value(refs[name]), wrong[name], 0)
-            message = (
-                f'The feed "{name}" does not follow on from the calls before. It is {_shown(run.value(refs[name]))}, '
-                f"and should be {_shown(wrong[name])}. With that put right, the logits agree."
-            )
-            advice = "Check the loop that makes this input: it has to count the tokens that are in the cache."
-            findings.append(
-                Finding("fault", "feed", step.op, message, step.position + 1, name, difference.index, advice=advice)
-            )
+            own = outcome.outputs and outcome.outputs[self._name]
+            if outputs and not judge(self._name, own, outputs[self._name], self._tolerance).ok:
+                moved[names] = self._judged(run.call, outputs, self._allowed)
+        if not moved:
+            return []
+        names = min(moved, key=lambda names: not moved[names].ok)
+        effect = "With that put right, the logits agree." if moved[names].ok else "That changes the logits."
+        findings = [_feed_finding(run, name, wrong[name], effect) for name in names]
         self._blame([finding.op for finding in findings if finding.op])
         return findings
 
+    def _parts(self, call: int) -> bool:
+        with closing(record_run(self._session, call=call)) as run:
+            return self._parting(run) is not None
+
+    def _parting(self, run: RecordedRun) -> Parting | None:
+        if run.call not in self._partings:
+            theirs: dict[int, Value] = dict(self._pass.counterparts(run))
+            refs, given = feeds_of(run), {column.variable.name: column.value for column in run.feed.columns}
+            caches = self._pass.caches(run.call, given, run.call) if run.carry else {}
+            theirs |= {refs[name].key: cache for name, cache in caches.items() if name in refs}
+            self._partings[run.call] = find_parting(run, theirs, self._tolerance)
+        return self._partings[run.call]
+
     def _wrong_op(self, run: RecordedRun) -> list[Finding]:
-        theirs: dict[int, Value] = dict(self._pass.counterparts(run))
-        refs, given = feeds_of(run), {column.variable.name: column.value for column in run.feed.columns}
-        caches = self._pass.caches(run.call, given, run.call) if run.carry else {}
-        theirs |= {refs[name].key: cache for name, cache in caches.items() if name in refs}
-        if (parting := find_parting(run, theirs, self._tolerance)) is None:
+        if (parting := self._parting(run)) is None:
             return []
         self._blame(list(dict.fromkeys(step.op for step in parting.stretch)))
         return [_finding(parting, self._result.suspects)]
@@ -238,6 +264,18 @@ class _Check:
 
     def _blame(self, ops: list[Op]) -> None:
         self._result.suspects, self._result.culprit = ops, ops[0] if len(ops) == 1 else None
+
+
+def _feed_finding(run: RecordedRun, name: str, right: HostArray, effect: str) -> Finding:
+    ref = feeds_of(run)[name]
+    step, given = run.writer(ref), run.value(ref)
+    message = (
+        f'The feed "{name}" does not follow on from the calls before. It is {_shown(given)}, and should be '
+        f"{_shown(right)}. {effect}"
+    )
+    advice = "Check the loop that makes this input: it has to count the tokens that are in the cache."
+    index = judge(name, given, right, 0).index
+    return Finding("fault", "feed", step.op, message, step.position + 1, name, index, advice=advice)
 
 
 def _finding(parting: Parting, suspects: list[Op]) -> Finding:

@@ -27,6 +27,14 @@ def test_the_cache_is_right(generated):
     assert result.ok and not result.suspects
 
 
+def test_stuck_positions_are_found_in_the_noise_of_int8_activations(prompt):
+    def feed(call):
+        return {"position_ids": [[10]]} if call > 8 else {}
+
+    result = opstep.check_cache(opstep.generate(smollm_4bit(), prompt, 12, feed=feed, backend="onnxruntime"))
+    assert (result.call, result.culprit.outputs) == (9, ("position_ids",))
+
+
 def test_it_agrees_with_transformers(prompt):
     result = opstep.compare(opstep.generate(smollm(), prompt, TOKENS, backend="onnxruntime"), smollm_module())
     assert result.ok and not result.suspects

@@ -93,15 +93,34 @@ def test_a_model_that_gives_only_the_last_logits():
     assert (result.call, blamed(result)) == (fault.call, "position_ids")
 
 
-def test_rounding_that_the_model_amplifies_has_no_culprit():
+def amplifying(fault="Identity(rows)"):
     """The pass is off in the last bits, as by another order of summing, and that flips a rounding."""
-    model = parse("""g (int64[b, q] input_ids, float[1] past) => (float[b, q, 2] logits, float[1] present)
-        <float[2, 2] next = {500, 1000, 1000, 500}, float tiny = {1e-4}, float one = {1}> {
+    return parse(f"""g (int64[b, q] input_ids, int64[b, q] position_ids, float[1] past)
+        => (float[b, q, 2] logits, float[1] present) <float[2, 2] next = {{500, 1000, 1000, 500}},
+            float tiny = {{1e-4}}, float one = {{1}}, float four = {{4}}, int64[1] last = {{2}}> {{
         size = Size(input_ids)  count = Cast<to = 1>(size)  more = Sub(count, one)  noise = Mul(more, tiny)
-        rows = Gather(next, input_ids)  noisy = Sub(rows, noise)  logits = Floor(noisy)  present = Neg(past) }""")
-    result = opstep.check_cache(opstep.generate(model, [0], 5))
+        column = Unsqueeze(position_ids, last)  places = Cast<to = 1>(column)
+        words = Gather(next, input_ids)  rows = Add(words, places)
+        present = Neg(past)  over = Greater(places, four)  alone = Equal(count, one)  both = And(over, alone)
+        late = Cast<to = 1>(both)
+        [fault] shifted = {fault}  noisy = Sub(shifted, noise)  logits = Floor(noisy) }}""")
+
+
+def test_rounding_that_the_model_amplifies_has_no_culprit():
+    result = opstep.check_cache(opstep.generate(amplifying(), [0], 5))
     assert result.ok and not result.suspects and [each.kind for each in result.findings] == ["amplified"]
     assert 1e-4 < result.error < result.tolerance
+
+
+def test_a_wrong_feed_does_not_hide_in_that_rounding():
+    session = opstep.generate(amplifying(), [0], 9, feed=lambda call: {"position_ids": [[min(call - 1, 5)]]})
+    result = opstep.check_cache(session)
+    assert (result.call, blamed(result)) == (7, "position_ids") and result.error < result.tolerance
+
+
+def test_nor_does_a_wrong_op():
+    result = opstep.check_cache(opstep.generate(amplifying("Sub(rows, late)"), [0], 9))
+    assert result.call == 6 and result.suspects and result.error < result.tolerance
 
 
 def test_a_merged_decoder_whose_cached_branch_is_wrong():
