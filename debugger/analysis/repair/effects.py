@@ -6,7 +6,7 @@ Taking one quantizer out of the quantized model would show nothing where a secon
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -76,6 +76,12 @@ class Bench:
                 after = stages.run(plan, {}, (base, before))
                 squares += [_error(after, before, names) ** 2 for names in (outputs, self._scores)]
             yield Effect(*np.sqrt(squares / len(earlier)).tolist())
+
+    def float_values(self, names: Collection[str], feed: Arrays) -> Arrays:
+        """With every site in float."""
+        stages = Stages(self.model.wiring, self._extra, names)
+        values = stages.run(stages.plan(self.model.patches(self.all_float)), feed)
+        return {name: values[name] for name in names if name in values}
 
     def samples(self, numbers: Sequence[int], feeds: Iterable[Arrays]) -> dict[int, tuple[HostArray, HostArray]]:
         """For the sites that watch an activation: some of its numbers in the float model, and its extremes."""

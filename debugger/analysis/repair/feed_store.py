@@ -15,6 +15,7 @@ import numpy as np
 from opstep.runtime.errors import FeedError, UsageError
 from opstep.runtime.execution.launch import prepare
 from opstep.runtime.ir.program import Program
+from opstep.runtime.ir.wiring import Fetch
 from opstep.runtime.values.tensor import lod_of, to_python
 
 MEMORY_BYTES = 128 << 20
@@ -89,17 +90,19 @@ def _restored(value: Any) -> Any:
 class FeedStore:
     """Feeds go by their number here, and by their label in messages."""
 
-    def __init__(self, program: Program, feeds: Iterable[tuple[Hashable, Any]], seed: int = 0) -> None:
+    def __init__(
+        self, program: Program, feeds: Iterable[tuple[Hashable, Any]], fetch: Fetch = None, seed: int = 0
+    ) -> None:
         self.labels: list[Hashable] = []
         self.inputs, self.expected = Shelf(), Shelf()
         notes: dict[str, None] = {}
         for label, feed in feeds:
             try:
-                checked = prepare(program, feed, None, seed)[1]
+                checked = prepare(program, feed, fetch, seed)[1]
                 if checked.problems:
                     raise FeedError(checked.problems)
             except FeedError as error:
-                raise UsageError(f"The model does not run even in float32 with the feed {label!r}. {error}") from error
+                raise UsageError(f"With the feed {label!r}, the model does not run even in float32. {error}") from error
             notes.update(dict.fromkeys(checked.notes))
             self.labels.append(label)
             self.inputs.append({given.variable.name: _plain(given.value) for given in checked.columns})

@@ -162,7 +162,7 @@ def keep_float32(
     check_executor(executor)
     program, feed = load_with_feed(source, feed)
     given = [(0, feed)] if feeds is None else labelled(feeds, program, "For one, use feed.")
-    store = FeedStore(program, given, debug_options.get("seed", 0))
+    store = FeedStore(program, given, debug_options.get("fetch"), debug_options.get("seed", 0))
     task = Task(portable(source, program, executor), precision, margin, debug_options)
     search = Search(task, store, tolerance, executor)
     with Progress("Searching, run") as progress:

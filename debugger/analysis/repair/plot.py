@@ -23,12 +23,14 @@ class Point(NamedTuple):
 
 
 def error_against_size(points: Sequence[Point], chosen: Point, tolerance: float | None) -> str:
-    """SVG, in the colour of the text around it. The error's axis is logarithmic."""
+    """SVG, in the colour of the text around it. The first point is the model before the search."""
     errors = [error for error in (*(point.error for point in points), tolerance or 0) if 0 < error < math.inf]
     if len(points) < 2 or not errors:
         return ""
     top = math.floor(math.log10(max(errors))) + 1
     bottom = max(math.floor(math.log10(min(errors))), top - _DECADES)
+    if not all(point.error for point in points):
+        bottom -= 1
     least, most = min(point.size for point in points), max(point.size for point in points)
 
     def x(size: float) -> float:
@@ -40,23 +42,25 @@ def error_against_size(points: Sequence[Point], chosen: Point, tolerance: float 
 
     parts = [_text(_LEFT, 12, "error (relative L2)", "start"), _text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "size")]
     for decade in range(bottom, top + 1):
-        level = y(10.0**decade)
+        level, label = y(10.0**decade), f"{10.0**decade:g}"
+        if decade == bottom and any(point.error < 10.0**bottom for point in points):
+            label = f"≤ {label}"
         parts += [
             _rule(level, 'stroke="currentColor" opacity=".15"'),
-            _text(_LEFT - 6, level + 4, f"{10.0**decade:g}", "end"),
+            _text(_LEFT - 6, level + 4, label, "end"),
         ]
     ticks = {format_size(size): size for size in (most, (least + most) / 2, least)}
     parts += [_text(x(size), _BOTTOM + 16, label) for label, size in ticks.items()]
     if tolerance:
         parts.append(_rule(y(tolerance), f'stroke="{_GOAL}" stroke-dasharray="4 3"'))
         parts.append(_text(_RIGHT + 4, y(tolerance) + 4, "goal", "start", _GOAL))
-    line = " ".join(f"{x(point.size):.1f},{y(point.error):.1f}" for point in points)
-    parts.append(f'<polyline points="{line}" fill="none" stroke="{_TRIED}" opacity=".5"/>')
     for point in [*(point for point in points if point != chosen), chosen]:
         radius, colour = (6, _CHOSEN) if point == chosen else (3.5, _TRIED)
         title = escape(f"{point.label}: {format_size(point.size)}, off by {point.error:.2g}")
         centre = f'cx="{x(point.size):.1f}" cy="{y(point.error):.1f}"'
         parts.append(f'<circle {centre} r="{radius}" fill="{colour}"><title>{title}</title></circle>')
+    if points[0] != chosen:
+        parts.append(_text(x(points[0].size) + 7, y(points[0].error) + 13, "before", "start", _TRIED))
     parts.append(_text(x(chosen.size) + 9, y(chosen.error) - 7, "chosen", "start", _CHOSEN))
     return (
         f'<svg role="img" aria-label="Error against size" viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" '

@@ -12,7 +12,7 @@ from typing import Any
 
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.analysis.quantizers import QuantizerFacts, quantizer_facts
+from opstep.analysis.repair.causes import Cause, causes_of
 from opstep.analysis.repair.effects import Bench
 from opstep.analysis.repair.feed_store import FeedStore
 from opstep.analysis.repair.goals import Goal, Metric, mean_drop, worst_error
@@ -21,15 +21,13 @@ from opstep.analysis.repair.quantized_search import HEALTHY, Search, Tried
 from opstep.analysis.repair.saving import SavedModel, Verdict, finite_or_none, format_size, save_model
 from opstep.analysis.report import Report, counted
 from opstep.analysis.workers import check_executor, labelled, portable
-from opstep.recording.run import RecordedRun
 from opstep.runtime.dialects.onnx.rewriting.deployed import Run, runner
 from opstep.runtime.dialects.onnx.rewriting.quantized import QuantizedModel
-from opstep.runtime.dialects.onnx.rewriting.sites import Site
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.extras import require
 from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load
-from opstep.session import Session, debug, record_run
+from opstep.session import Session, debug
 
 _AS_SEARCHED = 2.0
 """With no goal, a file is good if it is no more than so many times as far off as the search found it."""
@@ -202,14 +200,19 @@ def repair_quantized(
     model = QuantizedModel(program, floats)
     _check_models(model, program, floats)
     store = FeedStore(floats, labelled(feeds, program, "For one, put it in a list."))
-    search = Search(Bench(model), store, goal, executor, models)
+    bench = Bench(model)
+    search = Search(bench, store, goal, executor, models)
     with Progress("Repairing, run") as progress:
         _run_reference(model, store, progress)
         search.run(progress)
 
     start, marks = search.start.marks, search.best.on(range(len(store)))
-    session = debug(program, store.inputs[max(start, key=lambda index: start[index].error, default=0)])
-    rows, findings = _rows(model, search, session, progress.interrupted)
+    feed = store.inputs[max(start, key=lambda index: start[index].error, default=0)]
+    session, causes = debug(program, feed), {}
+    if not progress.interrupted:
+        with contextlib.suppress(KeyboardInterrupt):
+            causes = causes_of(bench, session, feed)
+    rows, findings = _rows(model, search, causes)
     changed = (model.sites[number] for number in sorted(search.best.choice))
     is_whole = len(marks) == len(store)
     return QuantizedRepair(
@@ -267,37 +270,17 @@ def _remarks(model: QuantizedModel, search: Search) -> list[Finding]:
 
 
 def _rows(
-    model: QuantizedModel, search: Search, session: Session, is_hurried: bool
+    model: QuantizedModel, search: Search, causes: Mapping[int, Cause]
 ) -> tuple[list[QuantizerRow], list[Finding]]:
-    """The ranking, and a finding for each change. The causes take one stepped run, which an interrupt skips."""
+    """The ranking, and a finding for each change."""
     effects = {number: effect for (number, change), effect in search.effects.items() if change is None}
-    order = sorted(effects, key=lambda number: (-effects[number].outputs, -effects[number].harm))
-    causes: dict[int, tuple[int | None, QuantizerFacts | None]] = {}
-    if not is_hurried:
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(record_run(session)) as run:
-            positions = {step.op.name: step.position for step in run.steps}
-            causes.update((number, _facts(model, model.sites[number], run, positions)) for number in order)
     rows, findings = [], []
-    for number in order:
-        site, change, (position, facts) = (
-            model.sites[number],
-            search.best.choice.get(number),
-            causes.get(number, (None, None)),
-        )
-        cause = " ".join(filter(None, [site.describe(), facts and facts.describe()]))
-        row = QuantizerRow(model.op_of(site.nodes[0]), effects[number].outputs, cause, change and change.kind, position)
-        rows.append(row)
+    for number in sorted(effects, key=lambda number: (-effects[number].outputs, -effects[number].harm)):
+        op, change = model.op_of(model.sites[number].nodes[0]), search.best.choice.get(number)
+        effect, (position, cause) = effects[number].outputs, causes.get(number, Cause())
+        rows.append(QuantizerRow(op, effect, cause, change.kind if change else None, position))
         if change is not None:
             price = f", for {format_size(change.nbytes)}" if change.nbytes > 0 else ""
-            text = f"{row.op} {_DONE[change.kind]}{price}. By itself it moved the outputs by {row.effect:.2g}. {cause}"
-            findings.append(Finding("warning", "quantizer", row.op, text.strip(), position, path=(row.op,)))
+            text = f"{op} {_DONE[change.kind]}{price}. By itself it moved the outputs by {effect:.2g}. {cause}"
+            findings.append(Finding("warning", "quantizer", op, text.strip(), position, path=(op,)))
     return rows, findings
-
-
-def _facts(
-    model: QuantizedModel, site: Site, run: RecordedRun, positions: Mapping[str, int]
-) -> tuple[int | None, QuantizerFacts | None]:
-    """The position after a site's op, and what the first of its ops that quantizes an activation does."""
-    steps = [run.step(positions[op.name]) for op in map(model.op_of, site.nodes) if op.name in positions]
-    facts = next(filter(None, (quantizer_facts(run, step) for step in steps)), None)
-    return steps[0].position + 1 if steps else None, facts

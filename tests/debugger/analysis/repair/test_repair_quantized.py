@@ -63,6 +63,7 @@ def test_a_scale_for_each_channel_comes_before_float(tmp_path):
     result = opstep.repair_quantized(quantized, floats, feeds, tolerance=0.05)
     assert result.ok and [row.change for row in result.rows if row.change] == ["channels"]
     assert result.rows[0].op.name.startswith("first") and "share one scale" in result.rows[0].cause
+    assert not any("calibration" in row.cause for row in result.rows), "The first quantizer starves the later ones."
     assert result.exclude == ["wide"] and result.held_out_error < 0.05
     assert "<svg" in result._repr_html_() and json.dumps(result.to_dict())
     saved = result.save(tmp_path / "repaired.onnx")

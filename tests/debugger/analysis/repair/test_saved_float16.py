@@ -130,5 +130,4 @@ def test_t5_is_right_on_webgpu(tmp_path):
         new_session(saved.path, WEBGPU).run(None, unseen),
         onnxruntime.InferenceSession(path).run(None, unseen),
     )
-    print("error on WebGPU:", error(got, expected))
     assert saved.ok and saved.size <= 75e6 and error(got, expected) < 1e-2
