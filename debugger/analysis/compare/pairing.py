@@ -242,7 +242,9 @@ class Pairer:
 
     def _leave_open(self, step: Step, ref: Ref) -> None:
         self._matcher.place(step, ref, None)
-        if is_data(ref.dtype, ref.shape) and ref.key not in self._guided.stored:
+        # A quantizer that is passed over hands floats on, however few its integers are.
+        carries_data = is_data(ref.dtype, ref.shape) or step in self._guided.transparent
+        if carries_data and ref.key not in self._guided.stored:
             before = [self._open[source.key] for source in step.inputs if source.key in self._open]
             depth = max((each.depth for each in before), default=0)
             layers = max((each.layers for each in before), default=0)

@@ -139,3 +139,12 @@ def test_dynamic_quantization_is_blamed_only_on_the_side_that_has_it(tmp_path):
     assert result.culprit.type == "MatMulInteger" and "Its scale is" in result.findings[0].message
     back = compare(plain, tmp_path / "int8.onnx", noise(4, 8))
     assert (back.ok, back.suspects, back.findings[0].kind) == (False, [], "quantized")
+
+
+def test_a_fault_is_found_behind_a_quantizer_of_a_few_numbers(tmp_path):
+    def classifier(act):
+        body = f"a = MatMul(x, w)  [act] b = {act}(a)  c = MatMul(b, w)  d = Sigmoid(c)  y = MatMul(d, v)"
+        return model("(float[1, 32] x) => (float[1, 2] y)", body, w=noise(32, 32) / 5, v=noise(32, 2))
+
+    feeds = [{"x": noise(1, 32, seed=seed)} for seed in range(4)]
+    assert answer(compare(quantized(classifier("Sin"), feeds, tmp_path), classifier("Tanh"), feeds[0])) == "act"
