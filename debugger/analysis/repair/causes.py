@@ -43,6 +43,6 @@ def causes_of(bench: Bench, session: Session, feed: Arrays) -> dict[int, Cause]:
         for number, site in enumerate(model.sites):
             steps = [by_name[op.name] for op in ops[number] if op.name in by_name]
             facts = next(filter(None, (quantizer_facts(run, step) for step in steps)), None)
-            text = " ".join(filter(None, [site.describe(), facts and facts.describe()]))
+            text = " ".join(filter(None, [site.describe(), facts.describe() if facts else ""]))
             causes[number] = Cause(steps[0].position + 1 if steps else None, text)
     return causes
