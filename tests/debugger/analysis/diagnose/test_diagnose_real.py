@@ -116,8 +116,11 @@ def test_t5_with_a_row_that_is_all_padding():
 def test_keep_float32_mends_t5_and_the_converter_takes_its_names():
     path, feed = t5_encoder()
     (reference,) = onnxruntime.InferenceSession(path).run(None, feed)
-    kept = opstep.keep_float32(path, feed)
-    assert kept.ok and len(kept.ops) < 70  # At most five ops of each of the 13 norms, with the margin.
+    kept = opstep.keep_float32(path, feed, margin=1)
+    assert kept.ok and len(kept.ops) < 40
+    wider = opstep.keep_float32(path, feed)
+    assert wider.ok and set(kept.ops) < set(wider.ops)
+    assert len(wider.ops) <= 5 * 13  # With the margin, five ops of each of the 13 norms.
     kept.session.cont()
     assert relative_error(kept.session.outputs["hidden"], reference) == pytest.approx(kept.error, rel=0.01)
 
