@@ -246,7 +246,7 @@ def test_the_panels_are_pinned():
     names = "Breakpoints Channels Debugger FeedFetch Findings Graph Inspector Profile Queue Scope Toolbar"
     assert widgets.__all__ == names.split()
     assert all(
-        list(inspect.signature(getattr(widgets, name).__init__).parameters) == ["self", "session"]
+        list(inspect.signature(getattr(widgets, name).__init__).parameters) == ["self", "session", "tokenizer"]
         for name in widgets.__all__
     )
 

@@ -1,11 +1,13 @@
 """The data behind the graph: findings, gradients, tasks, filters, colours, search, export and scale."""
 
 import cProfile
+import json
 import random
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
-import pygraphviz
 import pytest
 
 import opstep
@@ -51,6 +53,16 @@ def exported(user, format):
     user.do("graph", "saved")
     assert user.see("graph")["file"] is None
     return text
+
+
+def read_by_graphviz(dot):
+    """In a process of its own: once Graphviz's libraries are loaded, starting the software GPU crashes."""
+    script = """
+import json, sys, pygraphviz
+graph = pygraphviz.AGraph(string=json.load(sys.stdin))
+print(json.dumps([len(graph.nodes()), len(graph.edges()), graph.draw(format="svg", prog="dot").decode()]))
+"""
+    return json.loads(subprocess.check_output([sys.executable, "-c", script], input=json.dumps(dot), text=True))
 
 
 def texts(svg):
@@ -361,9 +373,9 @@ def test_hostile_names_stay_text_in_the_exports(show):
     assert wanted <= set(texts(svg))
     tags = {element.tag.removeprefix(SVG) for element in ElementTree.fromstring(svg).iter()}
     assert tags == {"svg", "g", "rect", "path", "text", "title"}
-    graph = pygraphviz.AGraph(string=dot)
-    assert (len(graph.nodes()), len(graph.edges())) == (len(names) + 2, len(names) + 1)
-    assert wanted <= set(texts(graph.draw(format="svg", prog="dot")))
+    nodes, edges, drawn = read_by_graphviz(dot)
+    assert (nodes, edges) == (len(names) + 2, len(names) + 1)
+    assert wanted <= set(texts(drawn))
     assert "注意力[0]*" in texts(static_svg(session)) and max(len(svg), len(dot)) < 20_000
 
 
