@@ -12,7 +12,7 @@ NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 EXPECTED = {
     "01": ["'circle': 0.97", 'Stopped after Div "/head/norm/Div"'],
     "02": ["(1, 12, 13, 13)"],
-    "04": ['Stopped after Div "divide"', "Call 40: Stopped after"],
+    "04": ['Stopped after Div "divide"', "Call 40. Stopped after"],
     "05": ["It reads: One op at a time", "The outputs agree", "The culprit is HardSigmoid"],
     "06": ["The culprit is Pow", "its outputs and float32's agree"],
     "07": ["The culprit is MatMulInteger", "which is within the tolerance of 0.12."],

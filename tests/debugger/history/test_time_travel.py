@@ -160,7 +160,7 @@ def test_moving_through_kept_history_computes_nothing():
 def test_a_real_model_many_times_its_budget_can_be_inspected_anywhere():
     program, feed = opstep.load(model_path("minilm")), tokens(32)
     roomy, tight = opstep.debug(program, feed), opstep.debug(program, feed, history_bytes=1 << 20)
-    roomy.cont()
+    roomy.seek(1000)  # Unlike Continue, this keeps every result.
     tight.cont()
     assert roomy._stepper.history.nbytes > 15 << 20
     for op in random.Random(0).sample(program.ops, 15):

@@ -12,7 +12,7 @@ import numpy as np
 import opstep
 from opstep.recording.record import is_port
 from opstep.runtime.ops.registry import built_in
-from opstep.session import record_run
+from opstep.session import options_of, record_run
 from tests.real_models import MODELS, model_feed, model_path
 
 KINDS = ("attribute", "weight", "kernel")
@@ -121,7 +121,7 @@ def plant(model, kind, rng, attempts=40):
     steps = [step for step in record_run(base).steps if not step.opener and not is_port(step.op) and suits(step)]
     for _ in range(attempts):
         step = steps[rng.integers(len(steps))]
-        session = opstep.debug(base._options.program, model_feed(model))
+        session = opstep.debug(options_of(base).program, model_feed(model))
         try:
             what, ops = change(session, step, rng)
         except opstep.Error:
