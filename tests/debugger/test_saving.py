@@ -81,7 +81,8 @@ SOURCES = {
 def test_a_program_comes_back_whole(source, tmp_path):
     program = opstep.load(SOURCES[source]())
     program.save(tmp_path / "saved")
-    assert plain(opstep.load(tmp_path / "saved")) == plain(program)
+    # The archive holds the program, but not the ONNX model that it was read from: that would double the weights.
+    assert plain(opstep.load(tmp_path / "saved")) == plain(dataclasses.replace(program, _source=None))
     assert os.listdir(tmp_path) == ["saved"]
 
 

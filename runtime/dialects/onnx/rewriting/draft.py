@@ -39,7 +39,8 @@ class Draft:
         source = source_of(program)
         if source is None:
             raise UsageError(
-                f'"{program.name}" was not loaded from an ONNX model, so there is none to write a changed copy of.'
+                f'"{program.name}" was not loaded from an ONNX model, so there is none to write a changed copy of. '
+                "A file that opstep saved does not hold the model either: load the ONNX file itself."
             )
         proto, path = source
         model, held, files = copied(proto), {}, {path} if path else set()
