@@ -109,7 +109,10 @@ class Presenter:
     def draw_soon(self) -> None:
         with self._timer_lock:
             if self._timer is None:
-                self._timer = threading.Timer(max(self._due - time.monotonic(), 0), self.draw)
+                # ipykernel holds a thread that has sent a message for seconds after it ends. The timer gives up its
+                # reference as it fires, so that it does not keep a closed debugger alive.
+                pending = [self.draw]
+                self._timer = threading.Timer(max(self._due - time.monotonic(), 0), lambda: pending.pop()())
                 self._timer.daemon = True
                 self._timer.start()
 
