@@ -85,6 +85,7 @@ class Overload:
         """The op changes the sizes or strides of its first argument in place, and none of the data."""
         self.returns = [(result.name or "result", _is_written(result)) for result in schema.returns]
         """For each result: its name, and whether it is only an argument that the op wrote."""
+        self.result_slots = tuple(name for name, _ in self.returns)
         self._written = tuple(name for name, argument in self.parameters.items() if _is_written(argument))
         self._required = [name for name, argument in self.parameters.items() if not argument.has_default_value()]
 
@@ -95,7 +96,9 @@ class Overload:
         return self._written
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.parameters, args, strict=False), **kwargs)
+        arguments = dict(zip(self.parameters, args))  # noqa: B905  A keyword makes this call several times as slow.
+        arguments.update(kwargs)
+        return arguments
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[list[str], list[torch.Tensor | None], dict[str, Any]]:
         """The slots, the tensor in each, and the attributes."""
@@ -106,6 +109,8 @@ class Overload:
             if type(value) in _PLAIN_DATA:
                 if name not in _ABOUT_TRANSFERS:
                     attrs[name] = value
+            elif type(value) is list and name not in self.lists:
+                attrs[name] = _attribute(value)
             elif isinstance(value, torch.Tensor):
                 slots.append(name)
                 tensors.append(value)
@@ -139,7 +144,7 @@ class Overload:
         """The slot and the value of each output, after the op has run on these arguments."""
         written = self.written(arguments)
         if not written and isinstance(result, torch.Tensor):  # As for most ops.
-            return (self.returns[0][0],), [result]
+            return self.result_slots, [result]
         results = (result,) if len(self.returns) == 1 else result or ()
         named = [(name, value) for (name, is_old), value in zip(self.returns, results, strict=True) if not is_old]
         named += [(name, arguments[name]) for name in written if arguments.get(name) is not None]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import one_hot
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -47,7 +48,7 @@ class CallWatcher(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.one_hot:
+        if func is one_hot:
             return self._one_hot(*args, **(kwargs or {}))
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
@@ -85,7 +86,7 @@ class CallWatcher(TorchFunctionMode):
     def _one_hot(self, input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
         """torch reads the least and the greatest label only to check them, and guards on those would fit no others."""
         entries = self._trace.draft.entries
-        start, result = len(entries), torch.nn.functional.one_hot(input, num_classes)
+        start, result = len(entries), one_hot(input, num_classes)
         if num_classes >= 0:
             entries[start:] = [entry for entry in entries[start:] if entry.type != "guard"]
         return result

@@ -51,7 +51,6 @@ class OpRecorder(TorchDispatchMode):
         self._failure: tuple[BaseException, Entry, int] | None = None
         self._known: dict[int, tuple[Overload, Handler]] = {}
         """By the id of torch's function."""
-        self._has_blanks = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,11 +60,12 @@ class OpRecorder(TorchDispatchMode):
         for kind in types:
             if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 return NotImplemented  # The subclass turns the op into ops on plain tensors, which come back here.
-        if id(func) not in self._known:
+        known = self._known.get(id(func))
+        if known is None:
             if isinstance(func, torch._ops.HigherOrderOperator):
                 return self._run_higher_order(func, args, kwargs or {})
-            self._known[id(func)] = overload_of(func), self._handler(overload_of(func))
-        overload, handler = self._known[id(func)]
+            known = self._known[id(func)] = overload_of(func), self._handler(overload_of(func))
+        overload, handler = known
         with torch._C.DisableTorchFunction():
             return handler(overload, args, kwargs or {})
 
@@ -81,15 +81,15 @@ class OpRecorder(TorchDispatchMode):
         arguments = overload.by_name(args, kwargs)
         try:
             slots, tensors, attrs = overload.split(arguments)
-            require_plain(tensors)
+            inputs = trace.read_all(tensors)
         except NotRecordable as reason:
             return self._run_unrecorded(overload, args, kwargs, f"it takes {reason}")
         written = overload.written(arguments)
-        if self._has_blanks and overload.reads_values:
-            self._store_blanks(
-                overload, [each for slot, each in zip(slots, tensors, strict=True) if slot not in written]
-            )
-        inputs = [None if tensor is None else trace.read(tensor) for tensor in tensors]
+        if trace.memory.blanks and overload.reads_values:
+            for place, tensor in enumerate(tensors):
+                if tensor is not None and slots[place] not in written and trace.memory.is_blank(tensor):
+                    self._store_blank(overload, tensor)
+                    inputs = trace.read_all(tensors)
         if "mask" in slots and "value" in attrs:
             slots.append("value")  # As a weight, a mask's number can be traced and edited as in any other format.
             inputs.append(trace.add_constant(torch.from_numpy(np.array(attrs.pop("value"))), "fill_value"))
@@ -102,18 +102,24 @@ class OpRecorder(TorchDispatchMode):
             self._note_failure(error, overload, slots, inputs, attrs)
             raise
 
-        output_slots, made = overload.outputs(arguments, result)
-        try:
-            require_plain(made)
-        except NotRecordable as reason:
-            self._leave_out(overload.type, f"it returns {reason}", tensors, [arguments.get(name) for name in written])
-            return result
+        outputs: list[Value | None]
+        if not written and is_plain(result):  # As for most ops.
+            output_slots, outputs = overload.result_slots, [trace.memory.returned(result, overload.stem in LEAVE_BLANK)]
+        else:
+            output_slots, made = overload.outputs(arguments, result)
+            try:
+                require_plain(made)
+            except NotRecordable as reason:
+                self._leave_out(overload.type, f"it returns {reason}", tensors, list(map(arguments.get, written)))
+                return result
+            outputs = [
+                self._output(overload, item, slot in written) for slot, item in zip(output_slots, made, strict=True)
+            ]
+            if made and not any(outputs):
+                return result  # The op told Python something about shapes or devices, which cannot change.
         if state is not None and not torch.equal(state, generator_state(arguments)):
             slots.append("generator")
             inputs.append(trace.add_constant(state, "random_state"))
-        outputs = [self._output(overload, item, slot in written) for slot, item in zip(output_slots, made, strict=True)]
-        if made and not any(outputs):
-            return result  # The op told Python something about shapes or devices, which cannot change.
         entry = trace.draft.add(overload.type, slots_of(tuple(slots), output_slots), inputs, attrs, outputs)
         trace.origins.link(entry, tensors)
         if overload.reads_data or overload.sizes_by_data:
@@ -203,27 +209,20 @@ class OpRecorder(TorchDispatchMode):
                 "which an edit or another feed does not change."
             )
 
-    def _store_blanks(self, overload: Overload, tensors: Sequence[torch.Tensor | None]) -> None:
-        trace = self._trace
-        for tensor in tensors:
-            if tensor is not None and trace.memory.is_blank(tensor) and tensor.numel():
-                trace.note_here(
-                    f"The op {overload.type}{{where}} reads memory that no op has filled. Either that is a mistake, "
-                    "or a kernel that torch does not see has filled it. The numbers are stored as a constant."
-                )
-                trace.written(tensor, trace.add_constant(tensor))
+    def _store_blank(self, overload: Overload, tensor: torch.Tensor) -> None:
+        self._trace.note_here(
+            f"The op {overload.type}{{where}} reads memory that no op has filled. Either that is a mistake, "
+            "or a kernel that torch does not see has filled it. The numbers are stored as a constant."
+        )
+        self._trace.written(tensor, self._trace.add_constant(tensor))
 
     def _output(self, overload: Overload, item: Any, is_written: bool) -> Value | None:
         if not isinstance(item, torch.Tensor):
             return Value(torch.bool, (), "cpu") if overload.reads_data else None
+        if not is_written:
+            return self._trace.memory.returned(item, overload.stem in LEAVE_BLANK)
         value = value_like(item)
-        if is_written:
-            self._trace.written(item, value)
-        elif overload.stem in LEAVE_BLANK:
-            self._trace.memory.returned(item, value, blank=True)
-            self._has_blanks = True
-        else:
-            self._trace.memory.returned(item, value)
+        self._trace.written(item, value)
         return value
 
     def _add_guard(

@@ -32,7 +32,11 @@ class Value:
 
 
 def value_like(tensor: torch.Tensor) -> Value:
-    return Value(tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else str(tensor.device))
+    return Value(tensor.dtype, tuple(tensor.shape), device_name(tensor))
+
+
+def device_name(tensor: torch.Tensor) -> str:
+    return "cpu" if tensor.is_cpu else str(tensor.device)
 
 
 class Origin(NamedTuple):

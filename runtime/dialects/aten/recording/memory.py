@@ -5,31 +5,31 @@ the values that were written to it, and through which windows. When an op reads 
 `read_view` and `write_view` ops first make a new value of it. A tensor that is not read again costs nothing.
 """
 
+import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from opstep.runtime.dialects.aten.overloads import NUMPY_DTYPES
-from opstep.runtime.dialects.aten.recording.draft import Draft, Value
+from opstep.runtime.dialects.aten.recording.draft import Draft, Value, device_name
 from opstep.runtime.dialects.aten.recording.windows import Window, window_of
 
 
 @dataclass(slots=True, eq=False)
 class _Storage:
-    reference: StorageWeakRef
-    """Holding the tensors would keep every activation alive. This only keeps the storage's identity from reuse."""
+    reference: weakref.ref[torch.UntypedStorage]
+    """Holding the storage would keep every activation alive. When it is freed, its log is dropped."""
     writes: list["_Binding"]
-    blank: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class _Binding:
     """What a window held once the storage had had so many writes."""
 
-    storage: StorageWeakRef
+    storage: weakref.ref[torch.UntypedStorage]
     window: Window
     value: Value
     seen: int
@@ -40,10 +40,23 @@ class _Binding:
 class Memory:
     def __init__(self, draft: Draft, capture: Callable[[torch.Tensor], Value]) -> None:
         """`capture` makes a weight of a tensor that no recorded op has made."""
+        self.blanks: set[_Storage] = set()
+        """The storages that nothing has filled yet."""
         self._draft, self._capture = draft, capture
         self._storages: dict[int, _Storage] = {}
         self._bindings: dict[int, _Binding] = {}
         """By the tensor's address. A later tensor may get the same one, so the storage and the window must fit too."""
+
+    def unchanged(self, tensor: torch.Tensor | None) -> Value | None:
+        """The value of a tensor that was seen before, if its storage has had no write since. It need not be plain."""
+        if tensor is None or (binding := self._bindings.get(tensor._cdata)) is None:
+            return None
+        try:
+            untyped, window = tensor.untyped_storage(), window_of(tensor)
+        except RuntimeError:  # A sparse or nested tensor has been given the address of a dense one.
+            return None
+        fits = binding.storage() is untyped and binding.window == window
+        return binding.value if fits and binding.seen == len(self._storages[untyped._cdata].writes) else None
 
     def read(self, tensor: torch.Tensor) -> Value:
         storage, window = self._storage(tensor), window_of(tensor)
@@ -65,14 +78,17 @@ class Memory:
         self._log(self._storage(tensor), tensor, value, changes=False)
         return value
 
-    def returned(self, tensor: torch.Tensor, value: Value, blank: bool = False) -> None:
+    def returned(self, tensor: torch.Tensor, blank: bool) -> Value:
         """An op has returned a new tensor, or a view. A `blank` one has memory that nothing has filled."""
-        storage = self._storage(tensor)
-        if storage.writes:
-            self._bindings[tensor._cdata] = _Binding(storage.reference, window_of(tensor), value, len(storage.writes))
-        else:
-            self._log(storage, tensor, value, changes=True)
-            storage.blank = blank
+        storage, window = self._storage(tensor), window_of(tensor)
+        value, writes = Value(window.dtype, window.shape, device_name(tensor)), storage.writes
+        binding = _Binding(storage.reference, window, value, len(writes) or 1, not writes)
+        self._bindings[tensor._cdata] = binding
+        if not writes:
+            writes.append(binding)
+            if blank and tensor.numel():
+                self.blanks.add(storage)
+        return value
 
     def written(self, tensor: torch.Tensor, value: Value) -> None:
         """An op has written to the tensor."""
@@ -84,7 +100,7 @@ class Memory:
             self._bindings[twin._cdata] = self._bindings[tensor._cdata]
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
-        return self._storage(tensor).blank
+        return self._storage(tensor) in self.blanks and tensor.numel() > 0
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         """Whether a recorded op has written any of the tensor's elements."""
@@ -93,16 +109,19 @@ class Memory:
 
     def _storage(self, tensor: torch.Tensor) -> _Storage:
         untyped = tensor.untyped_storage()
-        storage = self._storages.get(untyped._cdata)
+        key = untyped._cdata
+        storage = self._storages.get(key)
         if storage is None:
-            storage = self._storages[untyped._cdata] = _Storage(StorageWeakRef(untyped), [])  # type: ignore[no-untyped-call]
+            # torch keeps this Python object for as long as any tensor uses the storage.
+            reference = weakref.ref(untyped, functools.partial(self._storages.pop, key))
+            storage = self._storages[key] = _Storage(reference, [])
         return storage
 
     def _log(self, storage: _Storage, tensor: torch.Tensor, value: Value, changes: bool) -> None:
         binding = _Binding(storage.reference, window_of(tensor), value, len(storage.writes) + 1, changes)
         self._bindings[tensor._cdata] = binding
         storage.writes.append(binding)
-        storage.blank = False
+        self.blanks.discard(storage)
 
     def _updated(self, window: Window, value: Value | None, writes: list[_Binding]) -> Value:
         """What a window holds after these writes, if it held `value` before. Without one, a write must cover it."""

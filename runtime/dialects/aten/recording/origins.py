@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -44,6 +44,8 @@ class Origins:
         self._modules: list[tuple[torch.nn.Module, Any]] = []
         """Those that are running, each with the context that turned the TorchFunctionMode off for it, if one did."""
         self._sources: dict[tuple[str, int], Source] = {}
+        self._known: dict[tuple[int, int, int], tuple[Origin, CodeType]] = {}
+        """By the ids of the module and the code, and the instruction. Keeping the code keeps its id from reuse."""
         self._fx = FxOrigins()
         self._makers: dict[int, Entry | None] = {}
         """By the sequence number of an autograd node, the forward op that made the node."""
@@ -68,15 +70,12 @@ class Origins:
 
     def here(self) -> Origin:
         frame, inside_backward = self._users_frame()
-        module: torch.nn.Module | tuple[str, ...] = self._modules[-1][0] if self._modules else ()
-        if frame is not None and is_generated(frame):
-            source, path = self._fx.of(frame)
-            module = path or module
-        else:
-            source = None if frame is None else self._line_of(frame)
+        running = self._modules[-1][0] if self._modules else ()
+        origin = Origin(None, running) if frame is None else self._origin_in(frame, running)
         node = torch._C._current_autograd_node()
         if node is None:
-            return Origin(source, module)
+            return origin
+        source, module = origin.source, origin.module
         if inside_backward and torch.is_grad_enabled():  # A checkpoint is running its forward pass again.
             return Origin(source, module, True)
         forward = self._makers.get(node._sequence_nr())
@@ -102,7 +101,7 @@ class Origins:
 
     def _users_frame(self) -> tuple[FrameType | None, bool]:
         """The innermost frame of the user's code, and whether it is nearer than any call of `backward`."""
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(3)  # Whoever asks is the recorder.
         nearer, outermost = True, self._outermost
         while frame is not None and frame is not outermost:
             code = frame.f_code
@@ -112,6 +111,19 @@ class Origins:
                 nearer = False
             frame = frame.f_back
         return None, False
+
+    def _origin_in(self, frame: FrameType, module: torch.nn.Module | tuple[str, ...]) -> Origin:
+        code = frame.f_code
+        key = id(module), id(code), frame.f_lasti
+        known = self._known.get(key)
+        if known is not None:
+            return known[0]
+        if is_generated(frame):
+            source, path = self._fx.of(frame)
+            return Origin(source, path or module)
+        origin = Origin(self._line_of(frame), module)
+        self._known[key] = origin, code
+        return origin
 
     def _line_of(self, frame: FrameType) -> Source:
         key = frame.f_code.co_filename, frame.f_lineno

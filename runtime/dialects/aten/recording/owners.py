@@ -35,7 +35,6 @@ class _Holder(NamedTuple):
     owner: torch.nn.Module | Key
     """A module or, for a gradient or an optimiser's state, the parameter."""
     name: str
-    reference: StorageWeakRef
 
 
 class Owners:
@@ -43,6 +42,7 @@ class Owners:
         self.leaves: dict[Key, torch.Tensor] = {}
         """The tensors that may get a gradient."""
         self._holders: dict[Key, _Holder] = {}
+        self._storages: list[StorageWeakRef] = []
         self._variables: dict[Key, str] = {}
         self._modules: dict[int, torch.nn.Module] = {}
         """By id, each module that was found, and was not inside one that had been found before."""
@@ -51,9 +51,14 @@ class Owners:
         self._names: dict[int, str] = {}
         self._paths: dict[int, tuple[str, ...]] = {}
 
+    def lasting_key(self, tensor: torch.Tensor) -> Key:
+        """The tensor's key, which no tensor of a later storage will get."""
+        self._storages.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
+        return key_of(tensor)
+
     def identify(self, tensor: torch.Tensor, frames: Iterable[FrameType]) -> None:
         """Look for the owner of a tensor that has become a weight."""
-        key = key_of(tensor)
+        key = self.lasting_key(tensor)
         if key not in self._holders:
             self._search(key, frames)
         if tensor.requires_grad and tensor.is_leaf:
@@ -88,7 +93,7 @@ class Owners:
         """After `settle`: a tensor's name, or "" if it has none."""
         if key not in self._holders:
             return self._variables.get(key, "")
-        owner, name, _ = self._holders[key]
+        owner, name = self._holders[key]
         prefix = self._names[id(owner)] if isinstance(owner, torch.nn.Module) else self.name_of(owner)
         return _dotted(prefix, name)
 
@@ -127,7 +132,7 @@ class Owners:
     def _hold(self, tensor: Any, owner: torch.nn.Module | Key, name: str) -> None:
         if not is_plain(tensor) or (key := key_of(tensor)) in self._holders:
             return
-        self._holders[key] = _Holder(owner, name, StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
+        self._holders[self.lasting_key(tensor)] = _Holder(owner, name)
         if tensor.requires_grad and tensor.is_leaf:
             self.leaves[key] = tensor
             self._hold(tensor.grad, key, "grad")

@@ -12,8 +12,9 @@ from opstep.runtime.dialects.aten.placement import wrapped
 from opstep.runtime.dialects.aten.strides import ALIGNMENT, alignment_of
 from opstep.runtime.values.tensor import Tensor
 
-_HUGE_PAGES_FROM = 4 << 20
-"""From this many bytes NumPy asks the system for huge pages, which fill several times as fast as torch's do."""
+_LARGE = 256 << 10
+_BLOCK = 64 << 20
+"""In bytes. The part of a block that is never written takes up no memory."""
 
 
 def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
@@ -44,10 +45,23 @@ def _oddity(tensor: torch.Tensor) -> str:
 
 def snapshot(tensor: torch.Tensor) -> Tensor:
     """A row-major copy on the tensor's own device."""
-    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGES_FROM:
-        memory = np.empty(tensor.nbytes + ALIGNMENT, np.uint8)
-        start = (alignment_of(tensor) - memory.ctypes.data) % ALIGNMENT  # That spares a replay another copy.
-        copy = torch.from_numpy(memory[start : start + tensor.nbytes]).view(tensor.dtype).view(tensor.shape)
-    else:
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return wrapped(copy.copy_(tensor.detach()))
+    return wrapped(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach()))
+
+
+class Copier:
+    """Takes the copies that a program keeps, and lays the large ones on the CPU side by side.
+
+    A copy costs mostly page faults. For a large block NumPy asks the system for huge pages, which torch does not.
+    """
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def snapshot(self, tensor: torch.Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.nbytes < _LARGE:
+            return snapshot(tensor)
+        if len(self._free) < tensor.nbytes + ALIGNMENT:
+            self._free = np.empty(max(tensor.nbytes + ALIGNMENT, _BLOCK), np.uint8)
+        start = (alignment_of(tensor) - self._free.ctypes.data) % ALIGNMENT  # That spares a replay another copy.
+        memory, self._free = self._free[start : start + tensor.nbytes], self._free[start + tensor.nbytes :]
+        return wrapped(torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor.detach()))

@@ -1,6 +1,6 @@
 """All that is known about a call while it is being recorded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from opstep.runtime.dialects.aten.recording.draft import Draft, Entry, Value, va
 from opstep.runtime.dialects.aten.recording.memory import Memory
 from opstep.runtime.dialects.aten.recording.origins import Origins
 from opstep.runtime.dialects.aten.recording.owners import Key, Owners, key_of
-from opstep.runtime.dialects.aten.recording.tensors import is_plain, snapshot
+from opstep.runtime.dialects.aten.recording.tensors import Copier, is_plain, require_plain, snapshot
 from opstep.runtime.dialects.aten.recording.windows import storage_key
 from opstep.runtime.dialects.aten.strides import row_major, same_bits, store
 from opstep.runtime.dialects.aten.structure import named_parts
@@ -44,19 +44,20 @@ class Trace:
         self.new_values: dict[Key, Value] = {}
         """What the call left in the feeds and the weights that it changed."""
         self.notes: dict[str, None] = {}
+        self._copier = Copier()
         self._lent: dict[int, list[tuple[torch.Tensor, Tensor]]] = {}
         """By storage, the tensors whose memory NumPy can write to, each with a copy of what it last held."""
 
     def add_feed(self, name: str, tensor: torch.Tensor) -> None:
         if any(feed.tensor is tensor for feed in self.feeds):
             return
-        self.feeds.append(Stored(value_like(tensor), snapshot(tensor), name, key_of(tensor), tensor))
-        self.owners.leaves[key_of(tensor)] = tensor
+        self.feeds.append(Stored(value_like(tensor), self._copier.snapshot(tensor), name, key_of(tensor), tensor))
+        self.owners.leaves[self.owners.lasting_key(tensor)] = tensor
         self.memory.given(tensor, self._with_strides(self.feeds[-1].value, tensor))
 
     def add_constant(self, tensor: torch.Tensor, name: str = "constant") -> Value:
         """A weight with the numbers that the tensor has now."""
-        self.weights.append(Stored(value_like(tensor), snapshot(tensor), name))
+        self.weights.append(Stored(value_like(tensor), self._copier.snapshot(tensor), name))
         return self._with_strides(self.weights[-1].value, tensor)
 
     def read(self, tensor: torch.Tensor) -> Value:
@@ -64,6 +65,15 @@ class Trace:
         if self._lent:
             self._notice_foreign_writes(tensor)
         return self.memory.read(tensor)
+
+    def read_all(self, tensors: Sequence[torch.Tensor | None]) -> list[Value | None]:
+        """The values of an op's inputs. If one of them is not plain, none is read, and NotRecordable is raised."""
+        if not self._lent:
+            values = [*map(self.memory.unchanged, tensors)]
+            if None not in values:  # As for most ops.
+                return values
+        require_plain(tensors)
+        return [None if tensor is None else self.read(tensor) for tensor in tensors]
 
     def written(self, tensor: torch.Tensor, value: Value) -> None:
         self.memory.written(tensor, value)
@@ -129,7 +139,8 @@ class Trace:
 
     def _add_weight(self, tensor: torch.Tensor) -> Value:
         self.owners.identify(tensor, self.origins.frames())
-        self.weights.append(Stored(value_like(tensor), snapshot(tensor), "constant", key_of(tensor), tensor))
+        copy = self._copier.snapshot(tensor)
+        self.weights.append(Stored(value_like(tensor), copy, "constant", key_of(tensor), tensor))
         return self._with_strides(self.weights[-1].value, tensor)
 
     def _with_strides(self, stored: Value, tensor: torch.Tensor) -> Value:

@@ -1,5 +1,6 @@
 """Which part of its storage a tensor shows."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +57,14 @@ class _Outline:
         }
 
 
+_shared_window = functools.lru_cache(maxsize=4096)(Window)
+"""Most tensors have a window that others have too, and each object that is kept makes work for the cycle collector."""
+
+
 def window_of(tensor: torch.Tensor) -> Window:
-    fields = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    return Window._make(fields)
+    return _shared_window(
+        tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    )
 
 
 def storage_key(tensor: torch.Tensor) -> int:
