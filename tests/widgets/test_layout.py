@@ -1,10 +1,12 @@
 import itertools
 import random
+from dataclasses import replace
 
 import psutil
 import pytest
 
 import opstep
+from opstep.runtime.ir.program import Source
 from opstep.runtime.ir.wiring import wired
 from opstep.widgets.graph import layout
 from opstep.widgets.graph.dot import to_dot
@@ -108,3 +110,26 @@ def test_without_graphviz_the_graph_is_a_column_and_says_so(monkeypatch, show):
     user = show(models.diamond())
     assert len(user.drawing()["nodes"]) == 6
     assert "plain column" in user.see("graph")["remark"]
+
+
+def decoding(**changes):
+    """Three calls of a module with two inner modules, and an op of the caller's after each."""
+    steps = [(("net", "embed"), 1), (("net", "embed"), 2), (("net",), 3), (("net", "head"), 4), ((), 5)] * 3
+    block = block_of(models.chain_nodes([f"n{i}" for i in range(len(steps))]))
+    own = {
+        f"n{i}": {"module": path, "source": Source("net.py", line)} | (changes if path else {})
+        for i, (path, line) in enumerate(steps)
+    }
+    return replace(block, ops=tuple(replace(op, **own.get(op.name, {})) for op in block.ops))
+
+
+def test_each_call_of_a_module_is_a_group_of_its_own():
+    calls = [child for child in tree_of(decoding()).top.children if isinstance(child, Group)]
+    assert [(call.label, len(call.ops)) for call in calls] == [("net", 4), ("net (2)", 4), ("net (3)", 4)]
+    assert [call.children[0].label for call in calls] == ["embed"] * 3
+
+
+@pytest.mark.parametrize("changes", [{"source": None}, {"forward": "n0"}])
+def test_a_module_whose_ops_are_only_scattered_is_one_group(changes):
+    calls = [child for child in tree_of(decoding(**changes)).top.children if isinstance(child, Group)]
+    assert [(call.label, len(call.ops)) for call in calls] == [("net", 12)]

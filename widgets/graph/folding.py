@@ -15,6 +15,7 @@ from opstep.inspection.structure import structure_of
 from opstep.runtime.ir.program import Block
 from opstep.widgets.graph.filters import Filter
 from opstep.widgets.graph.infer_modules import modules_of
+from opstep.widgets.graph.module_calls import with_calls_apart
 
 MAX_NODES = 130
 """How many ops and folded groups a view holds. The ports at its border bring that to 150 at most."""
@@ -205,7 +206,7 @@ class Folding:
 def _by_module(block: Block, shown: Mask) -> Group:
     top = Group(block.name)
     groups: dict[tuple[Group, str], Group] = {}
-    modules = modules_of(block)
+    modules = with_calls_apart(block, modules_of(block))
     for module, members in groupby(np.flatnonzero(shown).tolist(), modules.__getitem__):
         group, run = top, list(members)
         group.ops += run
