@@ -9,12 +9,13 @@ from opstep.runtime.dialects.aten.added_ops import ADDED_OPS
 from opstep.runtime.dialects.aten.failures import check_before_running, explained
 from opstep.runtime.dialects.aten.overloads import overload_named
 from opstep.runtime.dialects.aten.placement import device_named, unwrapped, wrapped
-from opstep.runtime.dialects.aten.randomness import seeded
-from opstep.runtime.dialects.aten.settings import LEAVE_BLANK, SETTINGS, aligned, in_force
+from opstep.runtime.dialects.aten.randomness import seed
+from opstep.runtime.dialects.aten.settings import LEAVE_BLANK, SETTINGS, aligned, put_in_force
 from opstep.runtime.dialects.aten.strides import alignment_of, strided_copy
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.registry import Kernel
+from opstep.runtime.primitives.on_torch.settings import Undo, own_settings
 from opstep.runtime.values.tensor import Value
 
 
@@ -23,25 +24,29 @@ def replay(op: Op, kernel: Kernel | None, inputs: Sequence[Value], occurrence: O
     settings = {name: attrs.pop(name) for name in SETTINGS if name in attrs}
     devices = settings.get("devices", ("cpu",) * len(inputs))
     device = device_named(attrs.get("device") or next((name for name in devices if name != "cpu"), "cpu"))
-    with device.lock, in_force(settings, device.where.type):
-        tensors = [
-            None if value is None else unwrapped(value, name) for value, name in zip(inputs, devices, strict=True)
-        ]
-        stop_clock = device.start_clock()
+    with device.lock:
+        undo = own_settings(device.where.type, tf32=settings.get("tf32", False)) or Undo()
         try:
-            results = _call(op, tensors, attrs, settings)
+            put_in_force(settings, undo)
+            tensors = [
+                None if value is None else unwrapped(value, name) for value, name in zip(inputs, devices, strict=True)
+            ]
+            stop_clock = device.start_clock()
+            results = _call(op, tensors, attrs, settings, undo)
+            seconds = stop_clock()
+            outputs = [wrapped(result) if isinstance(result, torch.Tensor) else None for result in results]
         except (RuntimeError, ValueError) as error:
             device.raise_if_out_of_memory(error)
             raise
-        seconds = stop_clock()
-        outputs = [wrapped(result) if isinstance(result, torch.Tensor) else None for result in results]
+        finally:
+            undo.close()
     if any(op.outputs[len(outputs) :]):
         raise ValueError(f"the op has {len(op.outputs)} outputs, but torch gave {len(outputs)}")
     return (outputs + [None] * len(op.outputs))[: len(op.outputs)], "", seconds
 
 
 def _call(
-    op: Op, tensors: Sequence[torch.Tensor | None], attrs: Mapping[str, Any], settings: Mapping[str, Any]
+    op: Op, tensors: Sequence[torch.Tensor | None], attrs: Mapping[str, Any], settings: Mapping[str, Any], undo: Undo
 ) -> list[Any]:
     if op.type in ADDED_OPS:
         return [ADDED_OPS[op.type](*tensors, **attrs)]
@@ -61,9 +66,8 @@ def _call(
     check_before_running(overload, arguments)
     try:
         if overload.is_random:
-            with seeded(overload, arguments):
-                result = overload.call(**arguments)
-        elif overload.type in ("view", "_unsafe_view") and "raised" not in settings:
+            seed(overload, arguments, undo)
+        if overload.type in ("view", "_unsafe_view") and "raised" not in settings:
             result = _view(**arguments)
         else:
             result = overload.call(**arguments)

@@ -1,14 +1,13 @@
 """What an op's result depends on besides its arguments. A recording keeps it in attributes, where it is unusual."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from opstep.runtime.dialects.aten.overloads import NUMPY_DTYPES, TORCH_DTYPES, Overload
 from opstep.runtime.dialects.aten.strides import alignment_of, strided_copy
-from opstep.runtime.primitives.on_torch.settings import own_settings
+from opstep.runtime.primitives.on_torch.settings import Undo, use_default_dtype
 
 SETTINGS = ("devices", "alignments", "tf32", "default_dtype", "grad_enabled", "raised")
 """The attributes that are no arguments of the op. The first two have an entry for each input.
@@ -47,13 +46,10 @@ def aligned(tensors: Sequence[torch.Tensor | None], settings: Mapping[str, Any])
     ]
 
 
-@contextlib.contextmanager
-def in_force(settings: Mapping[str, Any], device_type: str) -> Iterator[None]:
-    """Use the recorded settings in place of the user's present ones."""
-    with own_settings(device_type, tf32=settings.get("tf32", False)) or contextlib.ExitStack() as undo:
-        if "default_dtype" in settings:
-            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(TORCH_DTYPES[settings["default_dtype"]])
-        if "grad_enabled" in settings:
-            undo.enter_context(torch.set_grad_enabled(settings["grad_enabled"]))
-        yield
+def put_in_force(settings: Mapping[str, Any], undo: Undo) -> None:
+    """Use the recorded settings in place of opstep's own."""
+    if "default_dtype" in settings:
+        use_default_dtype(TORCH_DTYPES[settings["default_dtype"]], undo)
+    if "grad_enabled" in settings:
+        undo.add(torch._C._set_grad_enabled, torch.is_grad_enabled())
+        torch._C._set_grad_enabled(settings["grad_enabled"])

@@ -13,7 +13,7 @@ from opstep.runtime.backends import get_backend
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.registry import Kernel
 from opstep.runtime.primitives.on_torch.device import CudaDevice
-from opstep.runtime.primitives.on_torch.settings import own_settings
+from opstep.runtime.primitives.on_torch.settings import Undo, own_settings
 from opstep.runtime.values.tensor import array_of, wrap
 from tests.backends import BACKENDS, DEVICE_BACKENDS, STAND_IN, STAND_IN_MPS
 from tests.runtime.backends.models import model, normal, run_noting, run_whole, two_layers
@@ -227,7 +227,7 @@ def test_tf32_is_off_unless_asked_for(tf32, users):
         following = precisions()  # Once torch has exported a module, cuDNN's switches follow nothing.
     with changed(torch.backends.cuda.matmul, "fp32_precision", users):
         before = precisions()
-        with own_settings("cuda", tf32=tf32) or contextlib.nullcontext():
+        with contextlib.closing(own_settings("cuda", tf32=tf32) or Undo()):
             assert precisions()[:3] == ["tf32" if tf32 else "ieee"] * 3
         assert precisions() == before
     with changed(torch.backends, "fp32_precision", "ieee"):
