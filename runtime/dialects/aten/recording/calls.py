@@ -16,11 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opstep.runtime.dialects.aten.overloads import overload_of
 from opstep.runtime.dialects.aten.recording.dispatch import OpRecorder
 from opstep.runtime.dialects.aten.recording.draft import Entry, Origin, Value
+from opstep.runtime.dialects.aten.recording.hidden_reads import READERS
 from opstep.runtime.dialects.aten.recording.owners import key_of
 from opstep.runtime.dialects.aten.recording.tensors import is_plain, snapshot
 from opstep.runtime.dialects.aten.recording.trace import Trace
 
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_TO_A_NUMBER = (torch.Tensor.item, torch.Tensor.__float__, torch.Tensor.__index__)
+_MODES = torch._C.DispatchKey.Python
 
 
 class _Refusal(NamedTuple):
@@ -36,9 +39,9 @@ class CallWatcher(TorchFunctionMode):
         self._trace = trace
         self._refusal: _Refusal | None = None
         self._handlers: dict[Any, Callable[[Sequence[Any], Any], None]] = {
-            torch.Tensor.item: self._after_item,
-            torch.Tensor.__float__: self._after_item,
+            **dict.fromkeys(_TO_A_NUMBER, self._after_item),
             torch.Tensor.tolist: self._after_copy,
+            torch.Tensor.apply_: self._after_apply,
             torch.Tensor.numpy: self._after_loan,
             torch.Tensor.__array__: self._after_loan,
             torch.Tensor.__dlpack__: self._after_loan,
@@ -50,6 +53,10 @@ class CallWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is one_hot:
             return self._one_hot(*args, **(kwargs or {}))
+        if func in READERS:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                for tensor in READERS[func](args, kwargs or {}):
+                    self._guard(tensor)
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except (RuntimeError, IndexError, ValueError) as error:
@@ -57,7 +64,11 @@ class CallWatcher(TorchFunctionMode):
                 self._refusal = _Refusal(error, lambda: func(*args, **(kwargs or {})), self._trace.origins.here())
             raise
         if func in self._handlers:
+            # A constructor such as torch.LongTensor reads the tensors in its list with dispatch modes turned off.
+            is_unseen = func in _TO_A_NUMBER and torch._C._dispatch_tls_is_dispatch_key_excluded(_MODES)
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                if is_unseen:
+                    self._guard(args[0])
                 self._handlers[func](args, result)
         return result
 
@@ -91,17 +102,24 @@ class CallWatcher(TorchFunctionMode):
             entries[start:] = [entry for entry in entries[start:] if entry.type != "guard"]
         return result
 
+    def _guard(self, tensor: torch.Tensor) -> None:
+        if is_plain(tensor):
+            self._trace.add_guard(tensor, snapshot(tensor).numpy())
+
     def _after_item(self, args: Sequence[Any], result: Any) -> None:
         if isinstance(result, float) and is_plain(args[0]):
             self.numbers[id(result)] = result, self._trace.read(args[0])
 
     def _after_copy(self, args: Sequence[Any], result: Any) -> None:
-        if is_plain(args[0]):
-            self._trace.add_guard(args[0], snapshot(args[0]).numpy())
+        self._guard(args[0])
+
+    def _after_apply(self, args: Sequence[Any], result: Any) -> None:
+        if is_plain(result):
+            self._trace.written(result, self._trace.add_constant(result))
 
     def _after_loan(self, args: Sequence[Any], result: Any) -> None:
         if is_plain(args[0]):
-            self._after_copy(args, result)
+            self._guard(args[0])
             self._trace.lend(args[0])
 
     def _after_backward(self, args: Sequence[Any], result: Any) -> None:

@@ -110,7 +110,8 @@ class OpRecorder(TorchDispatchMode):
             try:
                 require_plain(made)
             except NotRecordable as reason:
-                self._leave_out(overload.type, f"it returns {reason}", tensors, list(map(arguments.get, written)))
+                if not (isinstance(result, torch.Tensor) and result.is_meta):  # That has no numbers to store.
+                    self._leave_out(overload.type, f"it returns {reason}", tensors, list(map(arguments.get, written)))
                 return result
             outputs = [
                 self._output(overload, item, slot in written) for slot, item in zip(output_slots, made, strict=True)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import opstep
@@ -165,6 +166,14 @@ def test_a_custom_backward_shows_its_own_line():
     assert (op.forward, op.source.code) == ("floor", "return gradient / 2")
 
 
+GRU = nn.GRU(1, 1)
+
+
+def packed(length):
+    """Two sequences: one of two rows, and one of this length."""
+    return pack_padded_sequence(torch.ones(2, 2, 1), torch.stack([torch.tensor(2), length]))
+
+
 READS = {
     "if": lambda x: x * 2 if x.sum() > 0 else x * 3,
     "item": lambda x: x * x.max().item(),
@@ -173,6 +182,17 @@ READS = {
     "asarray": lambda x: x * float(np.asarray(x).max()),
     "equal": lambda x: x * (2 if torch.equal(x, x.abs()) else 3),
     "a size from a mask": lambda x: x * len(x[x > 0]),
+    "a list of tensors": lambda x: x * torch.tensor([[x[0]], [x[1]]]),
+    "a list as a keyword": lambda x: x * x.new_tensor(data=(x[0], x[1])),
+    "a list for FloatTensor": lambda x: x * torch.FloatTensor([x[0], x[1]]),
+    "a list for LongTensor": lambda x: x * torch.LongTensor([x.argmax()]),
+    "a list in an index": lambda x: x[None][:, [x.argmax()]],
+    "a long list as an index": lambda x: x[[x.argmax()] + [0] * 31],
+    "where to split": lambda x: x.tensor_split(x.argmax()[None])[0].sum(),
+    "which axes": lambda x: torch.tensordot(x.expand(2, 2), x.expand(2, 2), x.argmax().expand(2, 1)),
+    "apply_": lambda x: x.clone().apply_(abs) * 2,
+    "lengths for an RNN": lambda x: GRU(packed(x.argmin() + 1))[1],
+    "lengths to pad": lambda x: pad_packed_sequence(packed(x.argmin() + 1))[0],
 }
 
 
@@ -190,6 +210,15 @@ def test_a_guard_stops_a_run_that_python_would_not_have_made(read):
     assert stop.reason == "error" and stop.op.source.code.startswith(f'"{read}"')
     session.set_op(stop.op, {"check": False})
     assert session.cont().reason == "done"
+
+
+def test_tensors_that_an_op_takes_as_indices_need_no_guard():
+    program = opstep.record(lambda x, rows: x[rows, [0, 1]] + torch.as_tensor(rows), X, torch.tensor([0, 1]))
+    assert not of_type(program, "guard")
+
+
+def test_a_tensor_without_data_gets_no_note():
+    assert not opstep.record(lambda x: x.neg().reshape(x.to("meta").t().shape), X).notes
 
 
 def test_a_feed_that_keeps_to_the_path_passes_its_guards():
