@@ -11,7 +11,7 @@ from opstep.runtime.primitives.on_torch.settings import Undo
 
 def generator_state(arguments: Mapping[str, Any]) -> torch.Tensor:
     """The present state of the generator that an op with these arguments draws from."""
-    generator: torch.Generator = arguments.get("generator") or _default_generator(_device(arguments))
+    generator: torch.Generator = arguments.get("generator") or default_generator(_device(arguments))
     return generator.get_state()
 
 
@@ -24,7 +24,7 @@ def seed(overload: Overload, arguments: dict[str, Any], undo: Undo) -> None:
     if "generator" in overload.parameters:
         arguments["generator"] = generator
     else:
-        users = _default_generator(_device(arguments))
+        users = default_generator(_device(arguments))
         undo.add(users.set_state, users.get_state())
         users.set_state(generator.get_state())
 
@@ -34,7 +34,7 @@ def _device(arguments: Mapping[str, Any]) -> torch.device:
     return torch.device(arguments.get("device") or next(devices, "cpu"))
 
 
-def _default_generator(device: torch.device) -> torch.Generator:
+def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     if device.type == "mps":

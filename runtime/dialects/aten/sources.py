@@ -86,10 +86,12 @@ def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def _recorded(module: Any, args: Any, kwargs: Any, name: str, *notes: str) -> tuple[Program, Any]:
     """The user asked to look at the module and not to call it, so the call leaves no mark."""
+    from opstep.runtime.dialects.aten.module_state import state_kept
     from opstep.runtime.dialects.aten.recording.recorder import record_call
 
     try:
-        program, _ = record_call(module, args, kwargs, undo=True)
+        with state_kept(module):
+            program, _ = record_call(module, args, kwargs, undo=True)
     except Error:
         raise
     except Exception as error:

@@ -182,6 +182,8 @@ class OpRecorder(TorchDispatchMode):
             trace.memory.aliased(tensor, result)
         elif overload.stem == "lift_fresh":  # torch.tensor and torch.from_numpy end with this.
             trace.memory.given(result, trace.add_constant(result))
+            if not result.untyped_storage().resizable():  # The memory is an array's.
+                trace.lend(result)
         elif overload.stem == "_local_scalar_dense":
             trace.add_guard(tensor, result)
         elif not overload.changes_view:

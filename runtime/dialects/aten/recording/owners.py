@@ -97,6 +97,13 @@ class Owners:
         prefix = self._names[id(owner)] if isinstance(owner, torch.nn.Module) else self.name_of(owner)
         return _dotted(prefix, name)
 
+    def successor(self, key: Key) -> torch.Tensor | None:
+        """What a module holds now under the name that this tensor had, as after `self.mean = 0.9 * self.mean`."""
+        holder = self._holders.get(key)
+        if holder is None or not isinstance(holder.owner, torch.nn.Module):
+            return None
+        return dict(_own_tensors(holder.owner)).get(holder.name)
+
     def path_of(self, module: torch.nn.Module) -> tuple[str, ...]:
         return self._paths.get(id(module), ())
 

@@ -17,6 +17,10 @@ from opstep.runtime.dialects.aten.structure import named_parts
 from opstep.runtime.values.tensor import Tensor
 
 _CLEARING = ("zero_", "_foreach_zero_")
+_NO_RESULTS = (
+    "The call returned no tensor and computed no gradient, so the program has no outputs to check. "
+    "Return the tensors that matter, alone or in a tuple, list, dict or dataclass."
+)
 
 
 class Stored(NamedTuple):
@@ -116,8 +120,13 @@ class Trace:
             if gradient is not None and (value := self.read(gradient)) not in cleared:
                 self.gradients[key] = value
         for stored in (*self.feeds, *self.weights):
-            if stored.key is not None and is_plain(stored.tensor) and self.memory.has_changed(stored.tensor):
-                self.new_values[stored.key] = self.read(stored.tensor)
+            if stored.key is not None:
+                successor = self.owners.successor(stored.key)
+                tensor = stored.tensor if successor is None else successor
+                if is_plain(tensor) and self.memory.has_changed(tensor):
+                    self.new_values[stored.key] = self.read(tensor)
+        if not self.results and not self.gradients and not self.new_values:
+            self.notes[_NO_RESULTS] = None
 
     def end_with(self, failed: Entry, position: int) -> None:
         """The function has raised in this op, after `position` others. The op's output is the result."""

@@ -237,6 +237,36 @@ def test_a_write_through_numpy_is_replayed_with_a_note():
     assert "changed through NumPy" in program.notes[0]
 
 
+def test_a_write_to_the_array_behind_a_tensor_is_replayed():
+    def function(x):
+        array = np.zeros(2, np.float32)
+        shared = torch.from_numpy(array)
+        first = x + shared
+        array[0] = 9
+        return first + shared
+
+    assert opstep.run(opstep.record(function, torch.ones(2)))["output"].tolist() == [10, 1]
+
+
+def test_a_call_without_results_gets_a_note():
+    assert "no outputs to check" in opstep.record(lambda x: torch.distributions.Normal(x.exp(), 1), X).notes[0]
+
+
+def test_a_weight_that_is_replaced_has_a_new_value():
+    class Replacing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.scale = nn.Buffer(torch.ones(2)), nn.Parameter(torch.ones(2))
+
+        def forward(self, x):
+            self.mean = self.mean + x
+            self.scale.data = self.scale.data * x
+
+    program = opstep.record(Replacing(), torch.tensor([3.0, 4]))
+    new = opstep.run(program, fetch=["mean@NEW", "scale@NEW"])
+    assert [array.tolist() for array in new.values()] == [[4, 5], [3, 4]] and not program.notes
+
+
 def test_memory_that_a_foreign_kernel_filled_is_replayed_with_a_note():
     import ctypes
 

@@ -100,6 +100,24 @@ def test_a_module_in_training_mode_is_recorded_and_left_as_it_was(only_inside):
     assert_same_bits(session.outputs["output"], twin(x))
 
 
+def test_what_a_module_assigns_and_draws_is_put_back():
+    class Initialising(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.scale = torch.nn.Buffer(torch.zeros(2)), torch.nn.Parameter(torch.ones(2))
+            self.is_ready, self.head = False, torch.nn.LazyLinear(1)
+
+        def forward(self, x):
+            self.mean, self.scale.data, self.is_ready, self.last = x + 1, x * 2, True, x
+            return self.head(torch.dropout(x - self.mean, 0.5, True) * self.scale)
+
+    module, state = Initialising(), torch.get_rng_state()
+    opstep.debug(module, torch.ones(2))
+    assert (module.mean.tolist(), module.scale.tolist(), module.is_ready) == ([0, 0], [1, 1], False)
+    assert not hasattr(module, "last") and torch.equal(torch.get_rng_state(), state)
+    assert module(torch.ones(2)).shape == (1,)
+
+
 def test_gradients_of_an_export_and_of_a_recording_point_to_record():
     exported = opstep.debug(MODULE, (X, GATE)).program
     assert "detach" in opstep.append_backward(exported, "output", "x").notes[-1]
