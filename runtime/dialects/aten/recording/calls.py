@@ -33,6 +33,12 @@ class _Refusal(NamedTuple):
 
 
 class CallWatcher(TorchFunctionMode):
+    """torch takes a mode off its stack for each call, in Python. An interrupt there leaves it off, and may put it back
+    much later, when the traceback is dropped.
+    """
+
+    _is_on = False
+
     def __init__(self, trace: Trace) -> None:
         self.numbers: dict[int, tuple[float, Value]] = {}
         """By id, each float that `.item()` gave, with the value that it was read from."""
@@ -50,7 +56,18 @@ class CallWatcher(TorchFunctionMode):
             torch.autograd.grad: self._after_grad,
         }
 
+    def __enter__(self) -> None:
+        self._is_on = True
+        super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: object) -> None:
+        self._is_on = False
+        if torch.overrides._get_current_function_mode() is self:  # type: ignore[no-untyped-call]
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._is_on:
+            return func(*args, **(kwargs or {}))
         if func is one_hot:
             return self._one_hot(*args, **(kwargs or {}))
         if func in READERS:

@@ -144,8 +144,15 @@ class OpRecorder(TorchDispatchMode):
 
     def _run_parts(self, overload: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """In inference mode, autograd is not there to break up an op that only calls others."""
-        with self:
-            return overload.function._op_dk(_COMPOSITE, *args, **kwargs)
+        return self._watching(overload.function._op_dk, _COMPOSITE, *args, **kwargs)
+
+    def _watching(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function with this mode on again. An interrupt inside `with self` could leave it on for good."""
+        try:
+            torch._C._push_on_torch_dispatch_stack(self)
+            return function(*args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
     def _run_as_view(self, overload: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """An op such as `t_` is recorded as `t`."""
@@ -167,8 +174,7 @@ class OpRecorder(TorchDispatchMode):
     def _run_higher_order(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if function.__name__ == "cond":
             condition, if_true, if_false, operands = args
-            with self:
-                return (if_true if condition else if_false)(*operands)
+            return self._watching(lambda: (if_true if condition else if_false)(*operands))
         result = function(*args, **kwargs)
         self._leave_out(function.__name__, "it takes a function", (args, kwargs, result), ())
         return result

@@ -136,17 +136,18 @@ class Origins:
             return
         if not self._modules:
             self.called[id(module)] = module
-        context = None
-        if isinstance(module, _HAVE_A_FUSED_PATH) and not module.training:
-            context = torch._C.DisableTorchFunction()
-            context.__enter__()
+        may_fuse = isinstance(module, _HAVE_A_FUSED_PATH) and not module.training
+        context = torch._C.DisableTorchFunction() if may_fuse else None
         self._modules.append((module, context))
+        if context is not None:
+            context.__enter__()
 
     def _leave(self, module: torch.nn.Module, args: Any, result: Any) -> None:
         if threading.get_ident() == self._thread and self._modules and self._modules[-1][0] is module:
             self._pop_module()
 
     def _pop_module(self) -> None:
-        _, context = self._modules.pop()
+        _, context = self._modules[-1]
         if context is not None:
             context.__exit__(None, None, None)
+        self._modules.pop()

@@ -15,7 +15,7 @@ from opstep.runtime.primitives.on_torch.device import TorchDevice
 from tests.runtime.backends.test_torch import OP, changed, default_float64, precisions
 
 
-def is_interrupted(job, moment):
+def interrupt(job, moment):
     """Python handles a signal when a function begins and when one in C returns. This raises at one such moment."""
     moments = itertools.count()
 
@@ -26,11 +26,21 @@ def is_interrupted(job, moment):
     try:
         sys.setprofile(profile)
         job()
-    except KeyboardInterrupt:
-        pass
     finally:
         sys.setprofile(None)
-    return next(moments) > moment
+
+
+def after_each_interrupt(attempt):
+    """Yields each moment, once `attempt(moment)` has been interrupted there."""
+    for moment in itertools.count():
+        try:
+            attempt(moment)
+        except KeyboardInterrupt:
+            pass
+        else:
+            assert moment > 50
+            return
+        yield moment
 
 
 def settings():
@@ -69,11 +79,9 @@ def test_an_interrupt_leaves_the_users_settings_and_no_lock(make):
         changed(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
     ):
         job()
-        before, moment = settings(), 0
-        while is_interrupted(job, moment):
+        before = settings()
+        for moment in after_each_interrupt(lambda moment: interrupt(job, moment)):
             assert settings() == before, moment
-            moment += 1
-    assert moment > 50
 
     def lock_is_free():
         if is_free := TorchDevice.lock.acquire(blocking=False):
@@ -82,3 +90,15 @@ def test_an_interrupt_leaves_the_users_settings_and_no_lock(make):
 
     with ThreadPoolExecutor(1) as other_thread:
         assert other_thread.submit(lock_is_free).result()
+
+
+def test_torch_works_after_an_interrupt_of_a_recorded_call():
+    x = torch.ones(2)
+    job = torch.inference_mode()(lambda moment: interrupt(lambda: torch.nn.functional.softmax(x, 0), moment))
+    try:
+        for moment in after_each_interrupt(lambda moment: opstep.record(job, moment)):
+            assert torch._C._len_torch_dispatch_stack() == 0, moment
+            assert torch.nn.functional.softmax(x, 0).tolist() == [0.5, 0.5], moment
+    finally:
+        while torch._C._len_torch_function_stack():  # An idle one that torch has put back must not reach other tests.
+            torch._C._pop_torch_function_stack()
