@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import opstep
+from opstep.runtime.dialects.aten.recording import tensors
 from tests.runtime.dialects.aten.eager import assert_same_bits, check_replay, training_step
 
 
@@ -294,3 +295,15 @@ def test_the_sessions_backend_does_not_change_a_replay(backend):
     program = opstep.record(module, x)
     for _ in range(2):  # ONNX Runtime is given a whole program the second time, if it can be.
         assert_same_bits(opstep.run(program, backend=backend)["output"], module(x))
+
+
+def test_large_weights_that_are_copied_side_by_side_stay_apart(monkeypatch):
+    monkeypatch.setattr(tensors, "_BLOCK", 1 << 20)
+    weights = [torch.randn(size + 1)[1:] for size in (70_000, 70_001, 300_000, 70_002, 200_000)]
+    weights.insert(1, torch.randn(70_001, dtype=torch.float64))
+    expected, arrays = [-weight for weight in weights], [weight.numpy() for weight in weights]
+    program = opstep.record(lambda: [-weight for weight in weights])
+    for array in arrays:
+        array[:] = 0
+    for got, wanted in zip(opstep.run(program).values(), expected, strict=True):
+        assert_same_bits(got, wanted)
