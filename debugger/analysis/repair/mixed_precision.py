@@ -16,8 +16,9 @@ from opstep.analysis.progress import Progress
 from opstep.analysis.repair.feed_store import FeedStore
 from opstep.analysis.repair.float32_search import Search, Task
 from opstep.analysis.repair.plot import Point, error_against_size
-from opstep.analysis.repair.saving import SavedModel, Verdict, finite_or_none, save_model
-from opstep.analysis.report import Report, counted
+from opstep.analysis.repair.result import Repair
+from opstep.analysis.repair.saving import SavedModel, Verdict, save_model
+from opstep.analysis.report import counted
 from opstep.analysis.workers import check_executor, labelled, portable
 from opstep.runtime.backends import get_backend
 from opstep.runtime.dialects.onnx.rewriting.deployed import Run
@@ -34,32 +35,19 @@ MARGIN = 4.0
 """The first numbers to overflow are mostly squares, so this allows for activations twice as large as any seen."""
 
 
-@dataclass(repr=False, eq=False)
-class KeptOps(Report):
-    """Made by `opstep.keep_float32`."""
+@dataclass(repr=False, eq=False, kw_only=True)
+class KeptOps(Repair):
+    """Made by `opstep.keep_float32`. Its `session` is at the start of the first feed, with `ops` in float32."""
 
     ops: list[str]
     """In the order in which they run."""
-    error: float
-    """The largest relative L2 error of any output on any feed, measured with exactly these ops in float32."""
-    held_out_error: float | None
-    """The same on the feeds that were kept out of the search, with the set that was found without them."""
-    ok: bool
     tolerance: float
-    findings: list[Finding]
-    session: Session
-    """On the first feed and at its start, with these ops in float32 and the others narrow."""
     _outcome: _Outcome
-    interrupted: bool = False
 
     @property
     def suspects(self) -> list[Op]:
         """The ops that are kept."""
         return [finding.op for finding in self.findings if finding.kind == "float32" and finding.op]
-
-    @property
-    def call(self) -> int:
-        return 1
 
     @property
     def summary(self) -> str:
@@ -71,9 +59,7 @@ class KeptOps(Report):
         where = f" on {len(feeds):,} feeds" if len(feeds) > 1 else ""
         verdict = f"{'within' if self.ok else 'which does not meet'} the tolerance of {self.tolerance:g}"
         text = f"{lead}{kept}, the error{where} is {self.error:.2g}, {verdict}."
-        if self.held_out_error is not None:
-            text += f" On the {len(feeds.held_out):,} kept out of the search, it was {self.held_out_error:.2g}."
-        return text
+        return text + self._about_held_out(len(feeds.held_out))
 
     def save(self, path: str | os.PathLike[str]) -> SavedModel:
         """Write the mixed-precision ONNX model, and check it in ONNX Runtime on every feed.
@@ -88,8 +74,7 @@ class KeptOps(Report):
         return save_model(outcome.draft(self.ops), path, judge, provider=outcome.provider, findings=findings)
 
     def to_dict(self) -> dict[str, Any]:
-        errors = {"error": finite_or_none(self.error), "held_out_error": finite_or_none(self.held_out_error)}
-        return {"ok": self.ok, "ops": self.ops, **errors, "tolerance": self.tolerance, **super().to_dict()}
+        return {"ops": self.ops, "tolerance": self.tolerance, **super().to_dict()}
 
     def _lead(self) -> str:
         points = self._outcome.points
@@ -175,8 +160,17 @@ def keep_float32(
     error = max((found.error for found in results.values()), default=math.inf)
     unseen = max((found.error for found in search.unseen.values()), default=None)
     findings = [*_remarks(program, store, search), *(_finding(session, search, name) for name in names)]
-    outcome = _Outcome(program, task, store, search)
-    return KeptOps(names, error, unseen, ok, tolerance, findings, session, outcome, progress.interrupted)
+    return KeptOps(
+        ok=ok,
+        error=error,
+        held_out_error=unseen,
+        ops=names,
+        tolerance=tolerance,
+        findings=findings,
+        session=session,
+        interrupted=progress.interrupted,
+        _outcome=_Outcome(program, task, store, search),
+    )
 
 
 def _check(feed: Any, feeds: Any, tolerance: Any, margin: Any, precision: Any, options: Mapping[str, Any]) -> None:

@@ -18,8 +18,9 @@ from opstep.analysis.repair.feed_store import FeedStore
 from opstep.analysis.repair.goals import Goal, Metric, mean_drop, worst_error
 from opstep.analysis.repair.plot import Point, error_against_size
 from opstep.analysis.repair.quantized_search import HEALTHY, Search, Tried
+from opstep.analysis.repair.result import Repair
 from opstep.analysis.repair.saving import SavedModel, Verdict, finite_or_none, format_size, save_model
-from opstep.analysis.report import Report, counted
+from opstep.analysis.report import counted
 from opstep.analysis.workers import check_executor, labelled, portable
 from opstep.runtime.dialects.onnx.rewriting.deployed import Run, runner
 from opstep.runtime.dialects.onnx.rewriting.quantized import QuantizedModel
@@ -27,7 +28,7 @@ from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.extras import require
 from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.loading import Model, load
-from opstep.session import Session, debug
+from opstep.session import debug
 
 _AS_SEARCHED = 2.0
 """With no goal, a file is good if it is no more than so many times as far off as the search found it."""
@@ -55,16 +56,13 @@ class QuantizerRow:
         return f"<{self.op}: effect {self.effect:.2g}, {_DONE[self.change] if self.change else 'stays'}>"
 
 
-@dataclass(repr=False, eq=False)
-class QuantizedRepair(Report):
-    """Made by `opstep.repair_quantized`."""
+@dataclass(repr=False, eq=False, kw_only=True)
+class QuantizedRepair(Repair):
+    """Made by `opstep.repair_quantized`. With no goal, `ok` says that the search ended.
 
-    ok: bool
-    """Whether the goal is met on every feed. With no goal, whether the search ended."""
-    error: float
-    """The largest relative L2 error of any output on any feed, after the changes."""
-    held_out_error: float | None
-    """The same on the feeds that were kept out of the search, with the model that was chosen without them."""
+    Its `session` is of the model before the changes, on the feed that was furthest off.
+    """
+
     drop: float | None
     """By how much the metric's mean is below the float model's."""
     tolerance: float | None
@@ -74,20 +72,12 @@ class QuantizedRepair(Report):
     """Every quantizer, the one with the largest effect first."""
     exclude: list[str]
     """The float model's nodes around the changes, for a quantizer's `nodes_to_exclude`."""
-    findings: list[Finding]
-    session: Session
-    """Of the model before the changes, on the feed that was furthest off."""
     _outcome: _Outcome
-    interrupted: bool = False
 
     @property
     def suspects(self) -> list[Op]:
         """The quantizers that were changed."""
         return [row.op for row in self.rows if row.change]
-
-    @property
-    def call(self) -> int:
-        return 1
 
     @property
     def summary(self) -> str:
@@ -113,9 +103,7 @@ class QuantizedRepair(Report):
             text = f"No model was found within {goal.describe()}, so this is the best. {text}"
         elif goal.is_set:
             text += f" That is within {goal.describe()}."
-        if self.held_out_error is not None:
-            text += f" On the {len(feeds.held_out):,} kept out of the search, the error was {self.held_out_error:.2g}."
-        return text
+        return text + self._about_held_out(len(feeds.held_out))
 
     def save(self, path: str | os.PathLike[str]) -> SavedModel:
         """Write the repaired ONNX model, and check it in ONNX Runtime on every feed."""
@@ -124,11 +112,9 @@ class QuantizedRepair(Report):
         return save_model(draft, path, judge, others=list(outcome.model.reference.draft.files))
 
     def to_dict(self) -> dict[str, Any]:
-        numbers = {
-            name: finite_or_none(getattr(self, name)) for name in ("error", "held_out_error", "drop", "tolerance")
-        }
+        numbers = {"drop": finite_or_none(self.drop), "tolerance": self.tolerance, "size": self.size}
         rows = [{**vars(row), "op": row.op.name} for row in self.rows]
-        return {"ok": self.ok, **numbers, "size": self.size, "rows": rows, "exclude": self.exclude, **super().to_dict()}
+        return {**numbers, "rows": rows, "exclude": self.exclude, **super().to_dict()}
 
     def _lead(self) -> str:
         outcome = self._outcome
