@@ -7,6 +7,7 @@ import onnx.parser
 
 _LABEL = re.compile(r'(?<![\w)])\[(?:"([^"]*)"|(\w+))\](?= +[\w", ]+ = [\w.]+ *[(<])')
 _OMITTED = re.compile(r'(?<=\()""(?=[,)])|(?<=, )""(?=\)| =|, [\w", ]+(?:\)| =))')
+_QUOTED_PORT = re.compile(r'(?<=\w\] )"([\w.]+)"(?=\s*[,)])')
 
 
 def parse(text, opset=21):
@@ -14,7 +15,14 @@ def parse(text, opset=21):
 
 
 def parse_model(text):
-    """The oldest supported onnx cannot parse an op's [name], nor "" for an omitted input, so stand-ins pass through."""
+    """The oldest supported onnx cannot parse an op's [name], a quoted input or output, nor "" for an omitted input.
+
+    So stand-ins pass through it.
+    """
+    values = {f"quoted_{number}": name for number, name in enumerate(_QUOTED_PORT.findall(text))}
+    for stand_in, name in values.items():
+        text = text.replace(f'"{name}"', stand_in)
+    values["left_out"] = ""
     names = {f"label_at_{match.start()}": match[2] or match[1] for match in _LABEL.finditer(text)}
     text = _LABEL.sub(lambda match: f"label_at_{match.start()},", text)
     model = onnx.parser.parse_model(_OMITTED.sub("left_out", text))
@@ -23,8 +31,10 @@ def parse_model(text):
         if node.output and node.output[0] in names:
             node.name = names[node.output.pop(0)]
         for side in (node.input, node.output):
-            side[:] = ["" if name == "left_out" else name for name in side]
+            side[:] = [values.get(name, name) for name in side]
         nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    for port in (*model.graph.input, *model.graph.output):
+        port.name = values.get(port.name, port.name)
     return model
 
 
