@@ -10,20 +10,22 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from opstep.analysis.compare.agreement import Agreement, agree
+import numpy as np
+
+from opstep.analysis.compare.agreement import Agreement
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
+from opstep.analysis.repair.converting import Converter
 from opstep.analysis.repair.feed_store import FeedStore
 from opstep.analysis.repair.float32_search import Search, Task
 from opstep.analysis.repair.plot import Point, error_against_size
 from opstep.analysis.repair.result import Repair
+from opstep.analysis.repair.rounded_weights import roundable
 from opstep.analysis.repair.saving import SavedModel, Verdict, save_model
 from opstep.analysis.report import counted
 from opstep.analysis.workers import check_executor, labelled, portable
 from opstep.runtime.backends import get_backend
 from opstep.runtime.dialects.onnx.rewriting.deployed import Run
-from opstep.runtime.dialects.onnx.rewriting.draft import Draft
-from opstep.runtime.dialects.onnx.rewriting.narrowing import narrowed
 from opstep.runtime.errors import UsageError, listed
 from opstep.runtime.execution.precision import PRECISIONS, stored_as
 from opstep.runtime.extras import require
@@ -54,7 +56,7 @@ class KeptOps(Repair):
         if self.interrupted and not self.ok:
             return "Interrupted before a set was found that does for every feed."
         lead = "Interrupted, so a smaller set may do. " if self.interrupted else ""
-        feeds = self._outcome.feeds
+        feeds = self._outcome.converter.feeds
         kept = f"With {len(self.ops):,} of {counted(len(self._outcome.search.positions), 'op')} in float32"
         where = f" on {len(feeds):,} feeds" if len(feeds) > 1 else ""
         verdict = f"{'within' if self.ok else 'which does not meet'} the tolerance of {self.tolerance:g}"
@@ -67,11 +69,10 @@ class KeptOps(Repair):
         Its inputs and outputs keep their types.
         """
         require("onnxruntime", "Saving a model")
-        outcome = self._outcome
+        converter, judge = self._outcome.converter, self._outcome.judge
         text = "The set of float32 ops was not shown to do for every feed."
         findings = [] if self.ok else [Finding("warning", "unchecked", None, text)]
-        judge = functools.partial(outcome.judge, self.tolerance)
-        return save_model(outcome.draft(self.ops), path, judge, provider=outcome.provider, findings=findings)
+        return save_model(converter.draft(self.ops), path, judge, provider=converter.provider, findings=findings)
 
     def to_dict(self) -> dict[str, Any]:
         return {"ops": self.ops, "tolerance": self.tolerance, **super().to_dict()}
@@ -85,31 +86,14 @@ class KeptOps(Repair):
 class _Outcome:
     """What a result needs in order to write its model."""
 
-    program: Program
-    task: Task
-    feeds: FeedStore
+    converter: Converter
     search: Search
 
-    @property
-    def provider(self) -> str | None:
-        """That of the search's backend, if it is one of ONNX Runtime's."""
-        return getattr(get_backend(self.task.options.get("backend", "numpy")), "provider", None)
-
-    def draft(self, ops: Iterable[str]) -> Draft:
-        dtype = PRECISIONS[self.task.precision]
-        clamp = functools.partial(stored_as, dtype=dtype)
-        fed = self.feeds.inputs[0].keys()
-        return narrowed(self.program, dtype, set(ops), clamp=clamp, seen=self.search.dtypes, fed=fed)
-
-    def judge(self, tolerance: float, run: Run) -> Verdict:
-        feeds, differences = self.feeds, []
-        for index in range(len(feeds.expected)):
-            outputs, expected = run(feeds.inputs[index]), feeds.expected[index]
-            if shared := {name: value for name, value in expected.items() if name in outputs}:
-                differences.append(agree(outputs, shared, tolerance).worst)
-        if not differences:
+    def judge(self, run: Run) -> Verdict:
+        converter = self.converter
+        if not (differences := converter.differences(run, range(len(converter.feeds.expected)))):
             return False, None, "It is unchecked, since the search has none of its outputs in float32."
-        agreement = Agreement.of(differences, tolerance)
+        agreement = Agreement.of(differences.values(), converter.tolerance)
         subject = f"In ONNX Runtime on {counted(len(differences), 'feed')}, its outputs and float32's"
         return agreement.ok, agreement.error, agreement.describe(subject)
 
@@ -117,11 +101,12 @@ class _Outcome:
     def points(self) -> list[Point]:
         """The sets that the search went through, the present one last. Sizes are known only of an ONNX model."""
         search, points = self.search, []
-        if source_of(self.program) is None or not search.results():
+        if source_of(self.converter.program) is None or not search.results():
             return []
         for kept in dict.fromkeys([*search.stages, search.kept]):
             if errors := [found.error for (ops, _), found in search.trials.items() if ops == kept]:
-                points.append(Point(self.draft(kept).nbytes, max(errors), f"{counted(len(kept), 'op')} in float32"))
+                size = self.converter.draft(kept).nbytes
+                points.append(Point(size, max(errors), f"{counted(len(kept), 'op')} in float32"))
         return points
 
 
@@ -148,18 +133,24 @@ def keep_float32(
     program, feed = load_with_feed(source, feed)
     given = [(0, feed)] if feeds is None else labelled(feeds, program, "For one, use feed.")
     store = FeedStore(program, given, debug_options.get("fetch"), debug_options.get("seed", 0))
-    task = Task(portable(source, program, executor), precision, margin, debug_options)
-    search = Search(task, store, tolerance, executor)
+    dtype = PRECISIONS[precision]
+    weights = roundable(program, dtype, store.inputs[0].keys())
+    task = Task(portable(source, program, executor), precision, margin, debug_options, weights)
+    provider = getattr(get_backend(debug_options.get("backend", "numpy")), "provider", None)
+    converter = Converter(program, dtype, store, tolerance, provider, weights)
+    search = Search(task, converter, executor)
     with Progress("Searching, run") as progress:
         search.run(progress)
 
     names = [name for name in search.positions if name in search.kept]
     session = debug(program, store.inputs[0], precision=precision, float32_ops=names, **debug_options)
+    for name in sorted(converter.rounded_for(names)):
+        session.set(name, stored_as(program.block.weights[name], dtype).numpy().astype(np.float32))
     results = search.results()
     ok = len(results) == len(store) and not any(found.problem for found in results.values())
     error = max((found.error for found in results.values()), default=math.inf)
     unseen = max((found.error for found in search.unseen.values()), default=None)
-    findings = [*_remarks(program, store, search), *(_finding(session, search, name) for name in names)]
+    findings = [*_remarks(converter, search), *(_finding(session, search, name) for name in names)]
     return KeptOps(
         ok=ok,
         error=error,
@@ -169,7 +160,7 @@ def keep_float32(
         findings=findings,
         session=session,
         interrupted=progress.interrupted,
-        _outcome=_Outcome(program, task, store, search),
+        _outcome=_Outcome(converter, search),
     )
 
 
@@ -192,7 +183,21 @@ def _finding(session: Session, search: Search, name: str) -> Finding:
     return Finding("warning", "float32", op, text, search.positions[name] or None, path=(op,))
 
 
-def _remarks(program: Program, feeds: FeedStore, search: Search) -> list[Finding]:
+def _unreached(program: Program, search: Search) -> list[Op]:
+    """The ops in branches and loop bodies that no feed ran, and that are not kept with the op around them."""
+    idle: list[Op] = []
+    ops = list(program.ops)
+    for op in ops:
+        if op.name in search.ran and op.name not in search.kept:
+            for block in op.blocks.values():
+                ops += block.ops
+                if not any(inner.name in search.ran for inner in block.ops):
+                    idle += [inner for _, inner in block.walk()]
+    return idle
+
+
+def _remarks(converter: Converter, search: Search) -> list[Finding]:
+    program, feeds = converter.program, converter.feeds
     remarks = []
     if failed := {index: found.problem for index, found in search.results().items() if found.problem}:
         index, problem = next(iter(failed.items()))
@@ -201,6 +206,13 @@ def _remarks(program: Program, feeds: FeedStore, search: Search) -> list[Finding
         text = f"The set that was found first failed on held-out feeds, so they joined the search: {listed(missed, 3)}."
         advice = "Other feeds may fail too. Give more of them, or a larger margin."
         remarks.append(Finding("warning", "held-out", None, text, advice=advice))
+    if len(feeds.expected) == len(feeds) and (idle := _unreached(program, search)):
+        text = f"No feed reaches {counted(len(idle), 'op')}, such as {idle[0]}. They are converted, but unchecked."
+        advice = "Add a feed that takes the other branch."
+        remarks.append(Finding("warning", "unchecked", idle[0], text, advice=advice))
+    if rounded := sorted(converter.rounded_for(search.kept)):
+        text = f"Ops in float32 read {counted(len(rounded), 'large weight')} that the file stores as {converter.dtype}"
+        remarks.append(Finding("note", "weights", None, f"{text}: {listed(rounded, 3)}."))
     renamed = [note for note in program.notes if "repeated name" in note]
     if renamed and not search.kept.isdisjoint(ops_by_name(program)):
         text = f"{renamed[0]} .save(path) finds them, but for another converter, name the nodes in the file first."

@@ -31,7 +31,7 @@ from opstep.runtime.values.dtypes import DType, limits, onnx_code
 from opstep.runtime.values.tensor import Tensor, wrap
 
 WIDE = TensorProto.FLOAT
-_CAST_BYTES = 4096
+CAST_BYTES = 4096
 """A larger weight that is needed in both types is stored once and cast. A smaller one is stored twice."""
 
 
@@ -43,16 +43,20 @@ def narrowed(
     clamp: Callable[[Tensor], Tensor],
     seen: Mapping[str, DType],
     fed: Collection[str],
+    rounded: Collection[str],
 ) -> Draft:
     """The model with float32 replaced by `dtype`, except at its inputs and outputs and in the ops that are `kept`.
 
     `clamp` converts a stored constant. `seen` has the dtypes that values had in a run, for those that ONNX cannot
-    infer. `fed` names the inputs that feeds give, since an initializer among those must keep its type.
+    infer. `fed` names the inputs that feeds give, since an initializer among those must keep its type. The main
+    graph's weights in `rounded` are stored in `dtype`, and cast for the ops that read float32.
     """
     draft = Draft.of(program)
     called = _called(draft.model)
     narrowing = _Narrowing(draft, dtype, frozenset(kept), clamp, seen)
     scope = _Scope(draft.model.graph, typed_graph(draft.model, seen), draft.model, None)
+    for value in filter(None, map(scope.floats.get, rounded)):
+        value.is_rounded = True
     narrowing.convert(scope, program.block, fixed=fed)
     functions = draft.model.functions
     replaced = called - _called(draft.model)
@@ -85,6 +89,8 @@ class _Float:
     stored: TensorProto | None = None
     """An initializer, or the value of a Constant node."""
     is_initializer: bool = False
+    is_rounded: bool = False
+    """Whether it is stored narrow even for readers that need float32."""
     uses: list[tuple[int, Callable[[str], None]]] = field(default_factory=list)
     """For each reader, the type that it needs and how to tell it another name."""
     exit: int | None = None
@@ -271,7 +277,7 @@ class _Narrowing:
         added: dict[int | None, list[onnx.NodeProto]] = {}
         for value in scope.floats.values():
             needed = {code for code, _ in value.uses} | ({value.exit} if value.exit else set())
-            if value.stored is not None and needed == {self._narrow}:
+            if value.stored is not None and (needed == {self._narrow} or value.is_rounded):
                 self._store_narrow(value)
             forms = {value.code: value.name}
             if other := next(iter(needed - {value.code}), None):
@@ -308,9 +314,9 @@ class _Narrowing:
             value.writer.attribute.append(attribute)
 
     def _other_form(self, value: _Float, source: str, name: str, code: int) -> onnx.NodeProto:
-        if value.stored is not None:
+        if value.stored is not None and not value.is_rounded:
             array = (weight := self._stored(value)).numpy()
-            if array.nbytes <= _CAST_BYTES or np.abs(array).max() > float(limits(self._dtype).max):
+            if array.nbytes <= CAST_BYTES or np.abs(array).max() > float(limits(self._dtype).max):
                 tensor = TensorProto()
                 fill(tensor, self._clamp(weight))
                 return helper.make_node("Constant", [], [name], self._names.claim(f"{name}_Constant"), value=tensor)

@@ -118,3 +118,25 @@ def test_workers_find_the_same_set():
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         kept = opstep.keep_float32(model_of(NORM), feeds=iter(feeds), executor=pool)
     assert kept.ok and kept.ops == ["square", "mean", "root"] and kept.held_out_error < 1e-3
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_integers_that_pass_through_floats_hold_beyond_the_feeds(precision):
+    model = parse("""g (int64[1] n, float[1] x) => (int64[1] half, float[1] y) <float k = {0.5}> {
+        [in] f = Cast<to = 1>(n) [halve] h = Mul(f, k) [out] half = Cast<to = 7>(h)
+        [scale] s = Mul(x, f) [index] i = Cast<to = 7>(s) [back] y = Cast<to = 1>(i) }""")
+    kept = opstep.keep_float32(model, [np.array([8]), np.float32([1])], precision=precision)
+    assert kept.ops == ["in", "halve", "out"]
+    session = opstep.debug(model, [np.array([8198]), np.float32([1])], precision=precision, float32_ops=kept.ops)
+    session.cont()
+    assert session.outputs["half"] == 4099
+
+
+def test_a_branch_that_no_feed_takes_is_called_unchecked():
+    model = parse("""g (float[2] x, bool flag) => (float[2] y) { y = If(flag) <
+        then_branch = a () => (float[2] u) { [taken] u = Neg(x) },
+        else_branch = b () => (float[2] v) { [idle] v = Exp(x) }> }""")
+    feeds = [[np.float32([1, 2]), np.array(flag)] for flag in (True, False)]
+    (finding,) = opstep.keep_float32(model, feeds[0]).findings
+    assert finding.kind == "unchecked" and finding.op.name == "idle"
+    assert not opstep.keep_float32(model, feeds=feeds).findings

@@ -69,6 +69,30 @@ def test_an_op_of_onnx_runtimes_own_is_converted(tmp_path):
     assert saved.ok and op_types(onnx.load(saved.path)) == ["Cast", "Tanh", "Gelu", "Neg", "Cast"]
 
 
+def test_a_set_that_passes_because_two_roundings_cancel_is_widened(tmp_path):
+    """The rounded tenth makes 299.93, which float16 rounds to the right 300. ONNX Runtime does not round there."""
+    source = parse("""g (float[1] x) => (float[1] y) <float tenth = {0.1}, float most = {299}> {
+        [scale] t = Mul(x, tenth) [cancel] y = Sub(t, most) }""")
+    kept = opstep.keep_float32(source, np.float32([3000]))
+    assert kept.ok and kept.ops == ["scale"] and "in ONNX Runtime" in kept.findings[0].message
+    assert kept.save(tmp_path / "half.onnx").ok
+
+
+@pytest.mark.parametrize(("offset", "stored"), [(0, TensorProto.FLOAT16), (500, TensorProto.FLOAT)])
+def test_a_kept_op_has_its_weight_in_float16_unless_it_needs_the_digits(offset, stored, tmp_path):
+    source = parse("g (float[1, 64] x) => (float[1, 64] y) { [product] y = MatMul(x, w) }")
+    weight = offset + np.random.default_rng(0).random((64, 64), np.float32)
+    source.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    x = np.float32([[3e4, -3e4] * 32])
+    kept = opstep.keep_float32(source, x)
+    model = onnx.load(kept.save(tmp_path / "half.onnx").path)
+    assert kept.ok and "product" in kept.ops and model.graph.initializer[0].data_type == stored
+    assert op_types(model).count("Cast") == (stored == TensorProto.FLOAT16)
+    kept.session.cont()
+    np.testing.assert_array_equal(opstep.run(model, x)["y"], kept.session.outputs["y"])
+    assert error(kept.session.outputs["y"], opstep.run(source, x)["y"]) == pytest.approx(kept.error, rel=1e-3)
+
+
 def layer(folder, **options):
     model = parse("g (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }")
     model.graph.initializer.append(numpy_helper.from_array(np.random.default_rng(0).random((64, 64), np.float32), "w"))
