@@ -1,6 +1,6 @@
 """What `keep_float32` and `repair_quantized` reach on inputs that they never saw: `python -m benchmarks.repair`.
 
-Name any of t5, cls, minilm and nncf to run only those.
+Name any of t5, webgpu, cls, nncf and minilm to run only those.
 """
 
 import os
@@ -20,12 +20,15 @@ from tokenizers import Tokenizer
 import opstep
 from benchmarks.measure import print_table, use_one_thread
 from opstep.analysis.repair.saving import format_size
-from tests.real_models import T5, rendered_text, static_int8, t5_encoder, tokens
+from opstep.runtime.dialects.onnx.ort_providers import WEBGPU, available_providers
+from opstep.runtime.dialects.onnx.rewriting.deployed import runner
+from tests import software_gpu
+from tests.real_models import T5, quantize, rendered_text, static_int8, t5_encoder, tokens
 from tests.runtime.dialects.paddle.environments import environment
 
 Feed = dict[str, Any]
 
-CLS_TOLERANCE = 0.05
+T5_TOLERANCE, CLS_TOLERANCE = 0.003, 0.05
 SUBJECTS = ["The night train", "My neighbour's cat", "Inflation", "A 3% error", "Nobody in the laboratory"]
 PREDICATES = [
     "leaves from platform four, unless it snows.",
@@ -57,17 +60,17 @@ def outputs(model: Path, feeds: Sequence[Feed]) -> list[Any]:
 def timed(search: Callable[[], Any]) -> tuple[Any, str]:
     start = time.process_time()
     result = search()
-    return result, f"{time.process_time() - start:.0f}"
+    return result, f"{time.process_time() - start:.1f}"
 
 
-def t5(folder: Path) -> Iterator[list[str]]:
+def t5_rows(folder: Path, label: str, **options: Any) -> Iterator[list[str]]:
     tokenizer, path = Tokenizer.from_file(hf_hub_download(T5, "tokenizer.json")), t5_encoder()[0]
 
     def feed(text: str) -> Feed:
         ids = np.array([tokenizer.encode(text).ids])
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
-    kept, seconds = timed(lambda: opstep.keep_float32(path, feeds=map(feed, T5_SENTENCES)))
+    kept, seconds = timed(lambda: opstep.keep_float32(path, feeds=map(feed, T5_SENTENCES), **options))
     saved, unseen = kept.save(folder / "t5.onnx"), list(map(feed, UNSEEN_SENTENCES))
     program, expected, errors, faults = opstep.load(saved.path), outputs(path, unseen), [], 0
     # Stepping rounds after every op, as a GPU does. ONNX Runtime's CPU provider would compute in float32.
@@ -77,7 +80,22 @@ def t5(folder: Path) -> Iterator[list[str]]:
         diagnosis.session.cont()
         errors.append(error(diagnosis.session.outputs["hidden"], right))
     found = f"error {max(errors):.2g} (at most 0.003), {faults} faults"
-    yield [f"T5, float16, {len(kept.ops)} ops kept", f"{format_size(saved.size)} (at most 75)", found, seconds]
+    yield [f"T5, {label}, {len(kept.ops)} ops kept", f"{format_size(saved.size)} (at most 75)", found, seconds]
+    if WEBGPU in available_providers():
+        run = runner(saved.path, WEBGPU)
+        worst = max(error(run(each)["hidden"], right) for each, right in zip(unseen, expected, strict=True))
+        yield ["… that file on WebGPU", "", f"error {worst:.2g}", ""]
+
+
+def t5(folder: Path) -> Iterator[list[str]]:
+    return t5_rows(folder, "float16")
+
+
+def webgpu(folder: Path) -> Iterator[list[str]]:
+    if WEBGPU in available_providers():
+        yield from t5_rows(folder, "searched on WebGPU", backend="onnxruntime:webgpu", tolerance=T5_TOLERANCE)
+    else:
+        yield ["T5, searched on WebGPU", "", "SKIPPED: no device. `make software-gpu` installs one.", ""]
 
 
 def lines(seed: int, count: int) -> list[Feed]:
@@ -98,10 +116,16 @@ def cls_row(label: str, path: Path, seconds: str) -> list[str]:
 
 
 def cls(folder: Path) -> Iterator[list[str]]:
-    quantized, floats, _ = static_int8("ocr-cls")
+    """NNCF quantizes the float model before it repairs it, so quantizing is timed here too."""
+    _, floats, calibration = static_int8("ocr-cls")
+    quantized, feeds = folder / "cls-int8.onnx", lines(seed=0, count=32)
+
+    def quantize_and_repair() -> Any:
+        quantize(floats, quantized, calibration)
+        return opstep.repair_quantized(quantized, floats, feeds, tolerance=CLS_TOLERANCE)
+
+    result, seconds = timed(quantize_and_repair)
     yield cls_row("static int8", quantized, "")
-    feeds = lines(seed=0, count=32)
-    result, seconds = timed(lambda: opstep.repair_quantized(quantized, floats, feeds, tolerance=CLS_TOLERANCE))
     yield cls_row("repaired (at most 380 kB and 0.061)", result.save(folder / "cls.onnx").path, seconds)
 
 
@@ -115,7 +139,7 @@ def nncf(folder: Path) -> Iterator[list[str]]:
     without_telemetry = os.environ | {"NNCF_CI": "1"}
     done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=without_telemetry, cwd=folder)
     seconds, runs = done.stdout.split()[-2:]
-    yield cls_row(f"NNCF, in {int(runs):,} runs", folder / "nncf.onnx", f"{float(seconds):.0f}")
+    yield cls_row(f"NNCF, in {int(runs):,} runs", folder / "nncf.onnx", f"{float(seconds):.1f}")
 
 
 def minilm(folder: Path) -> Iterator[list[str]]:
@@ -139,7 +163,8 @@ def minilm(folder: Path) -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     use_one_thread()
-    cases = [case for case in (t5, cls, nncf, minilm) if case.__name__ in sys.argv[1:] or not sys.argv[1:]]
+    software_gpu.use()
+    cases = [case for case in (t5, webgpu, cls, nncf, minilm) if case.__name__ in sys.argv[1:] or not sys.argv[1:]]
     with tempfile.TemporaryDirectory() as scratch:
         rows = (row for case in cases for row in case(Path(scratch)))
         print_table(["Model", "Size", "On unseen inputs", "Search, CPU s"], rows)

@@ -1,6 +1,6 @@
 """NNCF's accuracy control, in an environment without opstep: `with_nncf.py FLOAT LINES OUTPUT MAX_DROP`.
 
-LINES is an .npz file with the arrays "calibration" and "validation". It prints its CPU seconds and its model runs.
+LINES is an .npz file with the arrays "calibration" and "validation". It prints its CPU seconds and its validation runs.
 """
 
 import sys
@@ -12,10 +12,17 @@ import onnx
 import onnxruntime
 
 
+class OneThread(onnxruntime.SessionOptions):
+    """NNCF opens sessions of its own, whose idle threads would spin and be counted as its CPU time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.intra_op_num_threads, self.log_severity_level = 1, 4
+
+
 def main(source: str, lines: str, target: str, max_drop: str) -> None:
     model, arrays, runs = onnx.load(source), np.load(lines), 0
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    onnxruntime.SessionOptions, options = OneThread, OneThread()
     reference = onnxruntime.InferenceSession(source, options)
     items = [(line, reference.run(None, {"x": line})[0]) for line in arrays["validation"]]
 

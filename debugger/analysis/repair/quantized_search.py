@@ -72,6 +72,8 @@ class Search:
         self.unseen: list[Mark] = []
         """Of the held-out feeds, with the model that was chosen without them."""
         self.used_held_out = False
+        self.floor: float | None = None
+        """The error with every site in float, where that accounts for most of what the best model has left."""
         self._moves: list[Move] = []
         self._worst: list[int] = []
         self._hardness: dict[int, float] = {}
@@ -91,6 +93,16 @@ class Search:
         if goal.is_set and goal.is_met(self.best.on(feeds.searched)) and not goal.is_met(self.best.on(everything)):
             self.used_held_out = True
             self._reach(everything)
+        if not (goal.is_set and goal.is_met(self.best.on(everything))):
+            self._find_floor()
+
+    def _find_floor(self) -> None:
+        feeds, marks = self._feeds, self.best.marks
+        index = max(marks, key=lambda index: marks[index].error)
+        if marks[index].error > (HEALTHY if self._goal.tolerance is None else self._goal.tolerance):
+            outputs = runner(self._bench.model.draft(self._bench.all_float))(feeds.inputs[index])
+            error = self._goal.mark(outputs, feeds.expected[index], feeds.labels[index]).error
+            self.floor = error if error >= marks[index].error / 2 else None
 
     def _rank(self) -> None:
         feeds, sites = self._feeds, self._bench.model.sites

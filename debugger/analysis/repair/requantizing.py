@@ -32,6 +32,8 @@ from opstep.session import debug
 
 _AS_SEARCHED = 2.0
 """With no goal, a file is good if it is no more than so many times as far off as the search found it."""
+_BROKEN = 0.5
+"""With no goal, a model that is still so far off is not called good."""
 _DONE = {
     "scale": "gets a better scale",
     "channels": "gets a scale for each channel",
@@ -58,7 +60,7 @@ class QuantizerRow:
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class QuantizedRepair(Repair):
-    """Made by `opstep.repair_quantized`. With no goal, `ok` says that the search ended.
+    """Made by `opstep.repair_quantized`. With no goal, `ok` says that the error is below 0.5.
 
     Its `session` is of the model before the changes, on the feed that was furthest off.
     """
@@ -103,6 +105,10 @@ class QuantizedRepair(Repair):
             text = f"No model was found within {goal.describe()}, so this is the best. {text}"
         elif goal.is_set:
             text += f" That is within {goal.describe()}."
+        elif not self.ok:
+            text = f"The model is still broken. {text}"
+        elif self.suspects and self.error > HEALTHY:
+            text += " No further change pays for its size: to go on, give a tolerance."
         return text + self._about_held_out(len(feeds.held_out))
 
     def save(self, path: str | os.PathLike[str]) -> SavedModel:
@@ -144,6 +150,8 @@ class _Outcome:
         if goal.is_set:
             ok = bool(marks) and goal.is_met(marks)
             return ok, error, f"{text}, which is {'within' if ok else 'not within'} {goal.describe()}."
+        if error >= _BROKEN:
+            return False, error, f"{text}, so it is still broken."
         if error <= max(_AS_SEARCHED * searched_error, HEALTHY):
             return bool(marks), error, f"{text}."
         return False, error, f"{text}, though it was off by {searched_error:.2g} in the search."
@@ -202,7 +210,8 @@ def repair_quantized(
     changed = (model.sites[number] for number in sorted(search.best.choice))
     is_whole = len(marks) == len(store)
     return QuantizedRepair(
-        ok=is_whole and (goal.is_met(marks) if goal.is_set else not progress.interrupted),
+        ok=is_whole
+        and (goal.is_met(marks) if goal.is_set else not progress.interrupted and worst_error(marks) < _BROKEN),
         error=worst_error(marks),
         held_out_error=worst_error(search.unseen) if search.unseen else None,
         drop=None if metric is None else mean_drop(marks),
@@ -249,6 +258,10 @@ def _remarks(model: QuantizedModel, search: Search) -> list[Finding]:
     if search.used_held_out:
         text = "The model that was chosen first missed the goal on the held-out feeds, so they joined the search."
         remarks.append(Finding("warning", "held-out", None, text, advice="Other feeds may miss it too. Give more."))
+    if search.floor is not None:
+        text = f"With every quantizer that can be changed in float, the outputs are still off by {search.floor:.2g}."
+        advice = "" if model.fixed else "Check that the reference is the model that was quantized."
+        remarks.append(Finding("warning", "unmet", None, text, advice=advice))
     if model.fixed:
         advice = "Check that the reference is the model that was quantized, and quantize in the QDQ form."
         remarks.append(Finding("warning", "unchecked", None, _why_fixed(model), advice=advice))

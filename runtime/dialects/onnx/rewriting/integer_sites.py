@@ -68,22 +68,20 @@ class Dynamic(Site):
 
     def changes(self, sample: tuple[HostArray, HostArray] | None) -> list[Change]:
         found = [Change("channels", 5 * self.codes.shape[-1])] if self._by_channel else []
-        if self._has_channels or not self.grid.scale.ndim:
-            found.append(Change("float input", 5 * self.codes.shape[-1] if self._has_channels else 0, True))
-        return found
+        return [*found, Change("float input", 5 * self.codes.shape[self._axis], leaves_integers=True)]
 
     def describe(self) -> str:
         assert self.original is not None
-        return describe_weight(self.original, self.codes, self.grid, self.codes.ndim - 1 if self._is_matrix else 0)
+        return describe_weight(self.original, self.codes, self.grid, self._axis)
 
     @property
     def _is_matrix(self) -> bool:
         return self.nodes[0].op_type == "MatMulInteger"
 
     @property
-    def _has_channels(self) -> bool:
-        """Whether a DequantizeLinear could have a scale for each."""
-        return (opset_of(self.wiring.draft.model) or 0) >= OPSET_WITH_CHANNELS
+    def _axis(self) -> int:
+        """That of the weight's channels."""
+        return self.codes.ndim - 1 if self._is_matrix else 0
 
     @functools.cached_property
     def _by_channel(self) -> Grid | None:
@@ -106,8 +104,8 @@ class Dynamic(Site):
         if change.kind == "float":
             weight = self._float_weight(patcher, dtype)
         else:
-            axis = self.codes.ndim - 1 if self._is_matrix else 0
-            weight = dequantized(patcher, self.original, axis if self._has_channels else None, dtype)
+            # ONNX Runtime would fuse a DequantizeLinear with the product, into an op that quantizes the input again.
+            weight = dequantized(patcher, self.original, self._axis, dtype, fusable=False)
         attributes = {a.name: helper.get_attribute_value(a) for a in product.attribute}
         patcher.replace(
             last, like(last, product.op_type.removesuffix("Integer"), [quantize.input[0], weight], **attributes)
@@ -197,8 +195,7 @@ class Blocks(Site):
     def changes(self, sample: tuple[HostArray, HostArray] | None) -> list[Change]:
         assert self.original is not None
         growth = self.original.weight.size + 5 * self.original.weight.shape[-1] - self._stored_bytes
-        is_possible = self._is_matrix and (opset_of(self.wiring.draft.model) or 0) >= OPSET_WITH_CHANNELS
-        return [Change("8 bits", growth)] if is_possible and growth > 0 else []
+        return [Change("8 bits", growth)] if self._is_matrix and growth > 0 else []
 
     def describe(self) -> str:
         assert self.original is not None
@@ -219,7 +216,7 @@ class Blocks(Site):
         if change.kind == "float":
             weight = self._float_weight(patcher, self._dtype)
         else:
-            weight = dequantized(patcher, self.original, 1, self._dtype)
+            weight = dequantized(patcher, self.original, 1, self._dtype, fusable=True)
         if not self._is_matrix:
             patcher.replace(node, like(node, "Gather", [weight, node.input[1]]))
         elif any(node.input[5:]):
@@ -229,11 +226,16 @@ class Blocks(Site):
             patcher.replace(node, like(node, "MatMul", [node.input[0], weight]))
 
 
-def dequantized(patcher: Patcher, original: Original, axis: int | None, dtype: DType) -> str:
-    """Store a weight in 8 bits, and give the name of its floats."""
-    stored = stored_on(patcher, original, weight_grid(original.weight.numpy(), _INT8, axis), np.dtype(np.float32))
-    attributes = {} if axis is None else {"axis": axis}
-    floats = patcher.node(f"{original.name}_dequantized", "DequantizeLinear", stored, **attributes)
+def dequantized(patcher: Patcher, original: Original, axis: int, dtype: DType, *, fusable: bool) -> str:
+    """Store a weight in 8 bits with a scale for each channel, and give the name of its floats."""
+    name, grid = original.name, weight_grid(original.weight.numpy(), _INT8, axis)
+    if fusable and (opset_of(patcher.wiring.draft.model) or 0) >= OPSET_WITH_CHANNELS:
+        stored = stored_on(patcher, original, grid, np.dtype(np.float32))
+        floats = patcher.node(f"{name}_dequantized", "DequantizeLinear", stored, axis=axis)
+    else:  # The grid's zero points are 0.
+        codes = patcher.weight(f"{name}_quantized", grid.codes(original.weight.numpy()))
+        steps = patcher.node(f"{name}_steps", "Cast", [codes], to=onnx.TensorProto.FLOAT)
+        floats = patcher.node(f"{name}_dequantized", "Mul", [steps, patcher.weight(f"{name}_scale", grid.scale)])
     if dtype == np.float32:
         return floats
     return patcher.node(f"{floats}_{dtype.name}", "Cast", [floats], to=helper.np_dtype_to_tensor_dtype(dtype))

@@ -119,7 +119,8 @@ class Stages:
             weights = {name: weight for patch in patches for name, weight in patch.weights.items()}
             indices = [*(index for index in self._repeated if number in self._users[index]), *self._stages[number]]
             nodes = [node for index in indices for node in replaced.get(index, [self._wiring.nodes[index]])]
-            session = session_of(self._wiring, nodes, weights, values, self._outputs[number])
+            is_lasting = keep is None or keep == patches
+            session = session_of(self._wiring, nodes, weights, values, self._outputs[number], optimised=is_lasting)
             sessions = self._sessions[number] = {key: s for key, s in sessions.items() if key == keep} | {
                 patches: session
             }
@@ -132,9 +133,15 @@ def session_of(
     weights: Mapping[str, Tensor],
     values: Values,
     outputs: Sequence[str],
+    optimised: bool = False,
 ) -> Any:
-    """A session for some nodes. Its `inputs` name what they read from `values`."""
-    from opstep.runtime.dialects.onnx.ort_providers import CPU, new_session
+    """A session for some nodes. Its `inputs` name what they read from `values`.
+
+    An `optimised` one takes longer to build and runs faster. It too fuses no quantizer with its neighbours.
+    """
+    import onnxruntime
+
+    from opstep.runtime.dialects.onnx.ort_providers import CPU, new_session, plain_options
 
     nodes = needed_nodes(nodes, outputs)
     written = {name for node in nodes for name in node.output}
@@ -154,8 +161,12 @@ def session_of(
     )
     version = max(source.ir_version, FIRST_IR_WITH_CONSTANTS)
     model = helper.make_model(graph, ir_version=version, opset_imports=source.opset_import, functions=source.functions)
+    options, arrays = plain_options(), {name: w.numpy() for name, w in stored.items() if w is not None}
+    if optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     try:
-        session = new_session(model, CPU, weights={name: w.numpy() for name, w in stored.items() if w is not None})
+        session = new_session(model, CPU, options, weights=arrays)
     except Exception as error:
         raise RuntimeRefusal(error) from error
     session.inputs = inputs

@@ -127,20 +127,20 @@ class Patcher:
     """Builds one patch, under names that the model does not have."""
 
     def __init__(self, wiring: Wiring) -> None:
-        self._wiring, self.patch = wiring, Patch()
+        self.wiring, self.patch = wiring, Patch()
         self._before: list[onnx.NodeProto] = []
 
     def weight(self, name: str, value: HostArray | Tensor) -> str:
-        name = self._wiring.draft.names.claim(name)
+        name = self.wiring.draft.names.claim(name)
         self.patch.weights[name] = value if isinstance(value, Tensor) else wrap(value)
         return name
 
     def node(self, name: str, op_type: str, inputs: Iterable[str], **attributes: Any) -> str:
         """Add a node before the next replacement. Returns the name of its result."""
-        name = self._wiring.draft.names.claim(name)
+        name = self.wiring.draft.names.claim(name)
         self._before.append(helper.make_node(op_type, list(inputs), [name], name, **attributes))
         return name
 
     def replace(self, old: onnx.NodeProto, new: onnx.NodeProto) -> None:
-        self.patch.nodes[self._wiring.index(old)] = [*self._before, new]
+        self.patch.nodes[self.wiring.index(old)] = [*self._before, new]
         self._before = []

@@ -13,7 +13,7 @@ from opstep.cli import main
 from opstep.inspection.results import results_of
 from tests import runtimes
 from tests.backends import webgpu_or_skip
-from tests.programs import nested
+from tests.programs import nested, parse_model
 from tests.real_models import model_feed, model_path, rendered_text, static_int8, tokens
 from tests.runtime.backends.models import model, normal
 from tests.runtimes import miscomputing, misfusing, on_cpu, on_openvino, on_webgpu
@@ -157,7 +157,7 @@ def test_the_search_goes_on_inside_a_loop_and_a_branch():
 
 
 def test_the_search_goes_on_inside_a_function():
-    proto = onnx.parser.parse_model("""
+    proto = parse_model("""
         <ir_version: 10, opset_import: ["": 21, "my": 1]>
         g (float[4] x) => (float[4] y) { a = Neg(x) [call] b = my.Wave(a) y = Neg(b) }
         <domain: "my", opset_import: ["": 21]>
@@ -171,6 +171,7 @@ def test_the_search_goes_on_inside_a_function():
     assert opstep.check_runtime(proto, {"x": normal(4)}, run).culprit.type == "Sin"
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 23, reason="Attention came with opset 23")
 def test_an_op_that_opstep_expands_is_one_op():
     graph = "g (float[1,2,3,4] x) => (float[1,2,3,4] y) { q = Neg(x) [attend] a = Attention(q, x, x) y = Neg(a) }"
     result = opstep.check_runtime(model(graph, opset=23), {"x": normal(1, 2, 3, 4)}, miscomputing(attend="Sum"))

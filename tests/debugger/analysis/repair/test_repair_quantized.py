@@ -22,8 +22,8 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def written(folder, text, **weights):
-    model = parse(text, opset=17)
+def written(folder, text, opset=17, **weights):
+    model = parse(text, opset)
     del model.opset_import[1]
     model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in weights.items())
     onnx.save(model, folder / "float.onnx")
@@ -142,6 +142,31 @@ def test_a_metric_and_a_goal_that_cannot_be_met(tmp_path):
     assert not result.ok and result.summary.startswith("No model was found within the tolerance")
     with pytest.warns(UserWarning, match="not within"):
         assert not result.save(tmp_path / "best.onnx").ok
+
+
+def test_with_no_goal_a_model_that_stays_broken_is_not_called_good(tmp_path):
+    quantized, floats, feeds, _ = uneven(tmp_path)
+    assert not any(finding.kind == "unmet" for finding in opstep.repair_quantized(quantized, floats, feeds).findings)
+    other = onnx.load(floats)
+    other.graph.node[1].op_type = "Abs"
+    result = opstep.repair_quantized(quantized, other, feeds)
+    assert not result.ok and "Check that the reference" in result.findings[0].advice
+    with pytest.warns(UserWarning, match="still broken"):
+        assert not result.save(tmp_path / "best.onnx").ok
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_an_outlier_in_a_dynamic_input_costs_no_float_weight(opset, tmp_path):
+    weight = noise(64, 64)
+    weight[0] = 0
+    text = "g (float[6, 64] x) => (float[6, 64] y) { y = MatMul(x, w) }"
+    quantized, floats = written(tmp_path, text, opset, w=weight)
+    quantize_dynamic(floats, quantized, per_channel=True, reduce_range=True)
+    *feeds, unseen = [{"x": noise(6, 64, seed=n) + np.float32([500] + [0] * 63)} for n in range(4)]
+    result = opstep.repair_quantized(quantized, floats, feeds, tolerance=0.05)
+    saved = result.save(tmp_path / "repaired.onnx")
+    assert result.rows[0].change == "float input" and saved.size < 1.1 * quantized.stat().st_size
+    assert error(saved.path, floats, unseen) < 0.05 < error(quantized, floats, unseen)
 
 
 @pytest.mark.parametrize("runs", [2, 12, 30])
