@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from opstep.analysis.repair.counting import Counting
 from opstep.analysis.repair.feed_store import IN_FLIGHT, Arrays
 from opstep.analysis.repair.goals import AIM
 from opstep.analysis.repair.margin import Margin
+from opstep.analysis.repair.narrow_sums import NarrowSums
 from opstep.analysis.repair.rounded_weights import read_by, with_rounded
 from opstep.analysis.report import counted
 from opstep.analysis.workers import Portable, mapped_on, program_of
@@ -106,6 +108,14 @@ def survey(task: Task, feed: Arrays) -> Survey:
     found.outputs = session.outputs
     session.close()
     return found
+
+
+def narrow_sums(task: Task, kept: Ops, feed: Arrays) -> dict[str, str]:
+    """The ops whose sums the backend gets wrong, each with its reason."""
+    found, sums = Survey(), NarrowSums(PRECISIONS[task.precision])
+    with contextlib.closing(task.open(feed, kept)) as session:
+        record_run(session, scanning([found.visit, sums.visit], Progress("", quiet=True)), in_place=True)
+    return {found.calls.get(name, name): reason for name, reason in sums.reasons.items()}
 
 
 def trial(task: Task, kept: Ops, tolerance: float, case: tuple[Arrays, Arrays]) -> Trial:
@@ -213,6 +223,8 @@ class Search:
             if alone.problem or alone.error > _ROUNDING_SHARE * self._aim:
                 self._stop_rounding()
                 return True
+        if self._keep_sums(index):
+            return True
         if floor.issuperset(self.positions) or not self._take(everything, index):
             return False
         self._leave_out([name for name in self.positions if name not in floor], index)
@@ -225,6 +237,17 @@ class Search:
         for name in self.kept - floor:
             self.reasons[name] = f"without it, {self.trials[self.kept - {name}, index].problem}"
         return self.kept != floor
+
+    def _keep_sums(self, index: int) -> bool:
+        """Every long product adds a little error on a device that sums narrow, so no few of them are the cause."""
+        if self._task.options.get("backend", "numpy") in ("numpy", "cpu"):
+            return False
+        work = functools.partial(narrow_sums, self._task, self.kept)
+        ((_, _, reasons),) = mapped_on(self._executor, work, [(index, self._feeds.inputs[index])], IN_FLIGHT)
+        new = {name: reason for name, reason in reasons.items() if name in self.positions and name not in self.kept}
+        self.reasons |= new
+        self.kept = self.kept.union(new)
+        return bool(new)
 
     def _stop_rounding(self) -> None:
         """From here on, an op in float32 has its weights in float32 too."""

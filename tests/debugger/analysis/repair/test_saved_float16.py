@@ -141,17 +141,34 @@ def test_the_command(tmp_path, capsys):
     assert "agree" in capsys.readouterr().out and (tmp_path / "half.onnx").stat().st_size < 0.6 * path.stat().st_size
 
 
+def on_webgpu(path, feed):
+    from opstep.runtime.dialects.onnx.ort_providers import WEBGPU, new_session
+
+    return new_session(path, WEBGPU).run(None, feed)[0]
+
+
+def test_a_search_on_webgpu_keeps_the_long_sums_and_no_others(tmp_path):
+    webgpu_or_skip()
+    source = parse("""g (float[4, 2] x) => (float[4, 8] y) {
+        [short] h = MatMul(x, up) [squash] t = Sigmoid(h) [long] y = MatMul(t, down) }""")
+    random = np.random.default_rng(0)
+    for name, shape in [("up", (2, 4096)), ("down", (4096, 8))]:
+        source.graph.initializer.append(numpy_helper.from_array(random.random(shape, np.float32), name))
+    x, unseen = random.random((2, 4, 2), np.float32)
+    on_host = opstep.keep_float32(source, x).save(tmp_path / "host.onnx")
+    kept = opstep.keep_float32(source, x, backend="onnxruntime:webgpu")
+    assert kept.ops == ["long"] and "float16 sums" in kept.findings[-1].message
+    saved, expected = kept.save(tmp_path / "device.onnx"), opstep.run(source, unseen)["y"]
+    errors = [error(on_webgpu(file.path, {"x": unseen}), expected) for file in (saved, on_host)]
+    assert saved.ok and errors[0] < 1e-3 < 1e-2 < errors[1] and saved.size < 1.01 * on_host.size
+
+
 @pytest.mark.slow
 def test_t5_is_right_on_webgpu(tmp_path):
     webgpu_or_skip()
-    from opstep.runtime.dialects.onnx.ort_providers import WEBGPU, new_session
-
     path, feed = t5_encoder()
-    saved = opstep.keep_float32(path, feed).save(tmp_path / "t5.onnx")
+    saved = opstep.keep_float32(path, feed, tolerance=3e-3, backend="onnxruntime:webgpu").save(tmp_path / "t5.onnx")
     ids = feed["input_ids"][:, :-9:-1].copy()
     unseen = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    (got,), (expected,) = (
-        new_session(saved.path, WEBGPU).run(None, unseen),
-        onnxruntime.InferenceSession(path).run(None, unseen),
-    )
-    assert saved.ok and saved.size <= 75e6 and error(got, expected) < 1e-2
+    (expected,) = onnxruntime.InferenceSession(path).run(None, unseen)
+    assert saved.ok and saved.size <= 75e6 and error(on_webgpu(saved.path, unseen), expected) < 3e-3
