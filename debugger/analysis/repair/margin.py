@@ -1,6 +1,9 @@
 """The ops of a float32 run whose numbers, or whose running sums, come too near the end of float16's range."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from opstep.analysis.diagnose.health import FLOAT16_LIMIT, Health, peak_of
 from opstep.analysis.diagnose.meaning import meaning
@@ -8,7 +11,7 @@ from opstep.analysis.diagnose.sums import largest_sum
 from opstep.recording.record import Record
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.ref import Ref
-from opstep.runtime.values.tensor import Value, tensors_in
+from opstep.runtime.values.tensor import Tensor, Value, tensors_in
 
 _SAME_MASK = 2.0
 """A result within this factor of a large constant that went into it is that constant still, and no feed enlarges it."""
@@ -37,7 +40,7 @@ class Margin:
             (self._masks.get(ref.key, 0) if ref.key >= 0 else _constant_peak(ref) for ref in step.inputs), default=0
         )
         for ref, value, found in zip(step.outputs, record.outputs, healths, strict=True):
-            peak = found.peak if found else _peak(value)
+            peak = found.peak if found and not (found.nan or found.inf) else _peak(value)
             if peak < self._limit:
                 continue
             is_mask = mask / _SAME_MASK <= peak <= mask * _SAME_MASK or min(mask, peak) >= _MASK_END
@@ -58,4 +61,12 @@ def _constant_peak(ref: Ref) -> float:
 
 
 def _peak(value: Value) -> float:
-    return max((peak_of(tensor) for tensor in tensors_in(value) if tensor.dtype in FLOATS), default=0.0)
+    return max((_finite_peak(tensor) for tensor in tensors_in(value) if tensor.dtype in FLOATS), default=0.0)
+
+
+def _finite_peak(tensor: Tensor) -> float:
+    """An infinity of the float32 run is the same in float16, and so is no reason to keep an op."""
+    if math.isfinite(peak := peak_of(tensor)):
+        return peak
+    array = tensor.numpy()
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))

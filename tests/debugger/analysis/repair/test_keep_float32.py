@@ -104,6 +104,12 @@ def test_a_mask_is_no_reason_to_keep_an_op():
     assert opstep.keep_float32(model, np.float32([1, 2])).ops == []
 
 
+def test_an_infinity_that_float32_has_too_is_no_reason_to_keep_an_op():
+    model = model_of("[log] l = Log(x) [scale] s = Mul(l, shift) [squash] y = Sigmoid(s)")
+    assert opstep.keep_float32(model, np.float32([0, 2])).ops == []
+    assert opstep.keep_float32(model, np.float32([0, 1000])).ops == ["scale", "squash"]
+
+
 def test_every_feed_counts_and_a_held_out_one_that_fails_is_named(monkeypatch):
     monkeypatch.setattr(feed_store, "MEMORY_BYTES", 8)
     feeds = {name: np.float32([size, 2]) for name, size in [("a", 1), ("loud", 900), ("c", 3), ("d", 4)]}
