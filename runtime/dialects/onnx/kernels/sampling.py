@@ -13,7 +13,17 @@ from opstep.runtime.dialects.onnx.kernels.resize import cubic_weight
 from opstep.runtime.ops.attributes import forwards_to
 from opstep.runtime.ops.declarations import PRODUCT, Semantics, convolved_source
 from opstep.runtime.ops.registry import kernel
-from opstep.runtime.primitives.arrays import arange, astype, beside, choose, dtype_of, full, namespace, on_axis
+from opstep.runtime.primitives.arrays import (
+    arange,
+    astype,
+    beside,
+    check_fits,
+    choose,
+    dtype_of,
+    full,
+    namespace,
+    on_axis,
+)
 from opstep.runtime.primitives.reductions import average
 from opstep.runtime.values.device import Array, HostArray
 
@@ -147,10 +157,13 @@ def roi_align(
     xp, bins = namespace(x), (output_height, output_width)
     y = full(x, (len(rois), x.shape[1], *bins), 0)
     for region, (box, image) in enumerate(zip(rois * spatial_scale - shift, batch_indices.tolist(), strict=True)):
+        sides = box[:1:-1] - box[1::-1]
+        steps = [(side if shift else max(side, 1)) / count for side, count in zip(sides, bins, strict=True)]
+        per_bin = [sampling_ratio or max(math.ceil(step), 0) for step in steps]
+        # Each sample has four neighbours. The places along one axis are worked out even if the other has none.
+        check_fits(x, (4, x.shape[1], *bins, *(max(samples, 1) for samples in per_bin)), np.float64)
         axes = []
-        for start, end, count, size in zip(box[1::-1], box[:1:-1], bins, x.shape[2:], strict=True):
-            step = (end - start if shift else max(end - start, 1)) / count
-            samples = sampling_ratio or max(math.ceil(step), 0)
+        for start, step, samples, count, size in zip(box[1::-1], steps, per_bin, bins, x.shape[2:], strict=True):
             places = start + step * (np.arange(count)[:, None] + (np.arange(samples) + 0.5) / samples)
             # A place up to one pixel outside reads the edge. One further out reads zero.
             axes.append(np.where((places < -1) | (places > size), -2, places.clip(0, size - 1)).astype(dtype_of(x)))

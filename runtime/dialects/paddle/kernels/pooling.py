@@ -10,7 +10,7 @@ from opstep.runtime.dialects.paddle.kernels.images import channels_first, onnx_p
 from opstep.runtime.ops.attributes import forwards_to
 from opstep.runtime.ops.declarations import Semantics
 from opstep.runtime.ops.operands import Operands
-from opstep.runtime.primitives.arrays import along, beside, choose, dtype_of, namespace
+from opstep.runtime.primitives.arrays import along, beside, check_fits, choose, dtype_of, namespace
 from opstep.runtime.primitives.pooling import window_max, window_sum
 from opstep.runtime.primitives.reductions import add_up, average
 from opstep.runtime.primitives.sliding import Sizes, Window, slide
@@ -49,6 +49,8 @@ def _counts(window: Window, exclusive: bool) -> tuple[HostArray, ...]:
 
 
 def _over_windows(x: Array, window: Window, how: How, exclusive: bool) -> Array:
+    padded = map(sum, zip(window.before, window.size, window.after, strict=True))
+    check_fits(x, (*x.shape[:2], *padded))
     if how == "sum":
         return window_sum(x, window)
     if how == "avg":

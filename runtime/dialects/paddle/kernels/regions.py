@@ -15,7 +15,7 @@ from opstep.runtime.dialects.paddle.kernels.declare import offsets_of, op
 from opstep.runtime.dialects.paddle.kernels.suppression import CHOOSES, areas, best_first, survivors
 from opstep.runtime.ops.attributes import forwards_to
 from opstep.runtime.ops.declarations import Semantics
-from opstep.runtime.primitives.arrays import beside, check_fits
+from opstep.runtime.primitives.arrays import beside
 from opstep.runtime.values.device import Array, HostArray
 
 _LARGEST_GROWTH = math.log(1000 / 16)
@@ -167,10 +167,6 @@ def roi_align(
     lengths = np.diff(offsets_of(counts, offsets, len(regions)))
     if len(regions) and len(lengths) != x.shape[0]:
         raise ValueError(f"the regions are of {len(lengths)} images, but the batch has {x.shape[0]}")
-    if sampling_ratio <= 0 and regions.shape[1:] == (4,) and np.isfinite(regions).all():
-        # There is a sample for each element that a region covers, however far beyond the image it reaches.
-        sides = np.abs(regions[:, 2:].astype(np.float64) - regions[:, :2]) * spatial_scale
-        check_fits(x, (x.shape[1], math.ceil(sides.prod(axis=1).max(initial=0))))
     y = sampling.roi_align(
         x,
         regions,

@@ -70,6 +70,19 @@ def test_regions_that_cannot_be_read_stop_the_run(feed, message, tmp_path):
     assert message in stop.message
 
 
+@pytest.mark.parametrize(
+    ("op_type", "feed", "attributes"),
+    [
+        ("roi_align", {"ROIs": REGIONS, "RoisNum": np.array([1, 2], np.int32)}, {"sampling_ratio": 2**31 - 1}),
+        ("pool2d", {}, {"pooling_type": "avg", "ksize": [2, 2], "paddings": [2**31 - 1] * 2}),
+        ("pool2d", {}, {"pooling_type": "max", "ksize": [3, 3], "strides": [2**31 - 1] * 2, "ceil_mode": True}),
+    ],
+)
+def test_a_damaged_size_is_refused_before_anything_is_allocated(op_type, feed, attributes, tmp_path):
+    stop = one_op(tmp_path, op_type, {"X": IMAGES, **feed}, **attributes).cont()
+    assert stop.reason == "error" and "the limit is the free memory" in stop.message
+
+
 def test_no_regions_give_no_rows(tmp_path):
     session = one_op(tmp_path, "roi_align", {"X": IMAGES, "ROIs": REGIONS[:0], "RoisNum": np.zeros(2, np.int32)})
     session.cont()
