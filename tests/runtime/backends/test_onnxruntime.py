@@ -1,6 +1,7 @@
 """ONNX Runtime as a backend, and as the fallback of every other."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -78,7 +79,8 @@ def test_packed_integers_reach_its_kernels():
         q = QuantizeLinear(x, scale, zero)
         y = DequantizeLinear(q, scale, zero)
     }"""
-    proto = model(graph, zero=np.array(1, "int4"))
+    proto = model(graph)
+    proto.graph.initializer.append(onnx.helper.make_tensor("zero", onnx.TensorProto.INT4, [], [1]))
     (y,), notes = run_noting(proto, {"x": np.float32([-9, -1, 0.4, 2, 9])}, "onnxruntime")
     assert y.tolist() == [-4.5, -1, 0.5, 2, 3] and not notes
 

@@ -12,6 +12,7 @@ from opstep.runtime.dialects.onnx.rewriting.draft import Draft, subgraphs, with_
 from opstep.runtime.dialects.onnx.tensors import text
 from opstep.runtime.dialects.onnx.writer import write_node
 from opstep.runtime.ir.program import Block, Op, Program
+from opstep.runtime.values.dtypes import onnx_code
 from opstep.runtime.values.tensor import Tensor
 
 
@@ -51,7 +52,7 @@ def declare_outputs(draft: Draft, outputs: Mapping[str, Any]) -> None:
         array, declared = outputs.get(info.name), info.type.tensor_type
         if not isinstance(array, np.ndarray) or not info.type.HasField("tensor_type"):
             continue
-        declared.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        declared.elem_type = onnx_code(array.dtype)
         if declared.HasField("shape") and len(declared.shape.dim) != array.ndim:
             info.type.CopyFrom(helper.make_tensor_type_proto(declared.elem_type, [None] * array.ndim))
         for dimension, size in zip(info.type.tensor_type.shape.dim, array.shape, strict=False):

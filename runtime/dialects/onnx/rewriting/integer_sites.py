@@ -24,7 +24,7 @@ from opstep.runtime.dialects.onnx.rewriting.sites import (
 from opstep.runtime.dialects.onnx.rewriting.stages import session_of
 from opstep.runtime.dialects.onnx.rewriting.wiring import Patcher, Wiring, attribute, like, rewired
 from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.dtypes import DType, limits
+from opstep.runtime.values.dtypes import DType, limits, onnx_code
 
 _INT8 = np.dtype(np.int8)
 
@@ -238,4 +238,4 @@ def dequantized(patcher: Patcher, original: Original, axis: int, dtype: DType, *
         floats = patcher.node(f"{name}_dequantized", "Mul", [steps, patcher.weight(f"{name}_scale", grid.scale)])
     if dtype == np.float32:
         return floats
-    return patcher.node(f"{floats}_{dtype.name}", "Cast", [floats], to=helper.np_dtype_to_tensor_dtype(dtype))
+    return patcher.node(f"{floats}_{dtype.name}", "Cast", [floats], to=onnx_code(dtype))
