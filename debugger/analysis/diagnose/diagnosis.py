@@ -76,8 +76,9 @@ def examine(session: Session, *, own: bool, quiet: bool = False) -> Diagnosis:
     refused: list[Finding] = []
     across_calls: list[Finding] = []
     marks: dict[int, CallMark] = {}
-    with Progress("Diagnosing, step", quiet=quiet) as progress:
-        examination = Examination(session.program, progress)
+    progress = Progress("Diagnosing, step", quiet=quiet)
+    examination = Examination(session.program, progress)
+    with progress:
         if of_many:
             screening = Screening(session, recorded_calls(session, pausable=own), progress)
             marks, call = screening.marks, screening.first_faulty()
