@@ -8,7 +8,6 @@ from collections.abc import Hashable
 
 from numpy import ndarray
 
-from opstep.runtime.values.device import HOST
 from opstep.runtime.values.ref import Ref
 from opstep.runtime.values.sequences import Grown, Growth
 from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, held_array, tensors_in
@@ -18,7 +17,7 @@ ENTRY_BYTES = 400
 
 _POINTER_BYTES = 8
 
-_SMALL = 1024
+_SMALL = 4096
 """A host allocation of fewer bytes is counted again for each view of it, which is quicker than keeping track."""
 
 
@@ -71,14 +70,14 @@ class ValueCache:
             if type(value) is Grown:
                 return ENTRY_BYTES + _POINTER_BYTES * len(value) + self._count_growth(value.growth, change)
             return ENTRY_BYTES + sum(self._count(tensor, change) for tensor in tensors_in(value))
-        array, device = held_array(value), device_of(value)
-        if array is None:  # A weight that an op passed on as it was. Its program holds it anyway.
-            return ENTRY_BYTES
-        if device is HOST:
-            owner = array if array.base is None else array.base
-            if type(owner) is ndarray and owner.base is None and (size := owner.nbytes) < _SMALL:
+        array = held_array(value)
+        if type(array) is ndarray:
+            owner = array.base if type(array.base) is ndarray else array
+            if (size := owner.nbytes) < _SMALL and type(owner.base) is not ndarray:
                 return ENTRY_BYTES + size
-        allocation, size = device.allocation(array)
+        elif array is None:  # A weight that an op passed on as it was. Its program holds it anyway.
+            return ENTRY_BYTES
+        allocation, size = device_of(value).allocation(array)
         before = self._holders.pop(allocation, 0)
         if after := before + change:
             self._holders[allocation] = after

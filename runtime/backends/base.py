@@ -1,7 +1,7 @@
 """What the executor asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from opstep.runtime.ir.program import Op, Program
@@ -24,6 +24,8 @@ class Backend(ABC):
     """Whether running an op again is sure to give the same bits."""
     has_whole_runs = False
     """Whether `whole_run` is worth asking."""
+    shape_results: dict[Hashable, Sequence[Value]] | None = None
+    """Where the executor keeps what shape arithmetic gave on this backend. With None, it runs every op."""
 
     def place(self, value: Value) -> Value:
         """`value` where this backend keeps it: on its device, unless that lacks the dtype."""

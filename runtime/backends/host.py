@@ -21,6 +21,7 @@ class NumpyBackend(Backend):
     name = "numpy"
 
     def __init__(self) -> None:
+        self.shape_results = {}
         self._callers: dict[tuple[Kernel, int, tuple[DType | None, ...]], Caller] = {}
         """What each op's dialect has answered, since asking it again takes as long as a small kernel does."""
 

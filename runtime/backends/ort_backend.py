@@ -6,7 +6,7 @@ from opstep.runtime.backends.base import Backend, WholeRun
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.backends.ort_device import ort_device
 from opstep.runtime.backends.ort_whole import whole_run
-from opstep.runtime.backends.shapes import is_about_shapes, measure
+from opstep.runtime.backends.shapes import measure
 from opstep.runtime.dialects.onnx.ort_providers import CPU, available_providers, new_session, plug_ins
 from opstep.runtime.dialects.onnx.ort_session import Unsupported, identity_model, run_op, session_for
 from opstep.runtime.errors import UsageError, listed
@@ -14,7 +14,7 @@ from opstep.runtime.ir.program import Op, Program
 from opstep.runtime.ops.calling import Occurrence, Result
 from opstep.runtime.ops.dialect import dialect_of
 from opstep.runtime.ops.registry import Kernel
-from opstep.runtime.values.tensor import Tensor, Value
+from opstep.runtime.values.tensor import Tensor, Value, is_about_shapes
 
 _PACKAGES = {
     "cuda": "onnxruntime-gpu",
@@ -32,6 +32,7 @@ class OrtBackend(Backend):
         self.name, self.provider = _backend_name(provider), provider
         self.repeatable = self.has_whole_runs = provider == CPU
         self._providers = tuple(dict.fromkeys([provider, CPU]))
+        self.shape_results = {}
         self._host = NumpyBackend()
         self._device = ort_device(provider)
 

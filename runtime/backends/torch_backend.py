@@ -11,7 +11,7 @@ import torch
 
 from opstep.runtime.backends.base import Backend
 from opstep.runtime.backends.host import NumpyBackend
-from opstep.runtime.backends.shapes import is_about_shapes, measure
+from opstep.runtime.backends.shapes import measure
 from opstep.runtime.errors import UsageError
 from opstep.runtime.ir.program import Op
 from opstep.runtime.ops.calling import QUIET, Occurrence, Result
@@ -26,6 +26,7 @@ from opstep.runtime.values.tensor import (
     Value,
     array_of,
     device_of,
+    is_about_shapes,
     lod_of,
     tensors_in,
     to_python,
@@ -48,6 +49,7 @@ class TorchBackend(Backend):
         self.name = device.name + ("+tf32" if tf32 else "")
         self.device = device
         self.repeatable = device.where.type == "cpu"  # A GPU adds with atomics, in any order.
+        self.shape_results = {}
         self._device_type = device.where.type
         self._tf32 = tf32
         self._host = NumpyBackend()

@@ -1,11 +1,12 @@
 """The executor: take a ready op, read its inputs, call it, record what it wrote."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from time import perf_counter
 
 from opstep.runtime.errors import OpError
 from opstep.runtime.execution.channels import Effect, Outcome, regroup, take_effect, values_of
+from opstep.runtime.execution.shape_results import Kind, key_of, kind_of, remember
 from opstep.runtime.execution.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
 from opstep.runtime.execution.transfer import transfer
 from opstep.runtime.ir.plan import Plan, has_effect, plan_of
@@ -20,6 +21,9 @@ from opstep.runtime.values.tensor import Tensor, Value, laid_out
 Recall = Callable[[Sequence[Ref]], list[Value]]
 """Gives values that are no longer in `State.live`."""
 
+Route = tuple[Dialect, Kernel | None, Kind | None]
+"""How an op runs. It has a kind if it did shape arithmetic the first time that it ran."""
+
 
 def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple[Step, Sequence[Value]]:
     """Run one ready op. The state stays as it is, so nothing is lost if the op fails or is interrupted."""
@@ -30,9 +34,6 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
         return _resume(state, task, setup, recall)
     plan = frame.plan
     op = frame.block.ops[index]
-    dialect, kernel = plan.routes[index] or _first_route(plan, index, op)
-    if setup.kernels or state.overrides:
-        op, kernel = _replaced(op, state, setup)
     ticket = frame.ticket_of(index) if state.fifo else index
     position, occurrence = state.position, frame.occurrence
     refs: list[Ref] = []
@@ -48,13 +49,20 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
                 inputs.append(live[ref.key])
         if len(inputs) < len(refs):
             inputs = _read(state, refs, recall)
+        dialect, kernel, kind = plan.routes[index] or _first_route(plan, index, op, inputs)
+        if (setup.kernels or state.overrides) and (replaced := _replaced(op, state, setup)) != (op, kernel):
+            op, kernel, kind = *replaced, None
         step = Step(position, state.turn, task, ticket, op, tuple(refs), (), setup, kernel, occurrence, 0.0, "")
         if op.domain == OWN_DOMAIN and has_effect(op):
             return step, _communicate(state, step, inputs, recall)
         if (op.blocks or kernel is None) and (control := _control(op, kernel, setup, inputs)):
             step.opener = Opener(op, control, ticket, position)
             return step, _take_turn(state, step, frame, inputs, recall)
-        outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence, dialect)
+        # A loop's counters change with each iteration, so it would not pay to remember what is computed from them.
+        if kind is None or frame.iteration or setup.precision is not None:
+            outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence, dialect)
+        else:
+            outputs = _shape_arithmetic(step, kind, inputs)
         names = plan.writes[index]
         # Nearly every op has one plain output under a new name, which needs only this much of `_record_outputs`.
         if len(outputs) == 1 == len(names) and not plan.layouts and names[0] not in local:
@@ -65,16 +73,30 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
         raise _failure(op, position, refs, error) from error
 
 
-def _first_route(plan: Plan, index: int, op: Op) -> tuple[Dialect, Kernel | None]:
+def _first_route(plan: Plan, index: int, op: Op, inputs: Sequence[Value]) -> Route:
     dialect = dialect_of(op)
-    route = plan.routes[index] = _shared_route(dialect, dialect.kernel(op))
+    kernel = dialect.kernel(op)
+    route = plan.routes[index] = _shared_route(dialect, kernel, kind_of(op, kernel, inputs))
     return route
 
 
-@cache
-def _shared_route(dialect: Dialect, kernel: Kernel | None) -> tuple[Dialect, Kernel | None]:
-    """All ops with one kernel share one pair, which leaves the collector less to walk."""
-    return dialect, kernel
+@lru_cache(maxsize=4096)
+def _shared_route(dialect: Dialect, kernel: Kernel | None, kind: Kind | None) -> Route:
+    """Ops that run alike share one route, which leaves the collector less to walk."""
+    return dialect, kernel, kind
+
+
+def _shape_arithmetic(step: Step, kind: Kind, inputs: Sequence[Value]) -> Sequence[Value]:
+    """The op's outputs. It is run only if the backend has not yet run one of its kind on the same operands."""
+    start, results = perf_counter(), step.setup.backend.shape_results
+    key = key_of(kind, inputs)
+    if results and (outputs := results.get(key)):
+        step.seconds = perf_counter() - start
+        return outputs
+    outputs, step.note, step.seconds = call_op(step.op, step.kernel, step.setup, inputs, step.occurrence)
+    if results is not None and key is not None and not step.note:
+        remember(results, key, outputs)
+    return outputs
 
 
 def _replaced(op: Op, state: State, setup: Setup) -> tuple[Op, Kernel | None]:

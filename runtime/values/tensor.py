@@ -17,6 +17,9 @@ from opstep.runtime.values.dtypes import dtype_name
 from opstep.runtime.values.layouts import PLAIN, Unpacker, pack
 from opstep.runtime.values.lod import Lod, checked_lod
 
+_SHAPE_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
+_SHAPE_SIZE = 64
+
 
 class Tensor:
     """An array with a dtype, a shape and a place. `numpy.asarray(tensor)` reads it, wherever it lives.
@@ -24,13 +27,15 @@ class Tensor:
     A tensor in a scope never changes. One that you made can be filled through `mutable_data`.
     """
 
-    __slots__ = ("__weakref__", "_array", "_device", "_load", "_lod", "_memory", "dtype", "place", "shape")
+    __slots__ = ("__weakref__", "_array", "_contents", "_device", "_load", "_lod", "_memory", "dtype", "place", "shape")
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     place: str
     """The device that holds the data, such as "cpu" or "cuda:0"."""
     _array: Array
+    _contents: bytes | None
+    """What `shape_contents` gives for this tensor, once it has been asked, or b"" for nothing."""
     _device: Device
     _load: Callable[[], HostArray] | None
     _lod: Lod
@@ -45,7 +50,7 @@ class Tensor:
         """
         array = host_copy(data)
         self.dtype, self.shape, self._array, self._device, self._load = array.dtype, array.shape, array, HOST, None
-        self.place = HOST.name
+        self.place, self._contents = HOST.name, b""
         self._lod = lod_of(data) if lod is None else checked_lod(lod, array.shape)
         self._memory = array.reshape(-1)
 
@@ -57,7 +62,7 @@ class Tensor:
         except TypeError:
             raise UsageError(f"{dtype!r} is not a dtype.") from None
         tensor = deferred(dtype, _sizes(shape, open_sizes=True), _unallocated)
-        tensor._memory = None
+        tensor._memory, tensor._contents = None, b""
         return tensor
 
     def mutable_data(self, place: str = "cpu", shape: Sequence[int] | None = None) -> Array:
@@ -97,7 +102,7 @@ class Tensor:
             ) from None
         twin = wrap(array_of(self).reshape(sizes), self._device)
         if hasattr(self, "_memory"):
-            twin._memory = self._memory
+            twin._memory, twin._contents = self._memory, b""
         return twin
 
     @property
@@ -160,7 +165,7 @@ def wrap(array: Array, device: Device = HOST) -> Tensor:
     else:
         tensor.dtype, tensor.shape = device.dtype_of(array), tuple(array.shape)
     tensor._array, tensor._device, tensor._load = array, device, None
-    tensor.place = device.name
+    tensor.place, tensor._contents = device.name, None
     return tensor
 
 
@@ -168,7 +173,7 @@ def deferred(dtype: np.dtype[Any], shape: tuple[int, ...], load: Callable[[], Ho
     """A host tensor whose storage is asked of `load` at every use, and never before the first."""
     tensor = object.__new__(Tensor)
     tensor.dtype, tensor.shape, tensor._array, tensor._device, tensor._load = dtype, shape, None, HOST, load
-    tensor.place = HOST.name
+    tensor.place, tensor._contents = HOST.name, None
     return tensor
 
 
@@ -238,6 +243,34 @@ def host_operands(values: Sequence[Value]) -> tuple[list[Any], tuple[np.dtype[An
     return arguments, dtypes
 
 
+def is_about_shapes(value: Value) -> bool:
+    """A tensor on the host is taken to be about shapes if it has few elements, and they are integers or truths."""
+    return (
+        type(value) is Tensor
+        and value.dtype in _SHAPE_DTYPES
+        and value.place == HOST.name
+        and math.prod(value.shape) <= _SHAPE_SIZE
+    )
+
+
+def shape_contents(values: Sequence[Value]) -> tuple[bytes, ...] | None:
+    """If every value is about shapes: a key that is equal only for the same dtypes, shapes and elements."""
+    found: tuple[bytes, ...] = ()
+    for value in values:
+        if type(value) is not Tensor:
+            return None
+        contents = value._contents
+        if contents is None:
+            contents = b""
+            if is_about_shapes(value):
+                contents = f"{value.dtype.char}{value.shape}".encode() + array_of(value).tobytes()
+            value._contents = contents
+        if not contents:
+            return None
+        found += (contents,)
+    return found
+
+
 def device_of(tensor: Tensor) -> Device:
     return tensor._device
 
@@ -251,7 +284,7 @@ def with_lod(tensor: Tensor, lod: Lod) -> Tensor:
     if lod == lod_of(tensor):
         return tensor
     twin = copy.copy(tensor)
-    twin._lod = lod
+    twin._lod, twin._contents = lod, b""
     return twin
 
 

@@ -25,6 +25,7 @@ from opstep.runtime.dialects.onnx.schemas import schema_of
 from opstep.runtime.dialects.onnx.writer import write_model
 from opstep.runtime.ir.plan import is_weight
 from opstep.runtime.ir.program import EMPTY, Block, Op, Variable
+from opstep.runtime.ops.attributes import frozen
 from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.ops.user_kernels import op_libraries
 from opstep.runtime.values.device import HostArray
@@ -150,7 +151,7 @@ def _example(op: Op) -> tuple[Op, bool, bool]:
     The first is whether weights are constants: a layer's kernel may pack them, and some of ONNX Runtime's own ops
     build tables from them. The second is whether inputs need ranks, to infer the types inside an inlined definition.
     """
-    key = (op.type, op.domain, op.version, _frozen(op.attrs), *op.blocks.values(), *map(bool, op.outputs))
+    key = (op.type, op.domain, op.version, frozen(op.attrs), *op.blocks.values(), *map(bool, op.outputs))
     place = _example_place(key)
     if not place:
         place.append(op)
@@ -161,15 +162,6 @@ def _example(op: Op) -> tuple[Op, bool, bool]:
 @functools.lru_cache(maxsize=1 << 12)
 def _example_place(key: Hashable) -> list[Op]:
     return []
-
-
-def _frozen(attrs: Mapping[str, Any]) -> Hashable:
-    """`repr` tells 1 from 1.0 and 0.0 from -0.0, but shortens arrays."""
-    text = repr(attrs)
-    if "array(" not in text:
-        return text
-    items = (item for value in attrs.values() for item in (value if isinstance(value, tuple | list) else [value]))
-    return text, *(write_tensor(item).SerializeToString() for item in items if isinstance(item, np.ndarray))
 
 
 def _type_of(value: Value) -> Hashable:
