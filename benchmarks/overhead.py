@@ -1,7 +1,7 @@
 """What a step costs when the op costs nothing: `python -m benchmarks.overhead`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import opstep
 from benchmarks.history import Row, finished, peak
 from benchmarks.measure import medians, print_table, use_one_thread
-from tests.programs import chain
+from tests.programs import chain, parse
 
 FEED = {"v0": np.ones(4, np.float32)}
 
@@ -41,6 +41,29 @@ def rows() -> Iterator[Row]:
         "at most 12×",
     )
     yield "Memory for the same", f"{peak(whole['100000']) / peak(whole['10000']):.1f}×", "at most 12×"
+
+    for what, work in {
+        "A loop that appends to a sequence": appending,
+        "`diagnose` with all outputs NaN": spreading,
+    }.items():
+        long, short = medians({str(count): work(count) for count in (10_000, 1_000)}, 3).values()
+        yield f"{what}, 10,000 against 1,000", f"{long / short:.1f}×", "at most 12×"
+
+
+def appending(count: int) -> Callable[[], object]:
+    model = parse("""g (float[4] v0, int64 trips) => (float[?] y) {
+        none = SequenceEmpty()
+        all = Loop(trips, "", none) <body = b (int64 i, bool c, seq(float) so_far) => (bool d, seq(float) more) {
+            d = Identity(c)  item = Sin(v0)  more = SequenceInsert(so_far, item) }>
+        y = ConcatFromSequence<axis = 0>(all) }""")
+    return functools.partial(finished, opstep.load(model), {**FEED, "trips": np.array(count)})
+
+
+def spreading(count: int) -> Callable[[], object]:
+    outputs = ", ".join(f"float[4] v{i + 1}" for i in range(count))
+    ops = " ".join(f"v{i + 1} = Sqrt(v{i})" for i in range(count))
+    program = opstep.load(parse(f"g (float[4] v0) => ({outputs}) {{ {ops} }}"))
+    return functools.partial(opstep.diagnose, program, {"v0": -FEED["v0"]})
 
 
 if __name__ == "__main__":

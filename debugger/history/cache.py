@@ -15,8 +15,6 @@ from opstep.runtime.values.tensor import Tensor, Value, array_of, device_of, hel
 ENTRY_BYTES = 400
 """What Python needs to hold a tensor in the cache, beside its data."""
 
-_POINTER_BYTES = 8
-
 _SMALL = 4096
 """A host allocation of fewer bytes is counted again for each view of it, which is quicker than keeping track."""
 
@@ -68,7 +66,7 @@ class ValueCache:
         """Note one holder more or less for the value's memory. Returns the bytes that this takes or frees."""
         if type(value) is not Tensor:
             if type(value) is Grown:
-                return ENTRY_BYTES + _POINTER_BYTES * len(value) + self._count_growth(value.growth, change)
+                return ENTRY_BYTES + self._count_growth(value.growth, change)
             return ENTRY_BYTES + sum(self._count(tensor, change) for tensor in tensors_in(value))
         array = held_array(value)
         if type(array) is ndarray:

@@ -6,7 +6,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from opstep.runtime.execution.state import State
-from opstep.runtime.values.tensor import tensors_in
+from opstep.runtime.values.sequences import nbytes_of
+from opstep.runtime.values.tensor import Value
 
 MIN_SPACING = 512
 
@@ -28,7 +29,7 @@ class Checkpoints:
         self.due = state.position + max(self.spacing, entries // 4)  # Copying must stay cheap beside the steps.
         size = 1000 + 50 * entries
         if size <= self.limit:
-            size += sum(tensor.nbytes + 300 for value in state.live.values() for tensor in tensors_in(value))
+            size += sum(map(_bytes_of, state.live.values()))
         if size > self.limit:
             return
         self.states.append(state.copy())
@@ -66,3 +67,8 @@ def copying_cost(state: State) -> int:
 def _entries_in(state: State) -> int:
     """A measure of the work of copying `state`."""
     return len(state.live) + sum(len(frame.refs) + len(frame.waiting) // 4 for task in state.tasks for frame in task)
+
+
+def _bytes_of(value: Value) -> int:
+    """With what Python needs for each tensor."""
+    return nbytes_of(value) + 300 * (len(value) if isinstance(value, tuple) else 1)

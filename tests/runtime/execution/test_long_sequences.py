@@ -1,4 +1,6 @@
+import copy
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -118,3 +120,32 @@ def test_a_shared_item_is_tested_once_and_found_in_every_sequence_that_has_it():
     found = [list(tensors_where(sequence, is_odd)) for sequence in (left, right, start, left)]
     assert found == [[items[1], items[3]], [items[1]], [items[1]], [items[1], items[3]]]
     assert tested == items
+
+
+def test_a_sequence_that_grew_acts_as_the_tuple_of_its_items_whatever_grows_out_of_it():
+    a, b, c, d, e = (wrap(np.array(number)) for number in range(5))
+    start = appended(appended((a,), b), c)
+    left, right = appended(start, d), appended(start, e)
+    uses = [
+        *(len, list, tuple, repr, hash, copy.copy, bool),
+        lambda s: (s[0], s[-1], s[1:], s[::-1], s[5:], [*reversed(s)]),
+        lambda s: (s + (a,), (a,) + s, s + s, s * 2),  # noqa: RUF005
+        lambda s: (d in s, s.count(e), s.index(c), s == (a, b, c), s != start, s == ()),
+    ]
+    for grown, plain in ((start, (a, b, c)), (left, (a, b, c, d)), (right, (a, b, c, e))):
+        assert [use(grown) for use in uses] == [use(plain) for use in uses]
+        with pytest.raises(IndexError):
+            grown[len(plain)]
+
+
+def test_the_memory_of_all_the_sequences_of_a_loop_grows_in_proportion_to_its_length():
+    def memory(trips):
+        item, sequences = wrap(np.array(0)), [()]
+        tracemalloc.start()
+        for _ in range(trips):
+            sequences.append(appended(sequences[-1], item))
+        used, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return used
+
+    assert memory(10_000) < 12 * memory(1000)
