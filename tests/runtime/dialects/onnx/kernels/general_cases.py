@@ -9,6 +9,7 @@ import numpy as np
 from onnx import defs, helper
 
 from tests.runtime.dialects.onnx.kernels import nn_cases
+from tests.runtime.dialects.onnx.kernels.harness import OLD_RUNTIME
 
 GENERATORS = {}
 NEWEST = 25
@@ -336,7 +337,7 @@ def compress(d):
 
 @generates("OneHot")
 def one_hot(d):
-    indices = d.indices(6, d.shape(1, 3))
+    indices = d.indices(6, d.shape(1, 3, empty=not OLD_RUNTIME))  # Given no indices, it divides by zero.
     return [indices, np.array(4), d.tensor([2], d.of("float32", "int64"))], {"axis": d.maybe(d.axis(indices.ndim + 1))}
 
 

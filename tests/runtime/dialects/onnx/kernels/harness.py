@@ -5,10 +5,13 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import opstep
-from opstep.runtime.values.dtypes import FLOATS
+from opstep.runtime.values.dtypes import FLOATS, onnx_code
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 """Relative to the value, or to 1 for smaller values. Every other dtype must match exactly."""
+
+OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
+"""An older ONNX Runtime has no answer for some forms of some ops, so tests draw only the other forms."""
 
 
 def one_op(op_type, inputs, *, opset=21, outputs=1, domain="", **attrs):
@@ -23,7 +26,7 @@ def one_op(op_type, inputs, *, opset=21, outputs=1, domain="", **attrs):
     graph = helper.make_graph(
         [node],
         op_type,
-        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feed.items()],
+        [helper.make_tensor_value_info(n, onnx_code(x.dtype), x.shape) for n, x in feed.items()],
         [helper.make_empty_tensor_value_info(name) for name in node.output],
     )
     opsets = [helper.make_opsetid("", opset), *([helper.make_opsetid(domain, 1)] if domain else [])]

@@ -5,7 +5,7 @@ import pytest
 
 import opstep
 from tests.backends import BACKENDS, Recording
-from tests.runtime.dialects.onnx.kernels.harness import assert_matches, one_op, run_onnxruntime, run_op
+from tests.runtime.dialects.onnx.kernels.harness import OLD_RUNTIME, assert_matches, one_op, run_onnxruntime, run_op
 from tests.runtime.dialects.onnx.kernels.nn_cases import Draw
 
 
@@ -19,7 +19,8 @@ def fused_matmul(d):
 
 
 def matmul_nbits(d):
-    bits, block, k, n = d.of(2, 4, 8), d.of(16, 32), d.of(32, 40, 96), d.int(1, 9)
+    widths = (4, 8) if OLD_RUNTIME else (2, 4, 8)
+    bits, block, k, n = d.of(*widths), d.of(16, 32), d.of(32, 40, 96), d.int(1, 9)
     blocks = -(-k // block)
     packed = d.array(n, blocks, block * bits // 8, dtype="uint8")
     zeros = d.of(None, d.array(n, -(-blocks * bits // 8), dtype="uint8"), *[d.uniform(0, 15, n, blocks)] * (bits == 4))
@@ -67,7 +68,9 @@ def test_matches_onnxruntime_without_falling_back(op_type):
         for backend in BACKENDS:
             recording = Recording(backend)
             got = list(opstep.run(model, feed, backend=recording).values())
-            assert_matches(got, expected, context=f"{backend}, seed {seed}, {options}")
+            for ours, theirs in zip(got, expected, strict=True):
+                if theirs is not None or not OLD_RUNTIME:  # It leaves a skip norm's statistics unwritten.
+                    assert_matches(ours, theirs, context=f"{backend}, seed {seed}, {options}")
             assert not recording.fallbacks
 
 

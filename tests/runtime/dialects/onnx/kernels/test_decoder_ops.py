@@ -5,7 +5,6 @@ import os
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -14,14 +13,12 @@ from opstep.runtime.errors import OpError
 from opstep.runtime.ops.failures import IndexOutOfRange, SizeMismatch
 from opstep.runtime.primitives import derived
 from tests.backends import BACKENDS, Recording
-from tests.runtime.dialects.onnx.kernels.harness import assert_matches, one_op, run_onnxruntime, run_op
+from tests.runtime.dialects.onnx.kernels.harness import OLD_RUNTIME, assert_matches, one_op, run_onnxruntime, run_op
 from tests.runtime.dialects.onnx.kernels.nn_cases import Draw
 
 CONTRIB = {"domain": "com.microsoft"}
 EXAMPLES = int(os.environ.get("OPSTEP_TEST_EXAMPLES", 25))
-RECENT_ORACLE = pytest.mark.skipif(
-    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32), reason="this ONNX Runtime lacks forms of the op"
-)
+RECENT_ORACLE = pytest.mark.skipif(OLD_RUNTIME, reason="this ONNX Runtime lacks forms of the op")
 OP_TYPES = [
     "RotaryEmbedding",
     "MultiHeadAttention",
