@@ -12,6 +12,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 470, 22, 180
 _TRIED, _CHOSEN, _GOAL = "#4c84d6", "#1e9e55", "#c77700"
 _DECADES = 5
 """Below the largest error by more than this, errors are drawn on the lowest line."""
+_LEAST_SPAN = 0.05
+"""The axis spans at least this share of the size, so that a few bytes do not look like a price."""
 
 
 class Point(NamedTuple):
@@ -20,6 +22,8 @@ class Point(NamedTuple):
     size: int
     error: float
     label: str
+    is_partial: bool = False
+    """Whether it was given up at a feed that it failed, so that other feeds may be further off."""
 
 
 def error_against_size(points: Sequence[Point], chosen: Point, tolerance: float | None) -> str:
@@ -31,7 +35,8 @@ def error_against_size(points: Sequence[Point], chosen: Point, tolerance: float 
     bottom = max(math.floor(math.log10(min(errors))), top - _DECADES)
     if not all(point.error for point in points):
         bottom -= 1
-    least, most = min(point.size for point in points), max(point.size for point in points)
+    least = min(point.size for point in points)
+    most = max(least * (1 + _LEAST_SPAN), *(point.size for point in points))
 
     def x(size: float) -> float:
         return _LEFT + 12 + (_RIGHT - _LEFT - 24) * (size - least) / (most - least or 1)
@@ -58,10 +63,14 @@ def error_against_size(points: Sequence[Point], chosen: Point, tolerance: float 
         radius, colour = (6, _CHOSEN) if point == chosen else (3.5, _TRIED)
         title = escape(f"{point.label}: {format_size(point.size)}, off by {point.error:.2g}")
         centre = f'cx="{x(point.size):.1f}" cy="{y(point.error):.1f}"'
-        parts.append(f'<circle {centre} r="{radius}" fill="{colour}"><title>{title}</title></circle>')
+        paint = f'stroke="{colour}" fill="{colour}" fill-opacity="{0 if point.is_partial else 1}"'
+        parts.append(f'<circle {centre} r="{radius}" {paint}><title>{title}</title></circle>')
     if points[0] != chosen:
-        parts.append(_text(x(points[0].size) + 7, y(points[0].error) + 13, "before", "start", _TRIED))
-    parts.append(_text(x(chosen.size) + 9, y(chosen.error) - 7, "chosen", "start", _CHOSEN))
+        parts.append(_text(x(points[0].size), y(points[0].error) - 7, "before", "middle", _TRIED))
+    side, anchor = (10, "start") if chosen.size - least < most - chosen.size else (-10, "end")
+    parts.append(_text(x(chosen.size) + side, y(chosen.error) + 4, "chosen", anchor, _CHOSEN))
+    if any(point.is_partial for point in points):
+        parts.append(_text(_RIGHT, 12, "○ given up early", "end", _TRIED))
     return (
         f'<svg role="img" aria-label="Error against size" viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" '
         f'style="display:block;max-width:100%;margin:8px 0;font:11px sans-serif">{"".join(parts)}</svg>'

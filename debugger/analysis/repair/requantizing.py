@@ -157,10 +157,10 @@ class _Outcome:
         return False, error, f"{text}, though it was off by {searched_error:.2g} in the search."
 
     def point(self, tried: Tried) -> Point:
-        marks, label = tried.on(self.feeds.searched), counted(len(tried.choice), "change")
-        if len(marks) < len(self.feeds.searched):
+        marks, label = list(tried.marks.values()), counted(len(tried.choice), "change")
+        if is_partial := len(tried.on(self.feeds.searched)) < len(self.feeds.searched):
             label += f", given up after {counted(len(marks), 'feed')}"
-        return Point(self.model.draft(tried.choice).nbytes, worst_error(marks), label)
+        return Point(self.model.draft(tried.choice).nbytes, worst_error(marks), label, is_partial)
 
     @functools.cached_property
     def points(self) -> list[Point]:

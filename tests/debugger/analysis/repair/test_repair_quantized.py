@@ -72,6 +72,16 @@ def test_a_scale_for_each_channel_comes_before_float(tmp_path):
         result.save(floats)
 
 
+def test_the_plot_gives_the_error_of_the_summary_and_marks_what_was_given_up(tmp_path):
+    quantized, floats, feeds, _ = uneven(tmp_path)
+    feeds[1] = {"x": 2 * feeds[1]["x"]}  # It is held out, and beyond the calibrated range.
+    result = opstep.repair_quantized(quantized, floats, feeds)
+    assert result.error == result.held_out_error
+    assert f"off by {result.error:.2g}</title></circle><text" in result._repr_html_()
+    assert "given up early" not in result._repr_html_()
+    assert "given up early" in opstep.repair_quantized(quantized, floats, feeds, tolerance=1e-5)._repr_html_()
+
+
 def test_all_in_float_is_the_float_model_with_its_relu(tmp_path):
     quantized, floats, feeds, unseen = uneven(tmp_path)
     saved = opstep.repair_quantized(quantized, floats, feeds, tolerance=1e-5).save(tmp_path / "repaired.onnx")
