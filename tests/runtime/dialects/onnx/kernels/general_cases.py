@@ -154,7 +154,10 @@ def reduce(d):
     if d.op_type == "ReduceProd":
         x = x.clip(-1, 1)
     axes = d.maybe(d.axes(x.ndim)) if x.ndim else None
-    return d.given([x], axes=axes, keepdims=d.of(None, 0, 1), noop_with_empty_axes=d.of(None, 0, 1))
+    keepdims, noop = d.of(None, 0, 1), d.of(None, 0, 1)
+    if OLD_RUNTIME and not np.size(() if axes is None else axes):
+        noop = None  # It cannot reduce over no axes.
+    return d.given([x], axes=axes, keepdims=keepdims, noop_with_empty_axes=noop)
 
 
 @generates("ArgMax ArgMin")

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tests.runtime.dialects.onnx.kernels.harness import OLD_RUNTIME
+
 GENERATORS = {}
 
 
@@ -134,7 +136,7 @@ def deform_conv(d, op):
 
 @generates("Col2Im")
 def col2im(d, op):
-    rank = d.int(1, 3)
+    rank = 2 if OLD_RUNTIME else d.int(1, 3)  # In other ranks, it leaves the gaps between blocks unwritten.
     block, strides, dilations, counts = (np.array(d.ints(rank, 1, 3)) for _ in range(4))
     if rank != 2:
         dilations[:] = 1  # ONNX Runtime dilates correctly in two dimensions only.
@@ -154,7 +156,7 @@ def pool(d, op):
     if op == "MaxPool" and opset >= 8:
         dtype, outputs = d.of("float32", "float64", *["int8", "uint8"] * (opset >= 12)), d.int(1, 2)
         attrs["storage_order"] = d.int(0, 1)
-    elif op == "AveragePool" and not (attrs.get("ceil_mode") and attrs.get("dilations")):
+    elif op == "AveragePool" and not (attrs.get("ceil_mode") and (attrs.get("dilations") or OLD_RUNTIME)):
         attrs["count_include_pad"] = d.int(0, 1)
     elif op == "LpPool":
         attrs["p"] = d.int(1, 3)

@@ -7,7 +7,7 @@ import pytest
 
 import opstep
 from tests.backends import BACKENDS, Recording
-from tests.runtime.dialects.onnx.kernels.harness import TOLERANCES, assert_matches, one_op, run_onnxruntime
+from tests.runtime.dialects.onnx.kernels.harness import OLD_RUNTIME, TOLERANCES, assert_matches, one_op, run_onnxruntime
 from tests.runtime.dialects.onnx.kernels.nn_cases import GENERATORS, Draw
 
 EXAMPLES = int(os.environ.get("OPSTEP_TEST_EXAMPLES", 25))
@@ -32,6 +32,8 @@ def tolerance(op_type, feed, expected):
 
 @pytest.mark.parametrize("op_type", sorted(GENERATORS))
 def test_matches_onnxruntime(op_type):
+    if op_type in ("DeformConv", "TensorScatter") and OLD_RUNTIME:
+        pytest.skip("this ONNX Runtime has no kernel for the op")
     for model, feed, context in examples(op_type, EXAMPLES):
         expected = run_onnxruntime(model, feed)
         for backend in BACKENDS:
