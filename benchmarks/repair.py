@@ -11,13 +11,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnxruntime
+import onnxruntime.quantization  # Neither side's imports are timed.
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import opstep
+import opstep.api
 from benchmarks.measure import print_table, use_one_thread
 from opstep.analysis.repair.saving import format_size
 from opstep.runtime.dialects.onnx.ort_providers import WEBGPU, available_providers
@@ -45,15 +48,21 @@ T5_SENTENCES = [
 ]
 
 
+class OneThread(onnxruntime.SessionOptions):
+    """Idle threads would spin, and be counted as CPU time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.intra_op_num_threads, self.log_severity_level = 1, 4
+
+
 def error(got: Any, expected: Any) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
 def outputs(model: Path, feeds: Sequence[Feed]) -> list[Any]:
     """As the file is deployed: in ONNX Runtime, with its optimisations on."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model, options)
+    session = onnxruntime.InferenceSession(model, OneThread())
     return [session.run(None, feed)[0] for feed in feeds]
 
 
@@ -121,7 +130,8 @@ def cls(folder: Path) -> Iterator[list[str]]:
     quantized, feeds = folder / "cls-int8.onnx", lines(seed=0, count=32)
 
     def quantize_and_repair() -> Any:
-        quantize(floats, quantized, calibration)
+        with mock.patch.object(onnxruntime, "SessionOptions", OneThread):
+            quantize(floats, quantized, calibration)
         return opstep.repair_quantized(quantized, floats, feeds, tolerance=CLS_TOLERANCE)
 
     result, seconds = timed(quantize_and_repair)

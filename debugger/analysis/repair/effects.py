@@ -42,6 +42,10 @@ class Effect(NamedTuple):
         """A square, since the errors of several quantizers add up as squares."""
         return self.outputs**2 + self.scores**2
 
+    def pooled(self, other: Effect, share: float) -> Effect:
+        """Over the feeds of both, of which the other's are this share."""
+        return Effect(*(math.sqrt((1 - share) * a**2 + share * b**2) for a, b in zip(self, other, strict=True)))
+
 
 class Bench:
     """Runs a quantized model with any changes, op for op as it is written."""

@@ -38,6 +38,8 @@ _GROWTH = 3
 """Each model that is tried has so many times as many changes as the last, until one meets the goal."""
 _SECOND_THOUGHTS = 4
 """So many of the dearest changes are taken back in turn, in case the goal is met without them."""
+_CLOSE_ENOUGH = 0.05
+"""No model is built and run in order to save less than this share of the changes, or of their price."""
 _JOB = 32
 """A worker opens the model once for so many experiments."""
 
@@ -108,17 +110,19 @@ class Search:
         feeds, sites = self._feeds, self._bench.model.sites
         worst = self._worst = sorted(feeds.searched, key=lambda index: -self.start.marks[index].error)[:RANKING_FEEDS]
         numbers = list(range(len(sites)))
-        if len(numbers) > FEWEST_LOOKED_AT:
-            self._measure([(number, None) for number in numbers], worst[:FIRST_FEEDS])
-            numbers.sort(key=lambda number: -self.effects[number, None].harm)
-            numbers = sorted(numbers[: max(FEWEST_LOOKED_AT, round(CLOSER_LOOK * len(numbers)))])
+        first, rest = (worst[:FIRST_FEEDS], worst[FIRST_FEEDS:]) if len(numbers) > FEWEST_LOOKED_AT else (worst, [])
+        self._measure([(number, None) for number in numbers], first)
+        numbers.sort(key=lambda number: -self.effects[number, None].harm)
+        numbers = sorted(numbers[: max(FEWEST_LOOKED_AT, round(CLOSER_LOOK * len(numbers)))])
+        if rest:
+            self._measure([(number, None) for number in numbers], rest, len(first))
         # A range must hold for every feed, so it is taken from all of them.
         samples = self._bench.samples(numbers, (feeds.inputs[index] for index in feeds.searched))
-        options = ((number, [None, *sites[number].changes(samples.get(number))]) for number in numbers)
-        self._measure([(number, change) for number, changes in options for change in changes], worst)
+        self._measure([(n, change) for n in numbers for change in sites[n].changes(samples.get(n))], worst)
         self._moves = self._order()
 
-    def _measure(self, experiments: Sequence[Experiment], indices: Sequence[int]) -> None:
+    def _measure(self, experiments: Sequence[Experiment], indices: Sequence[int], earlier: int = 0) -> None:
+        """`earlier` is the number of other feeds on which these experiments have been made already."""
         feeds = self._feeds.inputs.first(indices)
         if self._executor is None:
             effects = self._bench.effects(experiments, feeds)
@@ -127,7 +131,8 @@ class Search:
             results = mapped_on(self._executor, Job(self._models, feeds), jobs, IN_FLIGHT)
             effects = (effect for _, _, found in results for effect in found)
         for count, (experiment, effect) in enumerate(zip(experiments, effects, strict=True), 1):
-            self.effects[experiment] = effect
+            share = earlier / (earlier + len(indices))
+            self.effects[experiment] = effect.pooled(self.effects[experiment], share) if earlier else effect
             self._progress.advance(f"measuring effect {count:,} of {len(experiments):,}", len(feeds))
 
     def _price(self, change: Change | None) -> float:
@@ -198,6 +203,7 @@ class Search:
         goal = self._goal
         if goal.is_met(self.start.on(range(len(self._feeds)))):
             return
+        first = self._first_count(indices)
         for share in (AIM, 1.0):
 
             def meets(choice: Choice, share: float = share) -> bool:
@@ -210,12 +216,23 @@ class Search:
                     self.best = tried
                 return is_met
 
-            if (count := _least(lambda count: meets(self._first(count)), len(self._moves) - 1)) is not None:
+            if (count := _least(lambda count: meets(self._first(count)), first, len(self._moves) - 1)) is not None:
                 self.best = self._try(self._first(count), indices)
                 dearest = sorted(self.best.choice, key=lambda number: -self._price(self.best.choice[number]))
                 for number in dearest[:_SECOND_THOUGHTS]:
-                    meets(self._without(self.best.choice, number))
+                    if self._price(self.best.choice[number]) > _CLOSE_ENOUGH * self._moves[count].price:
+                        meets(self._without(self.best.choice, number))
                 return
+
+    def _first_count(self, indices: Sequence[int]) -> int:
+        """The count of moves to try first. It passes over those that the effects show to be far too few."""
+        tolerance, error, count = self._goal.tolerance, worst_error(self.start.on(indices)), 1
+        if tolerance is not None and error:
+            allowed = self._moves[0].harm * (AIM * tolerance / error) ** 2
+            expected = sum(move.harm > allowed for move in self._moves)
+            while count * _GROWTH**2 <= expected:
+                count *= _GROWTH
+        return count
 
     def _without(self, choice: Choice, number: int) -> Choice:
         """With that site's change taken back to its previous one, unless another site's change needs it."""
@@ -250,14 +267,14 @@ class Search:
         return tried
 
 
-def _least(holds: Callable[[int], bool], most: int) -> int | None:
-    """A small count from 1 to `most` for which something holds, and for one less does not."""
-    low, high = 0, min(1, most)
+def _least(holds: Callable[[int], bool], first: int, most: int) -> int | None:
+    """A small count from 1 to `most` for which something holds, and for one that is a little less does not."""
+    low, high = 0, min(first, most)
     while not holds(high):
         if high == most:
             return None
         low, high = high, min(high * _GROWTH, most)
-    while high - low > 1:
+    while high - low > max(_CLOSE_ENOUGH * high, 1):
         middle = (low + high) // 2
         low, high = (low, middle) if holds(middle) else (middle, high)
     return high

@@ -13,6 +13,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import opstep
 from opstep.analysis.progress import Progress
+from opstep.analysis.repair import quantized_search
 from opstep.cli import main
 from tests.programs import parse
 from tests.real_models import quantize
@@ -80,6 +81,14 @@ def test_the_plot_gives_the_error_of_the_summary_and_marks_what_was_given_up(tmp
     assert f"off by {result.error:.2g}</title></circle><text" in result._repr_html_()
     assert "given up early" not in result._repr_html_()
     assert "given up early" in opstep.repair_quantized(quantized, floats, feeds, tolerance=1e-5)._repr_html_()
+
+
+def test_an_effect_is_the_same_if_its_feeds_are_measured_in_two_rounds(tmp_path, monkeypatch):
+    arguments = uneven(tmp_path)[:3]
+    at_once = {row.op.name: row.effect for row in opstep.repair_quantized(*arguments).rows}
+    monkeypatch.setattr(quantized_search, "FEWEST_LOOKED_AT", 2)
+    in_rounds = {row.op.name: row.effect for row in opstep.repair_quantized(*arguments).rows}
+    assert sum(in_rounds[name] == pytest.approx(effect, rel=1e-9) for name, effect in at_once.items()) == 2
 
 
 def test_all_in_float_is_the_float_model_with_its_relu(tmp_path):
