@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opstep.control.carry import guess_carry
 from opstep.runtime.errors import FeedError, UsageError, listed
+from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Program, Variable
+from opstep.runtime.ops.semantics import semantics_of
 from opstep.runtime.values.device import HostArray
 from opstep.runtime.values.dtypes import FLOATS
 from opstep.runtime.values.tensor import Tensor
@@ -29,6 +32,7 @@ class Decoder:
     """What a program's names and shapes say about how to call it for one sequence."""
 
     def __init__(self, program: Program) -> None:
+        self._block = program.block
         self._feeds = {variable.name: variable for variable in program.feeds}
         if IDS not in self._feeds:
             raise UsageError(f'A decoder has an input "input_ids", but this model has only {listed(self._feeds)}.')
@@ -48,7 +52,9 @@ class Decoder:
 
     def first_inputs(self, ids: Sequence[int], given: Collection[str]) -> dict[str, HostArray]:
         """With empty caches. Raises if an input is neither known nor among those `given` by the user."""
-        caches = {name: _empty(self._feeds[name]) for name in self.carry.values() if name not in given}
+        caches = {
+            name: _empty(self._with_head_size(self._feeds[name])) for name in self.carry.values() if name not in given
+        }
         inputs = {**self.inputs(ids, 0), **caches}
         needed = [name for name, variable in self._feeds.items() if not variable.optional]
         if missing := [name for name in needed if name not in inputs and name not in given]:
@@ -57,6 +63,17 @@ class Decoder:
                 "function from the call's number to one."
             )
         return inputs
+
+    def _with_head_size(self, cache: Variable) -> Variable:
+        """ONNX Runtime's builder leaves the last size of a cache open. It is that of a head of the op that reads it."""
+        if not cache.shape or len(cache.shape) != 4 or isinstance(cache.shape[-1], int):
+            return cache
+        for index in plan_of(self._block).readers.get(cache.name, ()):
+            op = self._block.ops[index]
+            heads, result = semantics_of(op).operands(op).number("heads"), self._block.variables.get(op.outputs[0])
+            if heads and result and result.shape and isinstance(width := result.shape[-1], int):
+                return replace(cache, shape=(*cache.shape[:-1], width // heads))
+        return cache
 
 
 def likeliest(logits: object) -> int:

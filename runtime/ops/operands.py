@@ -24,6 +24,7 @@ Role: TypeAlias = Literal[
     "indices",
     "updates",
     "mask",  # It says which keys an attention may look at.
+    "heads",  # Into how many equal parts an attention cuts the last axis of its result.
     "value",  # The number that a fill repeats.
     "dtype",
     "scale",

@@ -1,8 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 import opstep
-from tests.debugger.generation.decoders import decoder, plain_loop
+from tests.debugger.generation.decoders import LAYERS, decoder, fused_decoder, plain_loop
 from tests.programs import parse
 
 PROMPT = [3, 1, 4, 1, 5]
@@ -55,6 +56,19 @@ def test_an_unknown_input_is_named_and_can_be_given():
         session.seek_call(call)
         branches += session.scope["feed"][1].numpy().tolist()
     assert branches == [False, True] and session.scope["feed"][3].shape == (1, 2, 0, 3)
+
+
+def test_a_head_size_that_the_caches_leave_open_is_taken_from_their_attention():
+    model = fused_decoder()
+    expected = opstep.generate(model, PROMPT, 4).tokens
+    for cache in (*model.graph.input[2:], *model.graph.output[1:]):
+        cache.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    with pytest.raises(opstep.Error, match="cannot tell the shape of an empty"):
+        opstep.generate(model, PROMPT, 4)
+    for layer in range(LAYERS):
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info(f"a{layer}", 1, ["batch", "count", 32]))
+    session = opstep.generate(model, PROMPT, 4, backend="onnxruntime")
+    assert session.tokens == expected and opstep.check_cache(session).ok
 
 
 def test_a_model_without_a_cache_gets_the_whole_sequence():

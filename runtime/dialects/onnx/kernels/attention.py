@@ -134,7 +134,11 @@ def _is_plain_group_query(op: Op) -> bool:
 
 @contrib(
     "GroupQueryAttention",
-    Semantics(family="layer", roles={"table": 7, "indices": 9, "mask": 10}, source_axis=_batch_and_positions),
+    Semantics(
+        family="layer",
+        roles={"table": 7, "indices": 9, "mask": 10, "heads": "num_heads"},
+        source_axis=_batch_and_positions,
+    ),
     host_inputs=("seqlens_k", "total_sequence_length", "position_ids"),
     covers=_is_plain_group_query,
 )
@@ -287,7 +291,9 @@ def _softmax_with_sink(scores: Array, sinks: Array | None) -> Array:
 
 @contrib(
     "MultiHeadAttention",
-    Semantics(family="layer", roles={"bias": 3, "mask": (4, 5)}, source_axis=_batch_and_positions),
+    Semantics(
+        family="layer", roles={"bias": 3, "mask": (4, 5), "heads": "num_heads"}, source_axis=_batch_and_positions
+    ),
     # Beam search, and a cache that is written in place, go to ONNX Runtime.
     covers=lambda op: not _has_inputs_from(op, 8) and not any(op.outputs[3:]),
 )
