@@ -1,13 +1,19 @@
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import opstep
 from opstep.runtime.gradients.rule import RULES
 from tests.backends import BACKENDS, Recording
+from tests.runtime.dialects.onnx.kernels.harness import OLD_RUNTIME
 from tests.runtime.gradients.cases import CASES
 
-EACH_CASE = pytest.mark.parametrize("case", CASES, ids=str)
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+TOO_NEW = pytest.mark.skip(reason="this onnx lacks the op's opset")
+EACH_CASE = pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case.opset <= NEWEST_OPSET else TOO_NEW) for case in CASES], ids=str
+)
 
 
 def by_torch(case, dtype):
@@ -27,7 +33,8 @@ def assert_gradients(program, feed, expected, tolerance, backend="numpy"):
 
 
 def test_every_rule_has_a_case():
-    assert set(RULES) <= {op.type for case in CASES for op in case.program("float32").ops}
+    built = {op.type for case in CASES if case.opset <= NEWEST_OPSET for op in case.program("float32").ops}
+    assert set(RULES) <= built | {case.label.partition("-")[0] for case in CASES if case.opset > NEWEST_OPSET}
 
 
 @EACH_CASE
@@ -49,6 +56,8 @@ def test_open_sizes_on_every_backend(case):
     feed, expected = by_torch(case, np.float32)
     program = opstep.append_backward(case.program("float32", lambda shape: [None] * len(shape)), "loss", list(expected))
     refused = "ConvTranspose" in case.label and "('strides',[1,1])" in case.label  # Its output_padding, going forward.
+    # An older ONNX Runtime cannot reduce over no axes, nor broadcast a norm's scale.
+    refused |= OLD_RUNTIME and ("noop_with_empty_axes" in case.label or "(2,3,4)-(4,)-('axis',1)" in case.label)
     for backend in BACKENDS if refused else [*BACKENDS, "onnxruntime"]:
         recording = Recording(backend)
         assert_gradients(program, feed, expected, 2e-5, recording)
