@@ -26,7 +26,7 @@ build/lowest/.installed: pyproject.toml
 	sed -n '/^dependencies/,/^dev/p' $< | grep -v '^gpu\|^webgpu' | grep -oE '[a-z][a-z0-9_-]*>=[0-9.]+' | sed 's/>=/==/' \
 		> build/lowest/floors.txt
 	build/lowest/bin/pip install --quiet --no-compile -c build/lowest/floors.txt -e ".[ort,ops,image,examples]" \
-		filelock hypothesis nbclient notebook onnxscript "openvino==2026.5.*" playwright polygraphy pytest safetensors \
+		distributed filelock hypothesis nbclient notebook onnxscript "openvino==2026.5.*" playwright polygraphy pytest safetensors \
 		torch==2.13.0 transformers
 	touch $@
 

@@ -7,7 +7,7 @@ import onnx.parser
 
 _LABEL = re.compile(r'(?<![\w)])\[(?:"([^"]*)"|(\w+))\](?= +[\w", ]+ = [\w.]+ *[(<])')
 _OMITTED = re.compile(r'(?<=\()""(?=[,)])|(?<=, )""(?=\)| =|, [\w", ]+(?:\)| =))')
-_QUOTED_PORT = re.compile(r'(?<=\w\] )"([\w.]+)"(?=\s*[,)])')
+_QUOTED_PORT = re.compile(r'(?:(?<=\w\] )|(?<=\(float ))"([\w.]+)"(?=\s*[,)])')
 
 
 def parse(text, opset=21):

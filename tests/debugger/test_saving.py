@@ -12,6 +12,7 @@ import pytest
 
 import opstep
 from opstep.runtime.archive import container as archive
+from opstep.runtime.dialects.onnx.encoding import write_tensor
 from opstep.runtime.ops import user_kernels
 from tests.backends import STAND_IN
 from tests.debugger.history.test_calls import called, chunk
@@ -46,7 +47,7 @@ def odd_types():
         np.zeros((0, 3), bool),
         np.array(1j, np.complex64),
     ]
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, f"w{i}") for i, array in enumerate(arrays))
+    model.graph.initializer.extend(write_tensor(array, f"w{i}") for i, array in enumerate(arrays))
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("binary", b"\xff\x00"))
     return model
 

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import opstep
+from opstep.runtime.values.dtypes import onnx_code
 from tests.programs import parse
 
 HOSTILE = ['a"b\\c', "<img src=x onerror='window.hacked=1'>", "line\nbreak {}|", "注意力[0]*", "x" * 10_000]
@@ -77,7 +78,7 @@ def hostile():
 
 def identity(array):
     """A session that has just fed `array`."""
-    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    kind = onnx_code(array.dtype)
     x, y = (helper.make_tensor_value_info(name, kind, array.shape) for name in "xy")
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "same", [x], [y])
     session = opstep.debug(helper.make_model(graph), {"x": array})
