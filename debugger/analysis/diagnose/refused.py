@@ -54,8 +54,8 @@ def dtype_origin(run: RecordedRun, failed: Op, operand: Ref) -> Finding:
         path.insert(0, step.op)
         semantics = meaning(step)
         chooses = semantics.casts or semantics.measures or semantics.fills or semantics.result_dtype is not None
-        alike = [source for source in step.inputs if source.dtype == ref.dtype and source.position is not None]
+        alike = [source for source in step.inputs if source.dtype == ref.dtype]
         if chooses or not alike:
             return origin_note(ref, f"{subject} starts at {step.op}.", advice, path)
-        ref = alike[0]
+        ref = min(alike, key=lambda source: source.position is None)  # A computed operand comes before a weight.
     return origin_note(ref, f"{subject} is that of a {given_as(ref)}.", advice, path)

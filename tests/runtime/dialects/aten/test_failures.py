@@ -13,6 +13,7 @@ X, IDS = torch.ones(2, 3), torch.tensor([0, 5])
 FROM_THE_IDS = 'comes from the feed "ids"[1] = 5'
 FROM_AXIS_1 = 'comes from axis 1 of the feed "x"'
 
+DOUBLES = torch.ones(4, 3, dtype=torch.float64)
 CASES = {
     "embedding": (lambda x, ids: F.embedding(ids, x), IndexOutOfRange, FROM_THE_IDS),
     "a label": (lambda x, ids: F.cross_entropy(x, ids), IndexOutOfRange, FROM_THE_IDS),
@@ -30,6 +31,7 @@ CASES = {
     "a norm": (lambda x, ids: F.layer_norm(x, [7], torch.ones(7)), SizeMismatch, FROM_AXIS_1),
     "reshape": (lambda x, ids: x.t().reshape(-1, 4), CountMismatch, FROM_AXIS_1),
     "dtypes": (lambda x, ids: x.double() @ x.t(), WrongDtype, 'The float64 of "to_copy" starts at _to_copy'),
+    "a weight's dtype": (lambda x, ids: x @ DOUBLES.t(), WrongDtype, 'of "t" is that of a stored constant'),
 }
 
 
