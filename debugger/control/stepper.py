@@ -23,6 +23,7 @@ from opstep.runtime.backends.base import Backend
 from opstep.runtime.errors import OpError, UsageError
 from opstep.runtime.execution.executor import compute
 from opstep.runtime.execution.launch import GUESSED
+from opstep.runtime.execution.plain_steps import plain_steps
 from opstep.runtime.execution.state import RESUME, Choice, Deadlock, Setup, Step
 from opstep.runtime.feeds.checking import Feed
 from opstep.runtime.ir.program import Program
@@ -233,10 +234,16 @@ class Stepper(Cursor):
         update = perf_counter() + _UPDATE_INTERVAL
         spare = spare and not self.subscribers  # A panel would look at every value, for its marks of NaN.
         main, recall = state.tasks[0], self.recaller.values
+        setup, plain = None, plain_steps(state, self.setup)  # `setup` is that of the last new step.
         while main[0].ready or len(main) > 1:  # That is `not state.done`, without a call for every step.
-            if state.position == history.horizon and first is None:
+            if setup is self.setup and (taken := next(plain)):
+                step, value = taken
+                history.record_plain(step, value, spare)
+            elif state.position == history.horizon and first is None:
                 step, values = compute(state, state.first_choice(), self.setup, recall)
                 history.record(step, values, None, spare)
+                if setup is not step.setup:
+                    setup, plain = step.setup, plain_steps(state, step.setup)
             elif travel and state.position < history.horizon:
                 step = history.redo(recall)
             else:

@@ -25,7 +25,7 @@ MIN_JOURNAL = 256
 
 _STEP_BYTES, _OUTPUT_BYTES = 400, 200
 """What Python needs to hold a record, and each of its outputs."""
-
+_PLAIN_BYTES = _STEP_BYTES + _OUTPUT_BYTES
 
 _WORTH_SPARING = 32 << 10
 """In bytes. Keeping a smaller result costs less than the bookkeeping of not keeping it."""
@@ -76,6 +76,17 @@ class History:
             setups.append((step.position, step.setup))
         self.horizon += 1
         self._append(step, values, spare)
+
+    def record_plain(self, step: Step, value: Value, spare: bool) -> None:
+        """As `record`, for one of `plain_steps`, which the state has taken already. It has the last step's setup."""
+        cache, checkpoints, (ref,) = self.cache, self.checkpoints, step.outputs
+        self.journal.append(step)
+        self.horizon += 1
+        if not (spare and self._spare(step, ref)):
+            cache.put(ref, value, step.is_repeatable)
+        self._journal_bytes = size = self._journal_bytes + _PLAIN_BYTES + 8 * len(step.inputs)
+        if max(4 * size, size + cache.nbytes + checkpoints.nbytes) > self.budget or self.horizon >= checkpoints.due:
+            self._fit_budget()
 
     def redo(self, recall: Recall) -> Step:
         """Take the recorded step from here, and the edits that followed it."""
@@ -179,29 +190,25 @@ class History:
         return twin
 
     def _append(self, step: Step, values: Sequence[Value], spare: bool = False) -> None:
-        """Every step comes through here, so `commit` and `keep` are spelled out for one with a single output."""
-        state, cache, outputs = self.state, self.cache, step.outputs
         self.journal.append(step)
-        if len(outputs) == 1 and step.left is None and step.effect is None and (ref := outputs[0]).name:
-            state.live[ref.key] = values[0]
-            state.apply(step)
-            if not (spare and step.kernel and step.kernel.semantics.elementwise and self._spare(step, ref)):
-                cache.put(ref, values[0], step.is_repeatable)
-            self._journal_bytes += _STEP_BYTES + _OUTPUT_BYTES + 8 * len(step.inputs)
-        else:
-            commit(state, step, values)
+        commit(self.state, step, values)
+        if not (spare and len(step.outputs) == 1 and self._spare(step, step.outputs[0])):
             self.keep(step, values)
-            self._journal_bytes += _size(step)
+        self._journal_bytes += _size(step)
+        self._fit_budget()
+
+    def _fit_budget(self) -> None:
         if 4 * self._journal_bytes > self.budget and len(self.journal) >= 2 * MIN_JOURNAL:
             half = len(self.journal) // 2
             self._forget(slice(half))
             self.journal_start += half
-        if state.position >= self.checkpoints.due:
-            self.checkpoints.offer(state)
-        if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
-            cache.shrink_to(room)
+        if self.state.position >= self.checkpoints.due:
+            self.checkpoints.offer(self.state)
+        self.cache.shrink_to(self.budget - self._journal_bytes - self.checkpoints.nbytes)
 
     def _spare(self, step: Step, ref: Ref) -> bool:
+        if step.kernel is None or not step.kernel.semantics.elementwise or step.opener is not None:
+            return False
         if ref.nbytes < _WORTH_SPARING or self.cache.has_evicted or not step.is_repeatable:
             return False
         self._spared.add(ref.key)

@@ -24,7 +24,7 @@ class Backend(ABC):
     """Whether running an op again is sure to give the same bits."""
     has_whole_runs = False
     """Whether `whole_run` is worth asking."""
-    shape_results: dict[Hashable, Sequence[Value]] | None = None
+    shape_results: dict[Hashable, Value] | None = None
     """Where the executor keeps what shape arithmetic gave on this backend. With None, it runs every op."""
 
     def place(self, value: Value) -> Value:

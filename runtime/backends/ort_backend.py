@@ -88,7 +88,7 @@ def _has_kernel(op: Op, inputs: Sequence[Value], provider: str) -> bool:
 def _needs_own_kernel(op: Op, kernel: Kernel, inputs: Sequence[Value]) -> str:
     if kernel.user:
         return "a user's kernel replaces ONNX Runtime's"
-    if not dialect_of(op).is_onnx:
+    if op.domain and not dialect_of(op).is_onnx:
         return "ONNX Runtime runs only ONNX ops"
     if kernel.is_random:
         return "a random op draws the same numbers on every backend"

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from opstep.runtime.errors import OpError
 from opstep.runtime.execution.channels import Effect, Outcome, regroup, take_effect, values_of
-from opstep.runtime.execution.shape_results import Kind, key_of, kind_of, remember
+from opstep.runtime.execution.shape_results import Kind, kind_of
 from opstep.runtime.execution.state import RESUME, Choice, Frame, Opener, Setup, State, Step, rows_of
 from opstep.runtime.execution.transfer import transfer
 from opstep.runtime.ir.plan import Plan, has_effect, plan_of
@@ -49,20 +49,16 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
                 inputs.append(live[ref.key])
         if len(inputs) < len(refs):
             inputs = _read(state, refs, recall)
-        dialect, kernel, kind = plan.routes[index] or _first_route(plan, index, op, inputs)
-        if (setup.kernels or state.overrides) and (replaced := _replaced(op, state, setup)) != (op, kernel):
-            op, kernel, kind = *replaced, None
+        dialect, kernel, _ = plan.routes[index] or first_route(plan, index, op, inputs)
+        if setup.kernels or state.overrides:
+            op, kernel = _replaced(op, state, setup)
         step = Step(position, state.turn, task, ticket, op, tuple(refs), (), setup, kernel, occurrence, 0.0, "")
         if op.domain == OWN_DOMAIN and has_effect(op):
             return step, _communicate(state, step, inputs, recall)
         if (op.blocks or kernel is None) and (control := _control(op, kernel, setup, inputs)):
             step.opener = Opener(op, control, ticket, position)
             return step, _take_turn(state, step, frame, inputs, recall)
-        # A loop's counters change with each iteration, so it would not pay to remember what is computed from them.
-        if kind is None or frame.iteration or setup.precision is not None:
-            outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence, dialect)
-        else:
-            outputs = _shape_arithmetic(step, kind, inputs)
+        outputs, step.note, step.seconds = call_op(op, kernel, setup, inputs, occurrence, dialect)
         names = plan.writes[index]
         # Nearly every op has one plain output under a new name, which needs only this much of `_record_outputs`.
         if len(outputs) == 1 == len(names) and not plan.layouts and names[0] not in local:
@@ -70,10 +66,10 @@ def compute(state: State, choice: Choice, setup: Setup, recall: Recall) -> tuple
             return step, outputs
         return step, _record_outputs(step, frame, outputs)
     except Exception as error:
-        raise _failure(op, position, refs, error) from error
+        raise failure(op, position, refs, error) from error
 
 
-def _first_route(plan: Plan, index: int, op: Op, inputs: Sequence[Value]) -> Route:
+def first_route(plan: Plan, index: int, op: Op, inputs: Sequence[Value]) -> Route:
     dialect = dialect_of(op)
     kernel = dialect.kernel(op)
     route = plan.routes[index] = _shared_route(dialect, kernel, kind_of(op, kernel, inputs))
@@ -84,19 +80,6 @@ def _first_route(plan: Plan, index: int, op: Op, inputs: Sequence[Value]) -> Rou
 def _shared_route(dialect: Dialect, kernel: Kernel | None, kind: Kind | None) -> Route:
     """Ops that run alike share one route, which leaves the collector less to walk."""
     return dialect, kernel, kind
-
-
-def _shape_arithmetic(step: Step, kind: Kind, inputs: Sequence[Value]) -> Sequence[Value]:
-    """The op's outputs. It is run only if the backend has not yet run one of its kind on the same operands."""
-    start, results = perf_counter(), step.setup.backend.shape_results
-    key = key_of(kind, inputs)
-    if results and (outputs := results.get(key)):
-        step.seconds = perf_counter() - start
-        return outputs
-    outputs, step.note, step.seconds = call_op(step.op, step.kernel, step.setup, inputs, step.occurrence)
-    if results is not None and key is not None and not step.note:
-        remember(results, key, outputs)
-    return outputs
 
 
 def _replaced(op: Op, state: State, setup: Setup) -> tuple[Op, Kernel | None]:
@@ -126,7 +109,7 @@ def repeat(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         assert entry is not None
         return entry[1]
     except Exception as error:
-        raise _failure(step.op, step.position, step.inputs, error) from error
+        raise failure(step.op, step.position, step.inputs, error) from error
 
 
 def call_op(
@@ -238,7 +221,7 @@ def _resume(state: State, task: int, setup: Setup, recall: Recall) -> tuple[Step
     try:
         return step, _take_turn(state, step, outer[-1], _read(state, refs, recall), recall)
     except Exception as error:
-        raise _failure(opener.op, state.position, refs, error) from error
+        raise failure(opener.op, state.position, refs, error) from error
 
 
 def _take_turn(state: State, step: Step, home: Frame, inputs: list[Value], recall: Recall) -> Sequence[Value]:
@@ -278,7 +261,7 @@ def _leave(control: Control, turn: Turn, inputs: Sequence[Value], setup: Setup) 
     return control.leave(turn, [gathered[start : start + width] for start in range(0, len(gathered), width)])
 
 
-def _failure(op: Op, position: int, operands: Sequence[Ref], error: Exception) -> OpError:
+def failure(op: Op, position: int, operands: Sequence[Ref], error: Exception) -> OpError:
     reason = str(error).strip().rstrip(".")
     if not reason or not isinstance(error, ValueError | IndexError | NotImplementedError | MemoryError | OpError):
         reason = f"{type(error).__name__}: {reason}".rstrip(": ")

@@ -48,8 +48,8 @@ def key_of(kind: Kind, inputs: Sequence[Value]) -> Hashable | None:
     return None if contents is None else (kind.identity, contents)
 
 
-def remember(results: dict[Hashable, Sequence[Value]], key: Hashable, outputs: Sequence[Value]) -> None:
-    if shape_contents(outputs):
+def remember(results: dict[Hashable, Value], key: Hashable, value: Value) -> None:
+    if shape_contents([value]):
         if len(results) >= _MOST_RESULTS:
             results.clear()
-        results[key] = outputs
+        results[key] = value

@@ -282,30 +282,33 @@ class State:
         return effect.outcome is not None
 
     def _finish(self, frame: Frame, step: Step) -> None:
-        """Bind the op's outputs, queue the ops that it makes ready, and free the values that no op will read."""
-        plan, refs, waiting = frame.plan, frame.refs, frame.waiting
-        index = step.ticket % len(waiting)
-        waiting[index] = DONE
-        if step.overwritten:
-            for ref in step.overwritten:
-                self.live.pop(ref.key, None)
+        """Bind the op's outputs, and pass on to the next ops."""
+        plan, index = frame.plan, step.ticket % len(frame.waiting)
+        for ref in step.overwritten:
+            self.live.pop(ref.key, None)
         used = plan.uses[index]
         for ref in step.outputs if step.effect is None else step.outputs[: len(step.op.outputs)]:
             if name := ref.name:
-                refs[name] = ref
+                frame.refs[name] = ref
                 if name in plan.unread:
                     used = (*used, name)
+        self.pass_on(frame, index, used)
+
+    def pass_on(self, frame: Frame, index: int, used: Sequence[str]) -> None:
+        """An op has just finished. Queue the ops that it makes ready, and free what it `used` if no op will read it."""
+        plan, refs, waiting = frame.plan, frame.refs, frame.waiting
+        waiting[index] = DONE
         for successor in plan.successors[index]:
             waiting[successor] = count = waiting[successor] - 1
             if not count:
-                insort(frame.ready, (step.position + 1) * len(waiting) + successor if self.fifo else successor)
+                insort(frame.ready, self.position * len(waiting) + successor if self.fifo else successor)
         for name in used:
             if name in refs and name not in plan.outputs:
-                readers = plan.readers.get(name)
-                # The last reader is the likeliest to lag, so that one is looked at first.
-                if readers and (waiting[readers[-1]] != DONE or (len(readers) > 1 and _any_waits(waiting, readers))):
-                    continue
-                self.live.pop(refs[name].key, None)
+                for reader in reversed(plan.readers.get(name, ())):  # The last reader is the likeliest to lag.
+                    if waiting[reader] != DONE:
+                        break
+                else:
+                    self.live.pop(refs[name].key, None)
 
     def _unfinish(self, frame: Frame, step: Step) -> None:
         waiting = frame.waiting
@@ -348,13 +351,6 @@ class State:
         for key in keys:
             self.live.pop(key, None)
         return gathered
-
-
-def _any_waits(waiting: list[int], indices: list[int]) -> bool:
-    for index in reversed(indices):  # noqa: SIM110  A generator would take longer than the search.
-        if waiting[index] != DONE:
-            return True
-    return False
 
 
 def _written_since(ref: Ref, opener: Opener) -> bool:

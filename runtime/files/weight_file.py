@@ -14,7 +14,7 @@ import numpy as np
 from opstep.runtime.errors import ModelError
 from opstep.runtime.primitives.arrays import check_fits
 from opstep.runtime.values.device import HostArray
-from opstep.runtime.values.tensor import Tensor, Value, array_of, deferred, loader_of, tensors_in
+from opstep.runtime.values.tensor import Tensor, Value, array_of, deferred, loader_of
 
 _ALIGNMENT = 8
 _PIECE = 1 << 20
@@ -121,9 +121,12 @@ class View:
 
 def guard_views(outputs: Sequence[Value], inputs: Sequence[Value]) -> Sequence[Value]:
     """An op's outputs on the host, where each that shares the memory of a mapped input has become a `View`."""
-    for tensor in tensors_in(tuple(inputs)):
-        source = loader_of(tensor)
-        if isinstance(source, View) or (isinstance(source, Extent) and source.mapped):
+    for value in inputs:
+        if isinstance(value, tuple):
+            outputs = guard_views(outputs, value)
+        elif type(value) is not Tensor or (source := loader_of(value)) is None:
+            continue
+        elif isinstance(source, View) or (isinstance(source, Extent) and source.mapped):
             memory = source()
             outputs = [_guarded(output, source.file, memory) for output in outputs]
     return outputs

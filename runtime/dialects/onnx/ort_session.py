@@ -44,6 +44,10 @@ _STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |^.*Status Message: "
 _CPP_SOURCE = re.compile(r"\S+\.(?:cc|h|cpp|cu):\d+ (?:[^()]*::[^(]*\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?")
 
 
+_RUN_OPTIONS = onnxruntime.RunOptions()
+"""A run that is given none makes its own, which takes a quarter of the time of a small op."""
+
+
 class Unsupported(NotImplementedError):
     """ONNX Runtime has no kernel for this op with these types, or does not take it for a valid op."""
 
@@ -66,16 +70,19 @@ class Session:
 
 def run_op(op: Op, inputs: Sequence[Value], provider: str) -> tuple[list[Value], float]:
     """The op's outputs, on the host, and the seconds that it took."""
-    session = session_for(op, inputs, provider)
-    arguments, _ = host_operands(inputs)
-    feed = {name: arguments[index] for index, name in session.inputs}
+    arguments, dtypes = host_operands(inputs)
+    session = _shared_on_cpu(op, dtypes, op_libraries())() if provider == CPU else None
+    session = session or session_for(op, inputs, provider)
+    feed = {}
+    for index, name in session.inputs:
+        feed[name] = arguments[index]
     start = perf_counter()
     try:
         if session.raw or provider != CPU:
             with lock_of(provider):
                 results = _run_raw(session, feed) if session.raw else session.run(session.outputs, feed, None)
         else:
-            results = session.run(session.outputs, feed, None)
+            results = session.run(session.outputs, feed, _RUN_OPTIONS)
     except Exception as error:  # ONNX Runtime's exceptions share no other base.
         raise failure(error) from error
     seconds = perf_counter() - start
@@ -122,6 +129,16 @@ def session_for(op: Op, inputs: Sequence[Value], provider: str) -> Session:
     if isinstance(session, str):
         raise Unsupported(session)
     return session
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _shared_on_cpu(op: Op, dtypes: tuple[Any, ...], libraries: tuple[str, ...]) -> Callable[[], Session | None]:
+    """A weak reference to the op's session if its dtypes alone decide that, as they do for most ops."""
+    example, takes_constants, needs_ranks = _example(op)
+    if takes_constants or needs_ranks or any(dtype is None for dtype in dtypes):
+        return lambda: None
+    session = _session((example, dtypes, None, CPU, libraries))
+    return (lambda: None) if isinstance(session, str) else weakref.ref(session)
 
 
 @functools.lru_cache(maxsize=512)

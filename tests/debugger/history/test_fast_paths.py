@@ -1,41 +1,52 @@
-"""The paths that are spelled out for speed do what the plain ones do."""
+"""The paths that are spelled out for speed do what the general ones do."""
 
+import numpy as np
 import pytest
 
 import opstep
-from opstep.history import journal
-from opstep.runtime.execution.executor import commit, compute
+from opstep.runtime.execution.executor import compute
 from opstep.session import stepper_of
-from tests.programs import diamond, nested
+from tests.programs import chain, diamond, nested
+from tests.real_models import model_feed, model_path
+
+PROGRAMS = {
+    "diamond": diamond,
+    "nested": nested,
+    "chain": lambda: (chain(1500), np.ones(4, np.float32)),
+    "vad": lambda: (model_path("vad"), model_feed("vad")),
+    "ocr-cls": lambda: (model_path("ocr-cls"), model_feed("ocr-cls")),
+    "pipeline": opstep.examples.pipeline,
+}
 
 
-def plainly(session):
-    """Record the whole run with nothing but `State.done`, `commit`, `keep` and `_size`."""
+def snapshot(history, step):
+    """All that a step records or changes, but for its time."""
+    state = history.state
+    record = step.position, step.turn, step.task, step.ticket, step.op.name, step.kernel, step.occurrence, step.note
+    refs = [(ref.name, ref.key, str(ref)) for ref in (*step.inputs, *step.outputs, *step.overwritten)]
+    frames = [(frame.ready[:], hash(tuple(frame.waiting)), len(frame.refs)) for task in state.tasks for frame in task]
+    kept = history.horizon, history.journal_start, history.checkpoints.due, history.nbytes
+    return record, refs, frames, state.position, set(state.live), kept, len(history.script.setups)
+
+
+def generally(session, spare):
     stepper = stepper_of(session)
-    history, size = stepper.history, 0
+    history = stepper.history
     while not history.state.done:
         step, values = compute(history.state, history.state.first_choice(), stepper.setup, stepper.recaller.values)
-        commit(history.state, step, values)
-        history.keep(step, values)
-        size += journal._size(step)
-        yield step.op.name, set(history.state.live), history.cache.nbytes + size
+        history.record(step, values, None, spare)
+        yield snapshot(history, step)
 
 
-def quickly(session):
-    history = stepper_of(session).history
-    while not session.done:
-        session.step()
-        yield history.journal[-1].op.name, set(history.state.live), history.nbytes
+def quickly(session, spare):
+    stepper, seen = stepper_of(session), []
+    stepper.command(lambda: stepper.run(lambda step: seen.append(snapshot(stepper.history, step)), spare=spare))
+    return seen
 
 
-@pytest.mark.parametrize("program", [diamond, nested])
-def test_recording_a_step(program):
-    assert list(quickly(opstep.debug(*program()))) == list(plainly(opstep.debug(*program())))
-
-
-@pytest.mark.parametrize("program", [diamond, nested])
-def test_continuing_takes_the_plain_loops_steps(program):
-    session = opstep.debug(*program())
-    session.cont()
-    names = [step.op.name for step in stepper_of(session).history.journal]
-    assert names == [name for name, *_ in plainly(opstep.debug(*program()))]
+@pytest.mark.parametrize(("spare", "budget"), [(False, 1 << 30), (True, 1 << 30), (True, 1 << 19)])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_plain_steps_leave_what_the_general_executor_does(name, spare, budget):
+    first, second = (opstep.debug(*PROGRAMS[name](), history_bytes=budget) for _ in range(2))
+    assert quickly(first, spare) == list(generally(second, spare))
+    np.testing.assert_equal(first.outputs, second.outputs)

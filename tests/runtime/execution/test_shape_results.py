@@ -38,16 +38,22 @@ class Counting(NumpyBackend):
         return super().run(op, *others)
 
 
+def outputs(backend):
+    session = opstep.debug(LOOKALIKES, FEED, backend=backend)
+    session.cont()
+    return session.outputs
+
+
 def test_only_the_ops_that_repeat_another_are_left_out():
     backend = Counting()
-    opstep.run(LOOKALIKES, FEED, backend=backend)
+    outputs(backend)
     assert {op.name for op in opstep.load(LOOKALIKES).ops} - set(backend.ran) == {"again", "twin"}
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "onnxruntime"], ids=str)
 def test_ops_and_operands_that_look_alike_keep_their_own_results(backend):
     expected = onnxruntime.InferenceSession(LOOKALIKES.SerializeToString()).run(None, FEED)
-    for got, wanted in zip(opstep.run(LOOKALIKES, FEED, backend=backend).values(), expected, strict=True):
+    for got, wanted in zip(outputs(backend).values(), expected, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
