@@ -1,5 +1,6 @@
 """What `gpu_check.py` runs, once it has made opstep importable."""
 
+import importlib.util
 import os
 import re
 import statistics
@@ -8,10 +9,11 @@ import time
 import timeit
 import warnings
 from collections import Counter
+from contextlib import closing
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -23,7 +25,7 @@ from torch import nn
 import opstep
 from opstep.runtime.backends import available_backends, get_backend
 from opstep.runtime.backends.torch_backend import TorchBackend
-from opstep.runtime.primitives.on_torch.settings import own_settings
+from opstep.runtime.primitives.on_torch.settings import Undo, own_settings
 
 TESTS = Path(__file__).parent
 FIRST = (
@@ -103,7 +105,9 @@ def _missing_package(message):
 
 def run_tests(name, providers, last_start):
     os.environ["OPSTEP_TEST_BACKEND"] = name
-    sys.modules["huggingface_hub"] = SimpleNamespace(hf_hub_download=needs_download)
+    if not importlib.util.find_spec("huggingface_hub"):
+        sys.modules["huggingface_hub"] = ModuleType("huggingface_hub")
+    importlib.import_module("huggingface_hub").hf_hub_download = needs_download
     from tests import real_models
 
     real_models.cached = needs_download
@@ -138,7 +142,8 @@ def check_model(build, backend, providers):
     module.to(where)
 
     def eager():
-        with torch.no_grad(), own_settings(where.type, tf32=backend.name.endswith("+tf32")) or torch.no_grad():
+        settings = own_settings(where.type, tf32=backend.name.endswith("+tf32")) or Undo()
+        with closing(settings), torch.no_grad():
             return module(x.to(where)).cpu().numpy()
 
     def stepped(on):

@@ -9,13 +9,25 @@ from opstep.session import stepper_of
 from tests.programs import chain, diamond, nested
 from tests.real_models import model_feed, model_path
 
+
+def two_tasks():
+    b = opstep.Builder()
+    x = b.feed("x", "float32", [3])
+    channel = b.channel(("float32", [3]), 0)
+    doubled = x + x
+    with b.go():
+        b.send(channel, doubled * x)
+    b.fetch(b.recv(channel)[0] - x, "y")
+    return b.build(), {"x": np.arange(3, dtype=np.float32)}
+
+
 PROGRAMS = {
     "diamond": diamond,
     "nested": nested,
     "chain": lambda: (chain(1500), np.ones(4, np.float32)),
-    "vad": lambda: (model_path("vad"), model_feed("vad")),
+    "silero": lambda: (model_path("silero"), model_feed("silero")),
     "ocr-cls": lambda: (model_path("ocr-cls"), model_feed("ocr-cls")),
-    "pipeline": opstep.examples.pipeline,
+    "pipeline": two_tasks,
 }
 
 
