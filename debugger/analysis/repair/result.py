@@ -36,6 +36,8 @@ class Repair(Report):
 
     def _about_held_out(self, count: int) -> str:
         """The last sentence of a summary, with a space before it, or ""."""
+        if not count:
+            return " No feed was kept out of the search, so other inputs are unchecked: give three or more."
         if self.held_out_error is None:
             return ""
         joined = any(finding.kind == "held-out" for finding in self.findings)

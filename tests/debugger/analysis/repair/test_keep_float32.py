@@ -24,6 +24,11 @@ def test_nothing_is_kept_where_float16_will_do():
     assert kept.ops == [] and kept.ok and 0 < kept.error < 1e-3
 
 
+@pytest.mark.parametrize(("count", "sentence"), [(2, "No feed was kept out"), (3, "On the 1 kept out")])
+def test_the_summary_says_whether_an_unseen_feed_was_tried(count, sentence):
+    assert sentence in opstep.keep_float32(model_of(NORM), feeds=[[np.float32([1, 2])]] * count).summary
+
+
 @pytest.mark.parametrize(
     ("body", "x", "options", "ops"),
     [
