@@ -523,6 +523,7 @@ def test_number_fields_apply_their_arrows_and_never_keep_a_refused_number(notebo
     expect(status(widget)).to_have_text("Finished.")
     enter(widget.get_by_label("Find an op"), "double")
     run = widget.get_by_label("Run of this op to look at")
+    expect(run).to_be_visible()
     expect(values(widget)).to_have_text(["32", "96"])
     run.press("ArrowDown")
     expect(values(widget)).to_have_text(["16", "48"])
