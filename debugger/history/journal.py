@@ -153,11 +153,8 @@ class History:
         return [edit for edits in self.script.edits.values() for edit in edits]
 
     def keep(self, step: Step, values: Sequence[Value]) -> None:
-        cache, repeatable = self.cache, step.is_repeatable
-        for ref in step.outputs:
-            cache.put(ref, values[ref.key & INDEX_MASK], repeatable)
-        if cache.nbytes > (room := self.budget - self._journal_bytes - self.checkpoints.nbytes):
-            cache.shrink_to(room)
+        self._cache_outputs(step, values)
+        self._shrink_cache()
 
     def drop_values(self) -> None:
         """Free all that can be computed again."""
@@ -193,9 +190,14 @@ class History:
         self.journal.append(step)
         commit(self.state, step, values)
         if not (spare and len(step.outputs) == 1 and self._spare(step, step.outputs[0])):
-            self.keep(step, values)
+            self._cache_outputs(step, values)
         self._journal_bytes += _size(step)
         self._fit_budget()
+
+    def _cache_outputs(self, step: Step, values: Sequence[Value]) -> None:
+        cache, repeatable = self.cache, step.is_repeatable
+        for ref in step.outputs:
+            cache.put(ref, values[ref.key & INDEX_MASK], repeatable)
 
     def _fit_budget(self) -> None:
         if 4 * self._journal_bytes > self.budget and len(self.journal) >= 2 * MIN_JOURNAL:
@@ -204,6 +206,9 @@ class History:
             self.journal_start += half
         if self.state.position >= self.checkpoints.due:
             self.checkpoints.offer(self.state)
+        self._shrink_cache()
+
+    def _shrink_cache(self) -> None:
         self.cache.shrink_to(self.budget - self._journal_bytes - self.checkpoints.nbytes)
 
     def _spare(self, step: Step, ref: Ref) -> bool:

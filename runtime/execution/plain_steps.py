@@ -6,6 +6,7 @@ variable. It leaves the state and the record that `executor.compute` and `execut
 
 from collections.abc import Iterator
 from time import perf_counter
+from typing import SupportsFloat
 
 from opstep.runtime.execution.executor import call_op, failure, first_route
 from opstep.runtime.execution.shape_results import key_of, remember
@@ -20,13 +21,14 @@ def plain_steps(state: State, setup: Setup) -> Iterator[tuple[Step, Value] | Non
     The caller then takes that step itself. It must make no other change to the state.
     """
     frames, live = state.tasks[0], state.live
+    results = {} if setup.backend.shape_results is None else setup.backend.shape_results
     is_edited = state.weights or state.overrides or setup.kernels or setup.precision is not None
     while not is_edited and not state.fifo and len(state.tasks) == 1 and not state.traffic.blocked:
         frame = frames[-1]
         plan, ops, local, ready, occurrence = frame.plan, frame.block.ops, frame.refs, frame.ready, frame.occurrence
         routes, weights, special, unread = plan.routes, plan.weights, plan.special, plan.unread
         # A loop's counters change with each iteration, so it would not pay to remember what is computed from them.
-        results = None if frame.iteration else setup.backend.shape_results
+        remembers = setup.backend.shape_results is not None and not frame.iteration
         while ready and not plan.layouts:
             index = ready[0]
             op = ops[index]
@@ -45,10 +47,10 @@ def plain_steps(state: State, setup: Setup) -> Iterator[tuple[Step, Value] | Non
             if kernel is None:
                 break
             position, key, note = state.position, None, ""
-            if kind is not None and results is not None:
+            if kind is not None and remembers:
                 start, key = perf_counter(), key_of(kind, inputs)
             if key is not None and (value := results.get(key)) is not None:
-                seconds = perf_counter() - start
+                seconds: SupportsFloat = perf_counter() - start
             else:
                 try:
                     (value,), note, seconds = call_op(op, kernel, setup, inputs, occurrence, dialect)
