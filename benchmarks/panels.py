@@ -3,6 +3,7 @@
 Run it with `python -m benchmarks.panels`. Times are wall times taken inside the page, up to the end of a painted frame.
 """
 
+import itertools
 import statistics
 from collections import defaultdict
 
@@ -56,8 +57,10 @@ bare.on_msg(lambda *_: setattr(bare, "count", bare.count + 1))
 display(bare)
 """
 
-UNTIL_PAINTED = """async ([start, selector]) => {
+UNTIL_PAINTED = """async ([start, selector, phase]) => {
     const read = () => document.querySelector(selector)?.textContent;
+    const due = (await new Promise(requestAnimationFrame)) + ((7 + phase) * 1000) / 60;
+    await new Promise((resolve) => setTimeout(resolve, due - performance.now()));
     const [before, began] = [read(), performance.now()];
     await new Promise((resolve) => {
         const observer = new MutationObserver(() => read() !== before && (observer.disconnect(), resolve()));
@@ -80,30 +83,37 @@ def until_drawn(notebook, code, first=False):
     if first:
         notebook.value("opstep.widgets.graph.layout._cached.cache_clear()")
     notebook.value("__import__('gc').collect()")  # Freeing the last model is not this one's cost.
-    return notebook.page.evaluate(UNTIL_PAINTED, [None, ".os-node"])[0]
+    return notebook.page.evaluate(UNTIL_PAINTED, [None, ".os-node", 0])[0]
 
 
-def click(notebook, button, selector):
-    """The time to the frame in which `selector` changes, and to that in which no panel is still waiting."""
-    notebook.page.wait_for_timeout(120)
-    return notebook.page.evaluate(UNTIL_PAINTED, [button, selector])
+def click(notebook, button, selector, phase):
+    """The time to the frame in which `selector` changes, and to that in which no panel is still waiting.
+
+    The click comes after a pause, at the share `phase` of the way from one frame to the next.
+    """
+    return notebook.page.evaluate(UNTIL_PAINTED, [button, selector, phase])
 
 
 def measure(notebook):
-    """Milliseconds by model and by what was timed. The bare widget is clicked in turn with Step."""
+    """Milliseconds by model and by what was timed. The bare widget is clicked in turn with Step.
+
+    An answer waits up to 17 ms for the next frame, which is as long as the rest takes. So both widgets get their
+    clicks at the same moments, spread evenly over a frame.
+    """
     notebook.start(SETUP, cell=1)
     notebook.page.locator(".bare").wait_for(state="attached")
     until_drawn(notebook, "session('10 ops')")
     times = defaultdict(lambda: defaultdict(list))
-    for name in notebook.value("list(cases)") * ROUNDS:
+    for turn, name in itertools.product(range(ROUNDS), notebook.value("list(cases)")):
         times[name]["first"].append(until_drawn(notebook, f"session({name!r})", first=True))
         times[name]["again"].append(until_drawn(notebook, f"session({name!r})"))
         times[name]["load"].append(notebook.value("loading"))
-        for _ in range(CLICKS):
-            step, tensor = click(notebook, "[data-command=step]", ".os-counter")
+        for number in range(CLICKS):
+            phase = (number + turn / ROUNDS) / CLICKS
+            step, tensor = click(notebook, "[data-command=step]", ".os-counter", phase)
             times[name]["step"].append(step)
             times[name]["tensor"].append(tensor)
-            times[name]["bare"].append(click(notebook, ".bare", ".bare")[0])
+            times[name]["bare"].append(click(notebook, ".bare", ".bare", phase)[0])
     return times
 
 
