@@ -128,8 +128,10 @@ def main():
         both = [(f"{own[what] / 1000:.2f}", f"{own[what] / small[what]:.1f}×") for what in ("first", "again")]
         return [name, *both[0], *both[1], f"{own['load'] / 1000:.2f}"]
 
+    bare = statistics.median(time for kinds in times.values() for time in kinds["bare"])
+
     def stepping(name):
-        step, bare, tensor = (medians[name][what] for what in ("step", "bare", "tensor"))
+        step, tensor = medians[name]["step"], medians[name]["tensor"]
         return [name, f"{step:.0f}", f"{bare:.0f}", f"{step / bare:.2f}×", f"{tensor:.0f}"]
 
     header = ["Model", "First opening, s", "Against 10 ops", "Layout cached, s", "Against 10 ops", "In `debug`, s"]
