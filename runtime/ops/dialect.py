@@ -38,6 +38,8 @@ class Dialect:
     """The attributes that say where an op ran, and not what it computes. Ops that differ only there are the same."""
     fallback = ""
     """The name of the runtime that `run_without_kernel` turns to, if there is one."""
+    bad_weight_advice = "Check the checkpoint, and whatever converted it to this file."
+    """Where to look for the cause of a weight that is not finite."""
 
     # Finding and reading a model.
 

@@ -18,7 +18,7 @@ from opstep.recording.record import Record
 from opstep.recording.run import RecordedRun
 from opstep.runtime.backends.host import NumpyBackend
 from opstep.runtime.execution.state import Step
-from opstep.runtime.ops.dialect import kernel_of
+from opstep.runtime.ops.dialect import Dialect, dialect_of, kernel_of
 from opstep.runtime.values.dtypes import DType, limits
 
 _MUCH_NEARER = 0.1
@@ -155,7 +155,7 @@ def _blame_given(given: Link, reader: Link) -> Finding:
     if reader.step is not None:
         text += f" {reader.step.op} reads it."
     if is_stored(ref):
-        kind, advice = "weight", "Check the checkpoint, and whatever converted it to this file."
+        kind, advice = "weight", (dialect_of(reader.step.op) if reader.step else Dialect).bad_weight_advice
     else:
         kind, advice = "edit", "Undo the edit, or give it finite numbers."
     return finding_at(reader.element, reader.step, "fault", kind, text, advice)

@@ -1,6 +1,7 @@
 """All that `diagnose` finds in one recorded run."""
 
 import math
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from opstep.analysis.diagnose.declared_types import DeclaredTypes
@@ -13,7 +14,7 @@ from opstep.analysis.diagnose.severity import Judge
 from opstep.analysis.diagnose.sums import SumForecast
 from opstep.analysis.findings import Finding
 from opstep.analysis.progress import Progress
-from opstep.analysis.report import ranked
+from opstep.analysis.report import counted, ranked
 from opstep.recording.run import RecordedRun
 from opstep.runtime.ir.program import Program
 
@@ -44,5 +45,17 @@ class Examination:
         non_finite = sorted(self._non_finite, key=lambda found: math.inf if found.position is None else found.position)
         overflowed = {finding.op for finding in non_finite if finding.kind == "overflow"}
         forecasts = [*self._forecast.findings(), *self._sums.findings(self._forecast.is_mixed, overflowed)]
-        every = [*self._failure, *non_finite, *self._destroyed, *self._types.findings(), *forecasts]
+        every = [*self._failure, *_once_per_line(non_finite), *self._destroyed, *self._types.findings(), *forecasts]
         return ranked(replace(finding, call=call) for finding in every)
+
+
+def _once_per_line(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """A line of source that makes a harmless infinity, as for a mask, does so in every layer and for every token."""
+    groups: dict[Hashable, list[Finding]] = {}
+    for number, finding in enumerate(findings):
+        op = finding.op
+        line = (op.type, op.source) if finding.kind == "harmless" and op and op.source else number
+        groups.setdefault(line, []).append(finding)
+    for first, *others in groups.values():
+        more = f" So it is with {counted(len(others), 'more op')} of the same type and line." if others else ""
+        yield replace(first, message=first.message + more)

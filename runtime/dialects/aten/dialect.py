@@ -37,6 +37,9 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Progra
 
 class Aten(Dialect):
     circumstances = frozenset(["device", "devices", "alignments", "grad_enabled"])
+    bad_weight_advice = (
+        "It was so before this call. Record the earlier step that wrote it, or check what was loaded into it."
+    )
 
     def read(self, source: object) -> Program | None:
         if isinstance(source, Path):

@@ -122,3 +122,21 @@ def test_the_inspector_shows_only_the_recorded_line_of_a_file_that_has_changed(t
     (tmp_path / "changing.py").write_text("import torch\n\ndef function(x):\n    return x\n")
     linecache.checkcache()
     assert shown_source(opstep.debug(program), "neg")["lines"] == [[2, "return x.neg()"]]
+
+
+def test_a_harmless_infinity_is_noted_once_for_each_line():
+    def attend(x):
+        for _ in range(3):
+            x = x.masked_fill(torch.tensor([False, True]), -torch.inf).softmax(0)
+        return x.masked_fill(torch.tensor([True, False]), -torch.inf).softmax(0)
+
+    repeated, single = opstep.diagnose(opstep.record(attend, torch.ones(2))).findings
+    assert repeated.kind == single.kind == "harmless"
+    assert "2 more ops" in repeated.message and "more op" not in single.message
+
+
+def test_a_nan_that_an_earlier_step_left_in_a_gradient_is_not_put_down_to_a_file():
+    layer = nn.Linear(2, 1)
+    layer.weight.grad = torch.full((1, 2), torch.nan)
+    finding = opstep.diagnose(opstep.record(lambda x: layer(x).sum().backward(), torch.ones(2))).findings[0]
+    assert "weight.grad" in finding.message and finding.advice.startswith("It was so before this call.")
