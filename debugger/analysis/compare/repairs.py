@@ -72,9 +72,13 @@ class Workshop:
         return any(all(distance(other, weight) for _, other in self._versions(weight)) for weight in weights)
 
     def lacks_a_weight(self, step: Step) -> bool:
-        """Whether the reference has more weights here, as a convolution has a bias once a norm is folded into it."""
+        """Whether the reference's layer has more weights, as a convolution has a bias once a norm is folded into it.
+
+        Its layer is the op with the largest weight. Those of the ops around it may have been folded into the step's.
+        """
         ours = sum(is_weight(value.shape) for _, _, value in self._constants_read(step))
-        return sum(is_weight(tensor.shape) for _, tensor in self._constants) > ours
+        sizes = ([t.size for _, t in _constants_of(item) if is_weight(t.shape)] for item in self._theirs)
+        return len(max(sizes, key=lambda each: max(each, default=0), default=[])) > ours
 
     def reordered_weights(self, step: Step) -> Iterator[Ref]:
         """The step's weights that the reference's stretch has only in another order."""

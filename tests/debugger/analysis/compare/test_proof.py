@@ -296,6 +296,15 @@ def test_a_layer_is_not_accused_of_the_norm_that_was_lost_after_it():
     assert result.culprit is None and "c" in answer(result) and "The reference does more" in result.summary
 
 
+def test_a_norm_that_was_folded_wrongly_is_not_said_to_be_missing():
+    head, filters = "(float[1, 6, 5, 5] x) => (y)", noise(12, 6, 1, 1)
+    gains, shifts = WEIGHTS["g0"], WEIGHTS["b0"]
+    norm = {"g": gains, "b": shifts, "mean": noise(12), "var": np.full(12, 4, np.float32)}
+    apart = model(head, "c = Conv(x, k)  n = BatchNormalization(c, g, b, mean, var)  y = Tanh(n)", k=filters, **norm)
+    without_mean = model(head, "c = Conv(x, k, b)  y = Tanh(c)", k=filters * gains.reshape(12, 1, 1, 1) / 2, b=shifts)
+    assert answer(compare(without_mean, renamed(apart), noise(1, 6, 5, 5))) == "c"
+
+
 def test_a_weight_that_is_transposed_by_mistake_does_not_get_its_reader_accused():
     ours = model(HEAD, "t = Transpose(w0)  m = MatMul(x, t)  y = Tanh(m)", **WEIGHTS)
     theirs = model(HEAD, "m = MatMul(x, w0)  y = Tanh(m)", **WEIGHTS)
