@@ -10,7 +10,7 @@ from opstep.inspection.tally import Tally
 from opstep.runtime.execution.state import DONE, Frame, Step
 from opstep.runtime.ir.plan import plan_of
 from opstep.runtime.ir.program import Block, Op
-from opstep.runtime.ops.dialect import control_of
+from opstep.runtime.ops.dialect import control_of, dialect_of, kernel_of
 
 
 class BlockRun(NamedTuple):
@@ -33,6 +33,14 @@ class _Nesting:
             for block, each in [(main, op), *(place for inner in op.blocks.values() for place in inner.walk())]:
                 self.parents.update(dict.fromkeys(each.blocks.values(), (each, block)))
         self.homes = {op.name: block for block in self.parents for op in block.ops}
+        self.openers += _run_by_definition(main)
+
+
+def _run_by_definition(block: Block) -> list[int]:
+    """The ops that have no kernel, and so may open a block that holds their definition."""
+    kinds = {(op.domain, op.type, op.version): op for op in block.ops}
+    defined = {kind for kind, op in kinds.items() if dialect_of(op).has_definition(op) and kernel_of(op) is None}
+    return [i for i, op in enumerate(block.ops) if (op.domain, op.type, op.version) in defined] if defined else []
 
 
 class Blocks:

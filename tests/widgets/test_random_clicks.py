@@ -126,7 +126,7 @@ def check_the_run(user, session):
     toolbar, status, queue = user.see("toolbar"), user.see("status"), user.see("queue")
     assert (toolbar["position"], toolbar["backend"]) == (session.position, session.backend)
     assert (status["reason"], status["message"]) == (session.stop.reason, session.stop.message)
-    assert ("step" in toolbar["enabled"]) == (not session.done)
+    assert ("step" in toolbar["enabled"]) == (not session.done or session.call < session.calls)
     if not toolbar["open"]:
         twin = session.fork()
         assert twin.seek(10**6).reason == "error" or toolbar["extent"] == twin.position

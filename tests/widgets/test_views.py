@@ -196,6 +196,14 @@ def test_the_total_is_open_until_the_end_of_a_loop_has_been_recorded(show):
         assert total() == (end, False)
 
 
+def test_the_total_is_open_before_an_op_that_runs_by_its_definition(show):
+    model = models.parse("g (float[2] x) => (float[2] y) { y = MeanVarianceNormalization<axes = [0]>(x) }")
+    session = opstep.debug(model, np.float32([1, 2]))
+    toolbar = show(session).see("toolbar")
+    session.cont()
+    assert toolbar["open"] and toolbar["extent"] < session.position
+
+
 def test_a_refused_jump_leaves_the_status_as_it_was(show):
     session = models.doubling()
     session.run_to("keep")
