@@ -85,9 +85,10 @@ class WeightFile:
         if mapped and self._map is not None:
             return np.frombuffer(self._map, np.uint8, length, offset)
         check_fits(None, (length,), np.uint8)
+        data = np.empty(length, np.uint8)
         with self._lock:
             self._file.seek(offset)
-            return np.fromfile(self._file, np.uint8, length)
+            return data[: self._file.readinto(data.data)]  # `np.fromfile` turns an interrupt into a TypeError.
 
 
 class Extent:

@@ -78,7 +78,7 @@ class _OnDisk:
         path.write_bytes(array.tobytes())
 
     def read(self) -> Any:
-        return np.fromfile(self._path, np.uint8).view(self._dtype).reshape(self._shape)
+        return np.frombuffer(bytearray(self._path.read_bytes()), self._dtype).reshape(self._shape)
 
 
 def _restored(value: Any) -> Any:
