@@ -5,8 +5,9 @@ import functools
 import importlib
 import os
 import pkgutil
+import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,11 +112,13 @@ def _lock(provider: str) -> threading.RLock:
 _DROPPED: dict[str, list[object]] = {}
 
 
-def drop(owner: object, provider: str) -> None:
+def drop(owner: object, provider: str, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
     """For the `__del__` of an object that holds a device's memory: free that memory when no other thread is at work.
 
-    A finalizer may run on any thread, and must not wait.
+    A finalizer may run on any thread, and must not wait. At exit, it may find this module's names gone.
     """
+    if is_exiting():
+        return
     dropped, lock = _DROPPED.setdefault(provider, []), _lock(provider)
     dropped.append(vars(owner).copy())
     vars(owner).clear()
