@@ -20,9 +20,9 @@ def plain_steps(state: State, setup: Setup) -> Iterator[tuple[Step, Value] | Non
 
     The caller then takes that step itself. It must make no other change to the state.
     """
-    frames, live = state.tasks[0], state.live
+    frames, live, users_kernels = state.tasks[0], state.live, setup.kernels
     results = {} if setup.backend.shape_results is None else setup.backend.shape_results
-    is_edited = state.weights or state.overrides or setup.kernels or setup.precision is not None
+    is_edited = state.weights or state.overrides or setup.precision is not None
     while not is_edited and not state.fifo and len(state.tasks) == 1 and not state.traffic.blocked:
         frame = frames[-1]
         plan, ops, local, ready, occurrence = frame.plan, frame.block.ops, frame.refs, frame.ready, frame.occurrence
@@ -33,6 +33,8 @@ def plain_steps(state: State, setup: Setup) -> Iterator[tuple[Step, Value] | Non
             index = ready[0]
             op = ops[index]
             if index in special or len(op.outputs) != 1 or (written := op.outputs[0]) in unread or not written:
+                break
+            if users_kernels and (op.domain, op.type) in users_kernels:
                 break
             refs: tuple[Ref, ...] = ()
             inputs = []

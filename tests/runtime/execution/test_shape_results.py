@@ -6,6 +6,7 @@ import pytest
 
 import opstep
 from opstep.runtime.backends.host import NumpyBackend
+from opstep.runtime.ops import user_kernels
 from tests.backends import BACKENDS
 from tests.programs import parse
 
@@ -63,3 +64,11 @@ def test_an_edited_op_is_run():
     session.set_op("twin", function=lambda x: x * 10)
     session.cont()
     assert [session.outputs[name].tolist() for name in "abek"] == [[2, 3], [2], [-1, -2], [10, 20]]
+
+
+def test_a_kernel_of_the_users_runs_every_time_and_slows_no_other_op(monkeypatch):
+    monkeypatch.setattr(user_kernels, "_current", {})
+    opstep.kernel("Neg")(lambda x: x * 10)
+    backend = Counting()
+    assert outputs(backend)["k"].tolist() == [10, 20]
+    assert "twin" in backend.ran and "again" not in backend.ran
