@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import onnx
@@ -95,13 +97,19 @@ def test_a_session_with_weights_is_made_once_and_dies_with_its_program():
     assert seen[0]() is None
 
 
-def test_a_weight_that_no_kernel_packs_is_not_copied():
+def memory_of_a_session_over_its_weight():
     weight = np.ones(64 << 18, np.float32)
     before = psutil.Process().memory_info().rss
     proto = model("g (int64[1] i) => (float[1] y) { y = Gather(w, i) }")
     session = ort_providers.new_session(proto, ort_providers.CPU, weights={"w": weight})
     assert session.run(None, {"i": np.int64([5])})[0] == 1
-    assert psutil.Process().memory_info().rss - before < weight.nbytes / 2
+    return (psutil.Process().memory_info().rss - before) / weight.nbytes
+
+
+def test_a_weight_that_no_kernel_packs_is_not_copied():
+    """ONNX Runtime makes a copy and frees it. A heap that other tests have used may keep that memory resident."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        assert fresh.submit(memory_of_a_session_over_its_weight).result() < 1 / 2
 
 
 def test_a_provider_that_compiles_gets_shapes_and_constants(monkeypatch):
