@@ -78,7 +78,10 @@ class _OnDisk:
         path.write_bytes(array.tobytes())
 
     def read(self) -> Any:
-        return np.frombuffer(bytearray(self._path.read_bytes()), self._dtype).reshape(self._shape)
+        array = np.empty(self._shape, self._dtype)
+        with self._path.open("rb") as file:
+            file.readinto(array.reshape(-1).view(np.uint8).data)  # `np.fromfile` turns an interrupt into a TypeError.
+        return array
 
 
 def _restored(value: Any) -> Any:
