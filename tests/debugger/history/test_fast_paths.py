@@ -27,7 +27,7 @@ PROGRAMS = {
     "chain": lambda: (chain(1500), np.ones(4, np.float32)),
     "silero": lambda: (model_path("silero"), model_feed("silero")),
     "ocr-cls": lambda: (model_path("ocr-cls"), model_feed("ocr-cls")),
-    "pipeline": two_tasks,
+    "two_tasks": two_tasks,
 }
 
 
